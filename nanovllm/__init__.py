@@ -1,0 +1,19 @@
+"""An LLM inference engine that you can read in an evening."""
+
+from typing import TYPE_CHECKING, Any
+
+from nanovllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from nanovllm.llm import LLM
+
+__all__ = ["LLM", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    # torch takes seconds to import, so it waits until someone asks for LLM.
+    if name == "LLM":
+        from nanovllm.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'nanovllm' has no attribute {name!r}")

@@ -1,0 +1,46 @@
+"""Checks of values that come from outside. Each returns the value or raises a ValueError naming it."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+def refuse(name: str, expected: str, value: object) -> ValueError:
+    huge = isinstance(value, int) and value.bit_length() > 256  # Python will not print every int
+    return ValueError(f"{name} must be {expected}, not {'so large' if huge else reprlib.repr(value)}")
+
+
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise refuse(name, "an integer", value)
+    if not low <= int(value) <= high:
+        raise refuse(name, f"at least {low}" if int(value) < low else f"at most {high}", value)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e308:
+        raise refuse(name, "a finite number", value)
+    if not low <= float(value) <= high:
+        raise refuse(name, f"at least {low}" if float(value) < low else f"at most {high}", value)
+    return float(value)
+
+
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    if number(name, value, high=high) <= 0:
+        raise refuse(name, "above 0", value)
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise refuse(name, "True or False", value)
+    return value
+
+
+def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if not any(type(value) is type(option) and value == option for option in choices):
+        raise refuse(name, f"one of {', '.join(map(repr, choices))}", value)
+    return value

@@ -1,0 +1,92 @@
+"""Token ids to text, a piece at a time, with stop strings."""
+
+from collections.abc import Callable, Sequence
+
+UNFINISHED = "\ufffd"  # how a decoder shows bytes that are not, or not yet, a character
+
+
+class Detokenizer:
+    """The text of one request.
+
+    A token's text depends on its neighbours: it may hold part of a character, and SentencePiece drops the
+    space of whichever token comes first. So new tokens are decoded behind a few settled ones, the context,
+    whose own text is then cut off.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        is_visible: Callable[[int], bool],
+        prompt_ids: Sequence[int],
+        stop: Sequence[str],
+    ) -> None:
+        self.text = ""
+        self._decode, self._is_visible, self._stop = decode, is_visible, stop
+        self._longest_stop = max(map(len, stop), default=0)
+        self._num_taken = 0  # characters of `text` that take() has handed out
+        self._pending: list[int] = []  # tokens that end in an unfinished character
+        self._num_pending_shown = 0  # characters of theirs that are in `text` already
+        self._set_context([])
+        tail = [id_ for id_ in prompt_ids[-8:] if is_visible(id_)]
+        for length in range(1, len(tail) + 1):
+            if UNFINISHED not in decode(tail[-length:]):
+                self._set_context(tail[-length:])
+                break
+
+    def push(self, token_id: int, may_stop: bool = True) -> bool:
+        """Add a token. If it completes a stop string, cut the text where that begins and return True."""
+        if not self._is_visible(token_id):
+            return False
+        self._pending.append(token_id)
+        piece = self._decode_pending()
+        whole = piece.rstrip(UNFINISHED)
+        old_length = len(self.text)
+        self.text += whole[self._num_pending_shown :]
+        if whole == piece:
+            self._set_context(self._pending)
+            self._pending, self._num_pending_shown = [], 0
+        else:
+            self._num_pending_shown = max(self._num_pending_shown, len(whole))
+        if not (may_stop and self._stop):
+            return False
+        starts = [self.text.find(stop, max(old_length - len(stop) + 1, 0)) for stop in self._stop]
+        if max(starts) < 0:
+            return False
+        self.text, self._pending = self.text[: min(start for start in starts if start >= 0)], []
+        return True
+
+    def push_all(self, token_ids: Sequence[int]) -> None:
+        """The same as pushing each token, for a request with no stop strings, in one decoder call."""
+        self._pending = [id_ for id_ in token_ids if self._is_visible(id_)]
+        if UNFINISHED in self._decode_pending():
+            # One broken byte makes some decoders give up on the good characters beside it.
+            self._pending = []
+            for id_ in token_ids:
+                self.push(id_)
+
+    def flush(self) -> None:
+        """The request has ended: an unfinished character will stay so."""
+        if self._pending:
+            self.text += self._decode_pending()[self._num_pending_shown :]
+            self._pending = []
+        self._stop = ()
+
+    def take(self) -> str:
+        """The text since the last call, less any ending that may yet turn into a stop string."""
+        end = len(self.text)
+        for start in range(max(self._num_taken, end - self._longest_stop + 1), end):
+            ending = self.text[start:]
+            if any(stop.startswith(ending) for stop in self._stop):
+                end = start
+                break
+        delta, self._num_taken = self.text[self._num_taken : end], end
+        return delta
+
+    def _set_context(self, token_ids: list[int]) -> None:
+        self._context, self._context_text = token_ids, self._decode(token_ids)
+
+    def _decode_pending(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(self._pending)

@@ -1,0 +1,92 @@
+"""Shares one engine between callers. There is no background thread: whoever waits for a result steps it."""
+
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from nanovllm.engine import Engine
+
+T = TypeVar("T")
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._commands: deque[Callable[[], object]] = deque()
+        self._closed = False
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this LLM has been closed")
+
+    def post(self, command: Callable[[], object]) -> None:
+        """Have `command` run before the next step. It never blocks, so even a finaliser may call it."""
+        self._commands.append(command)
+
+    def call(self, command: Callable[[], T]) -> T:
+        """Run `command` between two steps, and return its result."""
+        self.check_open()
+        results: list[T] = []
+        self.post(lambda: results.append(command()))
+        self.run_until(lambda: results)
+        return results[0]
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        while not done():
+            with _deferred_interrupt():
+                # While another thread steps, it does our work too: look now and then whether that is done.
+                if self._lock.acquire(timeout=0.005):
+                    try:
+                        self._take_turn(done)
+                    finally:
+                        self._lock.release()
+
+    def close(self) -> None:
+        self.post(self._close)
+        self.run_until(lambda: self._closed)
+
+    def _take_turn(self, done: Callable[[], object]) -> None:
+        try:
+            while self._commands and not self._closed:
+                self._commands.popleft()()
+        except BaseException as error:
+            self._engine.fail_all(f"the engine failed: {error!r}")
+            raise
+        if not done():
+            self.check_open()
+            self._engine.step()
+
+    def _close(self) -> None:
+        try:
+            self._engine.close()
+        finally:
+            self._closed = True
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[None]:
+    """Hold Ctrl-C back until the step is whole: that saves the cache, and other threads' requests.
+
+    A second Ctrl-C does not wait.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[tuple[int, Any]] = []
+
+    def hold(number: int, frame: Any) -> None:
+        held.append((number, frame))
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])

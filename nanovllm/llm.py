@@ -1,0 +1,235 @@
+"""The Python interface."""
+
+import itertools
+import logging
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from nanovllm import checks
+from nanovllm.config import EngineConfig
+from nanovllm.driver import Driver
+from nanovllm.engine import Engine, logger
+from nanovllm.outputs import Delta, Output, Result, make_delta, make_output, make_result
+from nanovllm.progress import Progress
+from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts, is_conversation, refused
+from nanovllm.sampling_params import SamplingParams
+from nanovllm.scheduling.request import Request
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+MIN_WINDOW = 256  # generate_iter reads this many requests at a time, or max_num_seqs if that is more
+
+
+class LLM:
+    """A model, loaded and ready to generate. docs/api.md lists the options. Any thread may call it."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = EngineConfig.from_options(model, **options)
+        _show_log_unless_configured()
+        self._engine = Engine(config)
+        self._driver = Driver(self._engine)
+        self._factory = RequestFactory(self._engine)
+        self._finalizer = weakref.finalize(self, self._driver.close)
+        self._finalizer.atexit = False  # the process's end frees everything, and workers follow their parent
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        skip_invalid: bool = False,
+    ) -> Result:
+        """Complete one prompt or many. Each is text, a list of ids or {"prompt_token_ids": [...]}."""
+        return self._run(self._check_all(as_prompts(prompts), sampling_params, skip_invalid), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        skip_invalid: bool = False,
+    ) -> Result:
+        """Answer one conversation or many."""
+        if not isinstance(messages, list | tuple):
+            raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
+        conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        encode = partial(self._engine.tokenizer.encode_chat, template_kwargs=chat_template_kwargs)
+        return self._run(
+            self._check_all(list(conversations), sampling_params, skip_invalid, encode), use_tqdm
+        )
+
+    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Iterator[Delta]:
+        """Yield each token and its text as it comes. Leaving the loop cancels the rest."""
+        return self._stream(self._check_all(as_prompts(prompts), sampling_params, streamed=True))
+
+    def generate_iter(
+        self,
+        prompts: Iterable[Prompt | Conversation],
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        skip_invalid: bool = False,
+    ) -> Iterator[tuple[int, Output]]:
+        """Read prompts or conversations a window at a time, and yield (index, output) as each ends.
+
+        If a prompt is invalid, or reading one fails, those before it are still yielded before the error.
+        """
+        self._driver.check_open()
+        return self._iterate(self._read(prompts, sampling_params, skip_invalid))
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the checkpoint has none."""
+        return self._engine.tokenizer.transformers
+
+    def default_sampling_params(self, **overrides: Any) -> SamplingParams:
+        """The sampling values of the checkpoint's generation_config.json."""
+        return self._factory.default_params(**overrides)
+
+    def stats(self) -> dict[str, int]:
+        return self._driver.call(self._engine.stats)
+
+    def reset_prefix_cache(self) -> None:
+        self._driver.call(self._engine.reset_prefix_cache)
+
+    def close(self) -> None:
+        """Free the model, the cache and any workers. Dropping the last reference does the same."""
+        self._finalizer()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check(
+        self,
+        index: int,
+        prompt: Any,
+        params: SamplingParams,
+        skip_invalid: bool,
+        encode: Callable[[Any], list[int]] | None,
+        streamed: bool = False,
+    ) -> list[Request]:
+        try:
+            return self._factory.requests(encode(prompt) if encode else prompt, params, streamed)
+        except ValueError as error:
+            if skip_invalid:
+                return refused(error, params)
+            raise ValueError(f"prompt {index}: {error}") from None
+
+    def _check_all(
+        self,
+        prompts: list[Any],
+        params: Params,
+        skip_invalid: bool = False,
+        encode: Callable[[Any], list[int]] | None = None,
+        streamed: bool = False,
+    ) -> list[Request]:
+        self._driver.check_open()
+        all_params = self._factory.params_for(params, len(prompts))
+        requests = []
+        for index, prompt in enumerate(prompts if encode else self._factory.tokenize_texts(prompts)):
+            requests += self._check(index, prompt, all_params[index], skip_invalid, encode, streamed)
+        return requests
+
+    def _read(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
+        shared = None if isinstance(params, Iterable) else self._factory.own_params(params)
+        each = itertools.repeat(shared) if shared else map(self._factory.own_params, params)
+        for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
+            if (own := next(each, None)) is None:
+                raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
+            encode = self._engine.tokenizer.encode_chat if is_conversation(prompt) else None
+            yield from self._check(index, prompt, own, skip_invalid, encode)
+        if not shared and next(each, None):
+            raise ValueError("there are more SamplingParams than prompts")
+
+    def _submit(
+        self, requests: list[Request], listener: Callable[[Request], None], first_index: int = 0
+    ) -> None:
+        for index, request in enumerate(requests, first_index):
+            request.index, request.listener = index, listener
+            if request.finish_reason:
+                listener(request)
+        self._driver.post(partial(self._engine.add, [r for r in requests if not r.finish_reason]))
+
+    def _cancel(self, requests: Iterable[Request]) -> None:
+        self._driver.post(partial(self._engine.cancel, [r for r in requests if not r.finish_reason]))
+
+    def _run(self, requests: list[Request], use_tqdm: bool) -> Result:
+        start = time.perf_counter()
+        ended: deque[Request] = deque()
+        outputs: dict[int, Output] = {}
+        progress = Progress(len(requests), self._engine.counters) if use_tqdm else None
+        try:
+            self._submit(requests, ended.append)
+            while len(outputs) < len(requests):
+                self._driver.run_until(lambda: ended or (progress and progress.is_due()))
+                num_ended = len(ended)
+                for _ in range(num_ended):  # detokenise now, while the device runs the next step
+                    request = ended.popleft()
+                    outputs[request.index] = make_output(request, self._engine.tokenizer)
+                if progress:
+                    progress.update(num_ended)
+        finally:
+            self._cancel(requests)
+            if progress:
+                progress.close()
+        return make_result(requests, [outputs[index] for index in range(len(requests))], start)
+
+    def _stream(self, requests: list[Request]) -> Iterator[Delta]:
+        deltas: deque[Delta] = deque()
+        num_open = len(requests)
+        try:
+            self._submit(requests, lambda request: deltas.append(make_delta(request)))
+            while num_open:
+                self._driver.check_open()
+                self._driver.run_until(lambda: deltas)
+                num_open -= deltas[0]["finish_reason"] is not None
+                yield deltas.popleft()
+        finally:
+            self._cancel(requests)
+
+    def _iterate(self, source: Iterator[Request]) -> Iterator[tuple[int, Output]]:
+        size = max(MIN_WINDOW, self._engine.limits.max_num_seqs)
+        ended: deque[Request] = deque()
+        unfinished: set[Request] = set()
+        num_read, exhausted, failure = 0, False, None
+        try:
+            while unfinished or not exhausted:
+                self._driver.check_open()
+                if len(unfinished) <= size and not exhausted:
+                    window: list[Request] = []
+                    try:
+                        window.extend(itertools.islice(source, size))
+                    except Exception as error:
+                        failure = error
+                    unfinished.update(window)
+                    self._submit(window, ended.append, num_read)
+                    num_read, exhausted = num_read + len(window), len(window) < size
+                else:
+                    self._driver.run_until(lambda: ended)
+                    request = ended.popleft()
+                    unfinished.remove(request)
+                    yield request.index, make_output(request, self._engine.tokenizer)
+        finally:
+            self._cancel(unfinished)
+        if failure:
+            raise failure
+
+
+def _show_log_unless_configured() -> None:
+    """The start-up line should be seen by someone who has never set up logging."""
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("nanovllm: %(message)s"))
+        handler.addFilter(lambda record: not logging.root.handlers)  # or it would be printed twice
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)

@@ -1,0 +1,115 @@
+"""Finding a checkpoint, in a folder or on the hub, and reading its JSON files."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nanovllm import checks
+from nanovllm.config import EngineConfig
+from nanovllm.models.config import ModelConfig, read_model_config
+from nanovllm.sampling_params import checkpoint_defaults
+
+MAX_JSON_BYTES = 64 << 20
+_INDEX = "model.safetensors.index.json"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    model: ModelConfig
+    weight_files: list[Path]  # empty for dummy weights
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoint:
+    """Weights are fetched last, once the config is known to be one that we can run."""
+    folder = Path(os.path.expanduser(config.model))
+    on_hub = not folder.exists() and isinstance(config.model, str) and bool(_HUB_ID.fullmatch(config.model))
+    if on_hub:
+        folder = _download(config, _SMALL_FILES)
+    elif not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder: give the one that holds the model's config.json")
+
+    values = _read_json(folder / "config.json")
+    generation_path = folder / "generation_config.json"
+    generation = _read_json(generation_path) if generation_path.exists() else {}
+    try:
+        model = read_model_config(values)
+    except ValueError as error:
+        raise ValueError(f"{folder / 'config.json'}: {error}") from None
+    eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
+    sampling_defaults = checkpoint_defaults(generation)
+
+    files = []
+    if with_weights and config.load_format != "dummy":
+        shards = _shard_names(folder)
+        if on_hub:
+            _download(config, shards or ["model*.safetensors"])
+        files = _weight_files(folder, shards)
+    return Checkpoint(folder, model, files, eos_ids, sampling_defaults)
+
+
+def _download(config: EngineConfig, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            str(config.model), revision=config.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except Exception as error:  # the hub's errors share no base class
+        raise FileNotFoundError(
+            f"{config.model!r} is not a folder, and the Hugging Face hub did not provide it: {error}"
+        ) from error
+    return Path(folder)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        values = json.loads(path.read_bytes())  # given bytes, json copes with a BOM and with UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise checks.refuse(str(path), "a JSON object", values)
+    return values
+
+
+def _eos_ids(values: dict[str, Any], file: str) -> frozenset[int]:
+    ids = values.get("eos_token_id")
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    return frozenset(checks.integer(f"{file}: 'eos_token_id'", id_, 0) for id_ in ids)
+
+
+def _shard_names(folder: Path) -> list[str]:
+    if not (folder / _INDEX).exists():
+        return []
+    shards = _read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(s, str) and Path(s).name == s for s in shards.values()
+    ):
+        raise ValueError(f"{folder / _INDEX}: 'weight_map' must map each tensor to a file in the same folder")
+    return sorted(set(shards.values()))
+
+
+def _weight_files(folder: Path, shards: list[str]) -> list[Path]:
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    files = [folder / name for name in shards] or sorted(folder.glob("*.safetensors"))
+    for file in files:
+        if not file.is_file():
+            raise FileNotFoundError(f"{folder} lacks the shard {file.name}")
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, since loading "
+            "them can run code. For random weights, use load_format='dummy'."
+        )
+    return files

@@ -1,0 +1,168 @@
+"""config.json to a ModelConfig. A family is a few lines here; what is not implemented is refused by name."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nanovllm import checks
+from nanovllm.models.fields import Fields
+from nanovllm.models.rope import Rope, read_rope
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    num_experts: int
+    top_k: int
+    width: int
+    renormalize: bool
+    layers: frozenset[int]  # the others have a plain MLP
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_width: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: Rope
+    max_positions: int
+    tied_embeddings: bool
+    dtype: str | None  # as stored
+    is_fp8: bool
+    limited_by: str = "the model's max_position_embeddings"  # what sets max_positions
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    moe: MoEConfig | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    has_remote_code: bool = False  # which we never run
+    chat_needs_bos: bool = False
+
+
+def read_model_config(values: Mapping[str, Any]) -> ModelConfig:
+    names = values.get("architectures")
+    name = names[0] if isinstance(names, list) and names else names
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise checks.refuse("'architectures'", f"one of {', '.join(FAMILIES)}", name)
+    return FAMILIES[name](Fields(values))
+
+
+def _llama(fields: Fields) -> ModelConfig:
+    checks.choice("'hidden_act'", fields.get("hidden_act", "silu"), ("silu", "swish"))
+    hidden_size, num_heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+    num_kv_heads = fields.size("num_key_value_heads", num_heads)
+    head_dim = fields.size("head_dim", hidden_size // num_heads, high=4096)
+    if num_heads % num_kv_heads:
+        raise ValueError(
+            f"'num_key_value_heads' ({num_kv_heads}) must divide 'num_attention_heads' ({num_heads})"
+        )
+    if head_dim % 2:
+        raise checks.refuse("'head_dim'", "even, since RoPE turns pairs of channels", head_dim)
+    rope = read_rope(fields, head_dim)
+    dtype = fields.get("dtype", fields.get("torch_dtype"))
+    return ModelConfig(
+        vocab_size=fields.size("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_width=fields.size("intermediate_size"),
+        num_layers=fields.size("num_hidden_layers", high=1024),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        norm_eps=fields.positive("rms_norm_eps", 1e-6),
+        rope=rope,
+        max_positions=rope.max_positions,
+        tied_embeddings=fields.flag("tie_word_embeddings"),
+        dtype=dtype if isinstance(dtype, str) else None,
+        is_fp8=_is_fp8(fields.section("quantization_config")),
+        qkv_bias=fields.flag("attention_bias"),
+        out_bias=fields.flag("attention_bias"),
+        mlp_bias=fields.flag("mlp_bias"),
+    )
+
+
+def _qwen(fields: Fields) -> ModelConfig:
+    config = _llama(fields)
+    if fields.flag("use_sliding_window") and fields.get("sliding_window") is not None:
+        raise ValueError(
+            "sliding-window attention ('use_sliding_window') is not supported, only full attention"
+        )
+    for kind in fields.list_of("layer_types"):
+        checks.choice("each of 'layer_types'", kind, ("full_attention",))
+    return replace(config, mlp_bias=False)
+
+
+def _qwen2(fields: Fields) -> ModelConfig:
+    return replace(_qwen(fields), qkv_bias=True, out_bias=False)
+
+
+def _qwen3(fields: Fields) -> ModelConfig:
+    return replace(_qwen(fields.with_defaults(head_dim=128)), qk_norm=True)
+
+
+def _qwen3_moe(fields: Fields) -> ModelConfig:
+    config = replace(_qwen(fields), qk_norm=True)
+    num_experts = fields.size("num_experts", fields.get("num_local_experts"), high=4096)
+    period, dense = fields.size("decoder_sparse_step", 1), fields.list_of("mlp_only_layers")
+    moe = MoEConfig(
+        num_experts=num_experts,
+        top_k=fields.size("num_experts_per_tok", high=num_experts),
+        width=fields.size("moe_intermediate_size"),
+        renormalize=fields.flag("norm_topk_prob"),
+        layers=frozenset(i for i in range(config.num_layers) if (i + 1) % period == 0 and i not in dense),
+    )
+    return replace(config, moe=moe)
+
+
+def _minicpm(fields: Fields) -> ModelConfig:
+    config = _llama(fields.with_defaults(tie_word_embeddings=True))
+    if (sparse := fields.section("sparse_config")).values:
+        dense_len = sparse.get("dense_len", 8192)
+        if checks.integer("'sparse_config.dense_len'", dense_len) < 1:
+            raise ValueError(
+                "'sparse_config' asks for sparse attention at every length; only dense is supported"
+            )
+        if dense_len < config.max_positions:
+            limited_by = "'sparse_config.dense_len': sparse attention is not supported"
+            config = replace(config, max_positions=dense_len, limited_by=limited_by)
+    return replace(
+        config,
+        embedding_scale=fields.positive("scale_emb", 1),
+        residual_scale=fields.positive("scale_depth", 1) / math.sqrt(config.num_layers),
+        logit_scale=fields.positive("dim_model_base", 1) / config.hidden_size,
+        has_remote_code=True,
+        chat_needs_bos=True,
+    )
+
+
+FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
+    "LlamaForCausalLM": _llama,
+    "Qwen2ForCausalLM": _qwen2,
+    "Qwen3ForCausalLM": _qwen3,
+    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "MiniCPMForCausalLM": _minicpm,
+}
+
+
+def _is_fp8(fields: Fields) -> bool:
+    """Whether the checkpoint is in one of the two FP8 formats that we read. Any other is an error."""
+    if not fields.values:
+        return False
+    if fields.choice("quant_method", ("fp8", "compressed-tensors")) == "fp8":
+        fields.choice("fmt", ("e4m3",), "e4m3")
+        fields.choice("weight_block_size", ([128, 128],))
+        return True
+    fields.choice("format", ("float-quantized", "naive-quantized"))
+    groups = fields.section("config_groups")
+    for name in groups.values:
+        weights = groups.section(name).section("weights")
+        for key, value in ("type", "float"), ("num_bits", 8), ("strategy", "channel"):
+            weights.choice(key, (value,))
+    return True

@@ -1,0 +1,52 @@
+"""Typed access to a JSON object that anyone may have edited."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nanovllm import checks
+
+MAX_SIZE = 1 << 24
+
+
+class Fields:
+    """A key that is null counts as absent. One that is absent and has no default is an error."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self._prefix = prefix
+
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        return Fields({**defaults, **self.values}, self._prefix)
+
+    def name(self, key: str) -> str:
+        return f"'{self._prefix}{key}'"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def size(self, key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
+        return checks.integer(self.name(key), self._require(key, default), 1, high)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return checks.positive(self.name(key), self._require(key, default), high=1e30)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return checks.flag(self.name(key), self.get(key, default))
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
+        return checks.choice(self.name(key), self.get(key, default), choices)
+
+    def list_of(self, key: str) -> list[Any]:
+        if not isinstance(values := self.get(key, []), list):
+            raise checks.refuse(self.name(key), "a list", values)
+        return values
+
+    def section(self, key: str) -> "Fields":
+        if not isinstance(values := self.get(key, {}), Mapping):
+            raise checks.refuse(self.name(key), "an object", values)
+        return Fields(values, f"{self._prefix}{key}.")
+
+    def _require(self, key: str, default: Any) -> Any:
+        if (value := self.get(key, default)) is None:
+            raise ValueError(f"{self.name(key)} is missing")
+        return value

@@ -1,0 +1,163 @@
+"""Builds a Decoder a tensor at a time: cut to this rank's part, quantised if asked, and fused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nanovllm.models.config import ModelConfig, MoEConfig
+from nanovllm.models.decoder import MLP, Decoder, Layer
+from nanovllm.models.outliers import protect_keys
+from nanovllm.models.ranks import Ranks
+from nanovllm.models.tensors import RandomTensors, StoredTensors
+from nanovllm.ops.interface import FP8_BLOCK, Experts, Norm, Ops, Rotary, Weight
+from nanovllm.ops.quantize import quantize_matrix
+
+ALL = slice(None)
+
+
+@dataclass
+class Loader:
+    config: ModelConfig
+    tensors: StoredTensors | RandomTensors
+    dtype: torch.dtype
+    ranks: Ranks
+    quantize: bool  # projections that are not stored in FP8 are turned into it
+    narrow_cache: bool  # the KV cache will be 8-bit
+
+    def decoder(self, ops: Ops, rope_table: Tensor) -> Decoder:
+        config = self.config
+        embedding = self._vocabulary("model.embed_tokens.weight")
+        lm_head = embedding if config.tied_embeddings else self._vocabulary("lm_head.weight")
+        layers = [self._layer(index, rope_table) for index in range(config.num_layers)]
+        final_norm = self._norm("model.norm", config.hidden_size)
+        final_norm.weight.mul_(config.logit_scale)
+        self.tensors.check_all_read(redundant={"lm_head.weight"})
+        return Decoder(config, ops, self.ranks, embedding, layers, final_norm, Weight(lm_head))
+
+    def _layer(self, index: int, rope_table: Tensor) -> Layer:
+        config, name = self.config, f"model.layers.{index}"
+        hidden, head_dim = config.hidden_size, config.head_dim
+        q_width, kv_width = config.num_heads * head_dim, config.num_kv_heads * head_dim
+        kv_heads = self.ranks.kv_heads(config.num_kv_heads)
+        q_rows, kv_rows = (
+            self.ranks.share(q_width),
+            slice(kv_heads.start * head_dim, kv_heads.stop * head_dim),
+        )
+        qkv = _join(
+            self._projection(f"{name}.self_attn.{letter}_proj", (width, hidden), rows, ALL, config.qkv_bias)
+            for letter, width, rows in (
+                ("q", q_width, q_rows),
+                ("k", kv_width, kv_rows),
+                ("v", kv_width, kv_rows),
+            )
+        )
+        q_norm, k_norm = (
+            self._norm(f"{name}.self_attn.{letter}_norm", head_dim) if config.qk_norm else None
+            for letter in "qk"
+        )
+        layer = Layer(
+            attention_norm=self._norm(f"{name}.input_layernorm", hidden),
+            qkv=qkv,
+            rotary=Rotary(q_norm, k_norm, rope_table),
+            out=self._projection(f"{name}.self_attn.o_proj", (hidden, q_width), ALL, q_rows, config.out_bias),
+            mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
+            mlp=self._experts(f"{name}.mlp", config.moe)
+            if config.moe and index in config.moe.layers
+            else self._mlp(f"{name}.mlp", config.mlp_width),
+        )
+        return protect_keys(layer, kv_heads.stop - kv_heads.start, self.ranks) if self.narrow_cache else layer
+
+    def _mlp(self, name: str, width: int) -> MLP:
+        hidden, part, bias = self.config.hidden_size, self.ranks.share(width), self.config.mlp_bias
+        return MLP(
+            _join(
+                self._projection(f"{name}.{half}_proj", (width, hidden), part, ALL, bias)
+                for half in ("gate", "up")
+            ),
+            self._projection(f"{name}.down_proj", (hidden, width), ALL, part, bias),
+        )
+
+    def _experts(self, name: str, moe: MoEConfig) -> Experts:
+        """The hub's checkpoints have tensors for each expert; transformers 5 can also save them stacked."""
+        hidden, count = self.config.hidden_size, moe.num_experts
+        if f"{name}.experts.gate_up_proj" in self.tensors:
+            gate = self.ranks.share(moe.width)
+            up = slice(gate.start + moe.width, gate.stop + moe.width)
+            mlps = [
+                MLP(
+                    _join(
+                        self._matrix(
+                            f"{name}.experts.gate_up_proj", (count, 2 * moe.width, hidden), rows, ALL, i
+                        )
+                        for rows in (gate, up)
+                    ),
+                    self._matrix(f"{name}.experts.down_proj", (count, hidden, moe.width), ALL, gate, i),
+                )
+                for i in range(count)
+            ]
+        else:
+            mlps = [self._mlp(f"{name}.experts.{i}", moe.width) for i in range(count)]
+        router = Weight(self.tensors.read(f"{name}.gate.weight", (count, hidden), (), self.dtype))
+        gate_up, down = (
+            _join((m.gate_up for m in mlps), stack=True),
+            _join((m.down for m in mlps), stack=True),
+        )
+        return Experts(router, gate_up, down, moe.top_k, moe.renormalize)
+
+    def _projection(
+        self, name: str, shape: tuple[int, int], rows: slice, columns: slice, bias: bool
+    ) -> Weight:
+        weight = self._matrix(f"{name}.weight", shape, rows, columns)
+        if not bias:
+            return weight
+        values = self.tensors.read(f"{name}.bias", shape[:1], (rows,), self.dtype)
+        is_added_elsewhere = columns != ALL and self.ranks.rank > 0  # the ranks' results will be summed
+        return weight._replace(bias=None if is_added_elsewhere else values)
+
+    def _matrix(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *expert: int) -> Weight:
+        """A checkpoint says that a matrix is FP8 by having a scale for it: for each block, or each row."""
+        *experts, height, width = shape
+        (top, bottom, _), (left, right, _) = rows.indices(height), columns.indices(width)
+        blocks = slice(left // FP8_BLOCK, -(-right // FP8_BLOCK))
+        if f"{name}_scale_inv" in self.tensors:  # despite its name, it multiplies
+            grid = (*experts, -(-height // FP8_BLOCK), -(-width // FP8_BLOCK))
+            scales = self.tensors.read(f"{name}_scale_inv", grid, (*expert, ALL, blocks), torch.float32)
+            scales = scales.repeat_interleave(FP8_BLOCK, 0)[top:bottom].clone()
+        elif f"{name}_scale" in self.tensors:
+            scales = self.tensors.read(f"{name}_scale", (*experts, height, 1), (*expert, rows), torch.float32)
+            scales = scales.repeat(1, blocks.stop - blocks.start)
+        elif self.quantize:
+            # Whole blocks, even if this rank keeps only some of their rows, so that any cut has the same scales.
+            skip = top % FP8_BLOCK
+            whole = slice(top - skip, bottom + -bottom % FP8_BLOCK)
+            weight = quantize_matrix(self.tensors.read(name, shape, (*expert, whole, columns), self.dtype))
+            return Weight(*(x[skip : skip + bottom - top] for x in weight if x is not None))
+        else:
+            return Weight(self.tensors.read(name, shape, (*expert, rows, columns), self.dtype))
+        return Weight(self.tensors.read(name, shape, (*expert, rows, columns), torch.float8_e4m3fn), scales)
+
+    def _vocabulary(self, name: str) -> Tensor:
+        rows = self.ranks.share(self.config.vocab_size)
+        matrix = self.tensors.read(
+            name, (self.config.vocab_size, self.config.hidden_size), (rows,), self.dtype
+        )
+        missing = rows.stop - rows.start - len(matrix)
+        return pad(matrix, (0, 0, 0, missing)) if missing else matrix
+
+    def _norm(self, name: str, size: int) -> Norm:
+        return Norm(self.tensors.read(f"{name}.weight", (size,), (), torch.float32), self.config.norm_eps)
+
+
+def _join(weights: Iterable[Weight], stack: bool = False) -> Weight:
+    """One weight with the rows of all, or with a new first dimension."""
+    joined = []
+    for parts in zip(*weights):
+        if len({part is None for part in parts}) > 1:
+            raise ValueError(
+                "a layer's q, k and v, its gate and up, and its experts must all be FP8 or all not"
+            )
+        joined.append(None if parts[0] is None else torch.stack(parts) if stack else torch.cat(parts))
+    return Weight._make(joined)

@@ -1,0 +1,117 @@
+"""Rotary position embeddings. Channels i and i + d/2 turn by position * f[i]; a scaling changes only f."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from nanovllm import checks
+from nanovllm.models.fields import MAX_SIZE, Fields
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: np.ndarray  # [head_dim / 2]
+    max_positions: int
+    magnitude: float = 1.0  # of both cosine and sine
+    # LongRoPE's second set, for a context of more than `long_after` tokens.
+    long_frequencies: np.ndarray | None = None
+    long_after: int = 0
+
+    def table(self, length: int, device: torch.device) -> torch.Tensor:
+        """[length, head_dim] fp32: the cosines, then the sines.
+
+        One set of frequencies serves the engine's whole life: a switch would leave cached keys stale.
+        """
+        is_long = self.long_frequencies is not None and length > self.long_after
+        frequencies = self.long_frequencies if is_long else self.frequencies
+        positions = torch.arange(length, dtype=torch.float32, device=device)
+        angles = positions[:, None] * torch.tensor(frequencies, dtype=torch.float32, device=device)
+        return torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
+
+
+def read_rope(config: Fields, head_dim: int) -> Rope:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`."""
+    max_positions = config.size("max_position_embeddings")
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = scaling.with_defaults(
+        rope_type=scaling.get("type", "default"),
+        rope_theta=config.get("rope_theta", config.section("rope_parameters").get("rope_theta", 10_000)),
+        partial_rotary_factor=config.get("partial_rotary_factor", 1),
+        original_max_position_embeddings=config.get("original_max_position_embeddings", max_positions),
+    )
+    scaling.choice("partial_rotary_factor", (1, 1.0))
+    if (theta := scaling.positive("rope_theta")) <= 1:
+        raise checks.refuse("'rope_theta'", "above 1", theta)
+    plain = Rope(theta ** (-np.arange(0, head_dim, 2) / head_dim), max_positions)
+    return _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
+
+
+def _llama3(plain: Rope, scaling: Fields) -> Rope:
+    """Slow channels are slowed by `factor`, fast ones are kept, and those between are blended."""
+    low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
+    turns = scaling.size("original_max_position_embeddings") * plain.frequencies / (2 * math.pi)
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return Rope(plain.frequencies * (kept + (1 - kept) / scaling.positive("factor")), plain.max_positions)
+
+
+def _yarn(plain: Rope, scaling: Fields) -> Rope:
+    """The same blend, linear in the channel's index, with slightly sharper attention."""
+    original, half = scaling.size("original_max_position_embeddings"), len(plain.frequencies)
+    factor = scaling.positive("factor", plain.max_positions / original)
+
+    def channel_that_turns(times: float) -> float:
+        return (
+            half
+            * (math.log(original / (2 * math.pi)) - math.log(times))
+            / math.log(scaling.positive("rope_theta"))
+        )
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = channel_that_turns(scaling.positive("beta_fast", 32))
+    last = channel_that_turns(scaling.positive("beta_slow", 1))
+    if scaling.flag("truncate", True):
+        first, last = float(math.floor(first)), float(math.ceil(last))
+    first, last = max(first, 0), min(last, 2 * half - 1)
+    slowed = np.clip((np.arange(half) - first) / (last - first or 0.001), 0, 1)
+    magnitude = sharpening(1)
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        magnitude = sharpening(scaling.positive("mscale")) / sharpening(scaling.positive("mscale_all_dim"))
+    return Rope(
+        plain.frequencies * (1 - slowed + slowed / factor),
+        # People who add YaRN to a config often leave max_position_embeddings as it was.
+        max(plain.max_positions, min(int(factor * original), MAX_SIZE)),
+        scaling.positive("attention_factor", magnitude),
+    )
+
+
+def _longrope(plain: Rope, scaling: Fields) -> Rope:
+    """Each channel has its own divisor."""
+
+    def divided_by(key: str) -> np.ndarray:
+        divisors = [checks.positive(f"each of {scaling.name(key)}", value) for value in scaling.list_of(key)]
+        if len(divisors) != len(plain.frequencies):
+            raise ValueError(
+                f"{scaling.name(key)} needs {len(plain.frequencies)} numbers, not {len(divisors)}"
+            )
+        return plain.frequencies / divisors
+
+    original = scaling.size("original_max_position_embeddings")
+    factor = scaling.positive("factor", plain.max_positions / original)
+    magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    magnitude = scaling.positive("attention_factor", magnitude)
+    return Rope(
+        divided_by("short_factor"), plain.max_positions, magnitude, divided_by("long_factor"), original
+    )
+
+
+_SCALINGS: dict[str, Callable[[Rope, Fields], Rope]] = {
+    "default": lambda plain, scaling: plain,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,102 @@
+"""Where tensors come from: safetensors files, or a seeded generator."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from xxhash import xxh32_intdigest
+
+Index = tuple[int | slice, ...]
+
+_FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
+# Derived from the config, or scales for activations and caches, which we compute as we go.
+_REDUNDANT = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|activation_scale|[kv]_scale)")
+_REMAP_AFTER = 1 << 26  # elements
+
+
+class StoredTensors:
+    """Reads slices of tensors straight to the device, and remembers which were never asked for."""
+
+    def __init__(self, files: list[Path], device: torch.device) -> None:
+        self._device = device
+        self._file_of: dict[str, Path] = {}
+        self._open: dict[Path, Any] = {}
+        self._elements_read = 0
+        for file in files:
+            for name in self._handle(file).keys():  # noqa: SIM118 (not a dict)
+                if self._file_of.setdefault(name, file) != file:
+                    raise ValueError(
+                        f"the tensor {name} is in both {self._file_of[name].name} and {file.name}"
+                    )
+        self._unread = set(self._file_of)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+        if name not in self._file_of:
+            raise ValueError(f"the checkpoint lacks the tensor {name}")
+        if self._elements_read > _REMAP_AFTER:
+            # Pages of a mapped file count as our memory for as long as it is open.
+            self._open.clear()
+            self._elements_read = 0
+        stored = self._handle(self._file_of[name]).get_slice(name)
+        kind = stored.get_dtype()
+        if tuple(stored.get_shape()) != shape:
+            raise ValueError(
+                f"the tensor {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}"
+            )
+        if kind not in _FLOAT_TYPES:
+            raise ValueError(
+                f"the tensor {name} is stored as {kind}; supported are {', '.join(_FLOAT_TYPES)}"
+            )
+        if kind == "F8_E4M3" and dtype != torch.float8_e4m3fn:
+            raise ValueError(f"the FP8 tensor {name} has no scale: expected {name}_scale_inv or {name}_scale")
+        if kind != "F8_E4M3" and dtype == torch.float8_e4m3fn:
+            raise ValueError(f"the tensor {name} has an FP8 scale, but is stored as {kind}")
+        self._unread.discard(name)
+        part = stored[:][index]
+        self._elements_read += part.numel()
+        # Always a copy: the model must outlive, and not change with, the file.
+        return part.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def check_all_read(self, redundant: set[str]) -> None:
+        if surplus := sorted(name for name in self._unread - redundant if not _REDUNDANT.fullmatch(name)):
+            more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
+            raise ValueError(f"config.json has no place for the checkpoint's {', '.join(surplus[:3])}{more}")
+
+    def _handle(self, file: Path) -> Any:
+        if file not in self._open:
+            try:
+                self._open[file] = safe_open(file, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise ValueError(
+                    f"cannot read {file}, which may be an unfinished download: {error}"
+                ) from None
+        return self._open[file]
+
+
+class RandomTensors:
+    """Dummy weights: norms are 1, and the rest N(0, 0.02). A tensor's name seeds it, so ranks agree."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return False  # of the tensors that are optional
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+        whole = torch.empty(shape, dtype=dtype, device=self._generator.device)
+        if name.endswith("norm.weight"):
+            return whole.fill_(1)
+        part = whole.normal_(0, 0.02, generator=self._generator.manual_seed(xxh32_intdigest(name.encode())))[
+            index
+        ]
+        return part if part.numel() == math.prod(shape) else part.clone(memory_format=torch.contiguous_format)
+
+    def check_all_read(self, redundant: set[str]) -> None:
+        """Nothing is stored, so nothing is left over."""

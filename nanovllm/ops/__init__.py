@@ -1,0 +1,1 @@
+"""The maths. `reference` (PyTorch) and `kernels` (Triton) each implement the `Ops` of `interface`."""

@@ -1,0 +1,41 @@
+"""The 8-bit formats, in PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nanovllm.ops.interface import FP8_BLOCK, Weight
+
+KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# The code that a vector's largest element gets. e5m2 could go higher, but it has range to spare, and the
+# kernels want a scale near the vector's own size, since they apply it in fp16.
+TOP_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 1.75}
+KV_LIMIT = 60_000.0  # an 8-bit cache is read as fp16, so what is larger saturates
+MIN_PEAK = 1e-12  # keeps the scale of an all-zero vector above 0
+
+
+def quantize_heads(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """[..., head_dim] to codes, and a scale for each vector."""
+    x = x.float().clamp(-KV_LIMIT, KV_LIMIT)
+    scales = x.abs().amax(-1).clamp(min=MIN_PEAK) / TOP_CODE[dtype]
+    codes = (x / scales[..., None]).clamp(-TOP_CODE[dtype], TOP_CODE[dtype])
+    return (codes.round() if dtype == torch.int8 else codes).to(dtype), scales
+
+
+def quantize_matrix(matrix: Tensor) -> Weight:
+    """To e4m3, with one scale for each square block."""
+    rows, columns = matrix.shape
+    top = TOP_CODE[torch.float8_e4m3fn]
+    blocks = pad(matrix, (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK)).to(torch.float32, copy=True)
+    blocks = blocks.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
+    scales = torch.linalg.vector_norm(blocks, torch.inf, dim=(1, 3)).clamp(min=MIN_PEAK) / top
+    codes = blocks.div_(scales[:, None, :, None]).clamp_(-top, top).to(torch.float8_e4m3fn)
+    data = codes.flatten(2).flatten(0, 1)[:rows, :columns].contiguous()
+    return Weight(data, scales.repeat_interleave(FP8_BLOCK, 0)[:rows])
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    if weight.scales is None:
+        return weight.data.to(dtype)
+    scales = weight.scales.repeat_interleave(FP8_BLOCK, -1)[..., : weight.data.shape[-1]]
+    return weight.data.float().mul_(scales).to(dtype)

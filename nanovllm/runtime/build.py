@@ -1,0 +1,156 @@
+"""Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV pool."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from nanovllm.config import EngineConfig
+from nanovllm.models.checkpoint import Checkpoint
+from nanovllm.models.config import ModelConfig
+from nanovllm.models.decoder import Decoder
+from nanovllm.models.loader import Loader
+from nanovllm.models.ranks import Ranks
+from nanovllm.models.tensors import RandomTensors, StoredTensors
+from nanovllm.ops import reference
+from nanovllm.runtime import memory
+from nanovllm.runtime.devices import choose_dtype, choose_ops
+from nanovllm.runtime.memory import GIB, GpuBudget
+from nanovllm.runtime.pool import KVPool
+from nanovllm.runtime.runner import Runner
+from nanovllm.runtime.tiles import Tiler
+from nanovllm.step import Limits
+
+logger = logging.getLogger("nanovllm")
+
+MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
+# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool.
+LARGE_STEPS, SMALL_STEPS, CPU_STEPS = (1024, 16_384), (256, 2048), (64, 1024)
+ROOM_FOR_LARGE_STEPS = 16 * GIB
+
+
+def context_length(config: EngineConfig, model: ModelConfig) -> int:
+    if (config.max_model_len or 0) > model.max_positions:
+        raise ValueError(
+            f"max_model_len={config.max_model_len} is beyond {model.max_positions}, set by {model.limited_by}"
+        )
+    return config.max_model_len or model.max_positions
+
+
+def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
+    if device.type == "cpu":
+        decoder = _load(config, checkpoint, device, ranks)
+        limits = _step_limits(config, decoder, CPU_STEPS)
+        return _with_pool(
+            config, decoder, limits, _blocks_in(memory.cpu_pool_bytes() // ranks.size, config, decoder)
+        )
+
+    with torch.cuda.device(device):
+        budget = GpuBudget(device, config.gpu_memory_utilization)
+        stage = "the weights"
+        try:
+            decoder = _load(config, checkpoint, device, ranks)
+            torch.cuda.empty_cache()
+            stage = f"the weights ({memory.tensor_bytes(decoder) / GIB:.2f} GiB)"
+            if (room := ranks.smallest(budget.left(), device)) < 0:
+                raise budget.exceeded(stage)
+            stage += ", one step's activations and a KV cache"
+            limits = _step_limits(
+                config, decoder, LARGE_STEPS if room > ROOM_FOR_LARGE_STEPS else SMALL_STEPS
+            )
+            use_graphs = not config.enforce_eager and decoder.ops is not reference
+            num_blocks = _blocks_in(
+                _room_after_a_step(config, decoder, limits, use_graphs, budget.left), config, decoder
+            )
+            if num_blocks < 1:
+                raise budget.exceeded(stage)
+            torch.cuda.empty_cache()
+            stage += f" of {num_blocks} blocks (num_kvcache_blocks)"
+            runner = _with_pool(config, decoder, limits, num_blocks)
+            if use_graphs:
+                runner.capture_graphs()
+                torch.cuda.empty_cache()
+            return runner
+        except torch.OutOfMemoryError:
+            raise budget.exceeded(stage) from None
+
+
+def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Decoder:
+    model, files = checkpoint.model, checkpoint.weight_files
+    loader = Loader(
+        model,
+        StoredTensors(files, device) if files else RandomTensors(device),
+        choose_dtype(config.dtype, model, device),
+        ranks,
+        quantize=config.quantization == "fp8" or (model.is_fp8 and not files),
+        narrow_cache=config.kv_cache_quant is not None,
+    )
+    return loader.decoder(
+        choose_ops(config, model, device), model.rope.table(context_length(config, model), device)
+    )
+
+
+def _step_limits(config: EngineConfig, decoder: Decoder, defaults: tuple[int, int]) -> Limits:
+    """The limits before there is a pool."""
+    length = context_length(config, decoder.config)
+    num_tokens = config.max_num_batched_tokens or defaults[1]
+    num_seqs = config.max_num_seqs or defaults[0]
+    num_tokens = min(num_tokens, num_seqs * length)
+    return Limits(min(num_seqs, num_tokens), num_tokens, length, config.kvcache_block_size, num_blocks=0)
+
+
+def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
+    pool = KVPool(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
+    device, num_kv_heads = decoder.embedding.device, pool.caches[0].keys.shape[1]
+    tiler = Tiler(
+        num_kv_heads,
+        group_size=decoder.config.num_heads // decoder.ranks.size // num_kv_heads,
+        block_size=limits.block_size,
+        num_sms=torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 0,
+        share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
+    )
+    return Runner(decoder, pool, tiler, limits)
+
+
+def _room_after_a_step(
+    config: EngineConfig, decoder: Decoder, limits: Limits, use_graphs: bool, left: Callable[[], int]
+) -> int:
+    """Run the largest steps on a pool of nothing but the padding block. This also compiles their kernels."""
+    runner = _runner(config, decoder, limits)
+    if use_graphs:
+        runner.capture_graphs(only_largest=True)
+        torch.cuda.empty_cache()
+    for extras in False, True:
+        runner.launch(memory.largest_plan(limits, extras)).result()
+    return left()
+
+
+def _blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
+    per_token = KVPool(decoder, config.kv_cache_quant, 1, 0).bytes_per_token + 4  # and its id
+    num_blocks = min(num_bytes // (per_token * config.kvcache_block_size), MAX_DEFAULT_BLOCKS)
+    return config.num_kvcache_blocks or decoder.ranks.smallest(num_blocks, decoder.embedding.device)
+
+
+def _with_pool(config: EngineConfig, decoder: Decoder, limits: Limits, num_blocks: int) -> Runner:
+    """Whatever fits max_model_len must be able to run alone, or preemption could go on for ever."""
+    capacity = num_blocks * limits.block_size
+    if not 0 < capacity < 2**31 - limits.block_size:
+        raise ValueError(f"the KV cache must hold 1 to 2**31 tokens, not {capacity}: set num_kvcache_blocks")
+    if capacity < limits.max_model_len:
+        if config.max_model_len:
+            raise ValueError(
+                f"max_model_len={config.max_model_len} does not fit the KV cache, which holds {capacity} tokens. "
+                "Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
+            )
+        logger.info(
+            "max_model_len is cut from %d to the %d tokens that the KV cache holds",
+            limits.max_model_len,
+            capacity,
+        )
+    return _runner(
+        config,
+        decoder,
+        limits._replace(num_blocks=num_blocks, max_model_len=min(limits.max_model_len, capacity)),
+    )

@@ -1,0 +1,70 @@
+"""Which device, dtype and ops an engine gets."""
+
+import importlib.util
+import logging
+import os
+import shutil
+import warnings
+
+import torch
+
+from nanovllm.config import EngineConfig
+from nanovllm.models.config import ModelConfig
+from nanovllm.ops import reference
+from nanovllm.ops.interface import SHARED_TILE_ROWS, Ops
+
+logger = logging.getLogger("nanovllm")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError(
+            f"device={name!r}, but torch {torch.__version__} finds no CUDA GPU; try device='cpu'"
+        )
+    index = int(name.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device={name!r}, but there are only {torch.cuda.device_count()} GPUs")
+    major, minor = torch.cuda.get_device_capability(index)
+    if major >= 8:
+        return torch.device("cuda", index)
+    problem = (
+        f"{torch.cuda.get_device_name(index)} is SM{major}{minor}, and a GPU must be SM80 (Ampere) or later"
+    )
+    if name != "auto":
+        raise ValueError(f"{problem}; try device='cpu'")
+    logger.warning("%s: using the CPU", problem)
+    return torch.device("cpu")
+
+
+def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = "float32" if device.type == "cpu" else "float16" if model.dtype == "float16" else "bfloat16"
+    return getattr(torch, name)
+
+
+def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -> Ops:
+    if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
+        return reference
+    if obstacle := _obstacle_to_triton(model, device):
+        if config.attention_backend != "auto":
+            raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
+        warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
+        return reference
+    from nanovllm.ops import kernels
+
+    return kernels
+
+
+def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        if device.type == "cpu":
+            return "Triton needs a GPU"
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            return "Triton needs a C compiler (gcc or clang), and there is none"
+    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > SHARED_TILE_ROWS:
+        return f"the kernels take heads of up to 128 channels, and up to {SHARED_TILE_ROWS} for each KV head"
+    return None

@@ -1,0 +1,55 @@
+"""The runtime as the engine sees it: this process's runner, and the workers that run the same steps."""
+
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from nanovllm.config import EngineConfig
+from nanovllm.models.checkpoint import Checkpoint
+from nanovllm.models.ranks import Ranks
+from nanovllm.runtime.build import build_runner, context_length
+from nanovllm.runtime.devices import choose_device
+from nanovllm.runtime.memory import GIB, tensor_bytes
+from nanovllm.runtime.runner import Runner
+from nanovllm.step import StepPlan, StepResult
+
+
+class Executor:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        context_length(config, checkpoint.model)
+        self.device = choose_device(config.device)
+        self._runner: Runner | None = None
+        try:
+            self._runner = runner = build_runner(config, checkpoint, self.device, Ranks())
+        except BaseException as error:
+            # Whoever keeps the exception would keep the weights too, in its frames.
+            for cause in filter(None, (error, error.__context__)):
+                traceback.clear_frames(cause.__traceback__)
+            self.close()
+            raise
+        self.limits = runner.limits
+        self.dtype = str(runner.decoder.embedding.dtype).removeprefix("torch.")
+        self.kv_bytes_per_token = runner.pool.bytes_per_token
+        self.weight_bytes = tensor_bytes(runner.decoder) - runner.decoder.layers[0].rotary.table.nbytes
+
+    def describe(self) -> str:
+        name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        tokens = self.limits.num_blocks * self.limits.block_size
+        return (
+            f"{self.dtype} on {self.device}{name}, a KV cache of {tokens:,} tokens "
+            f"({tokens * self.kv_bytes_per_token / GIB:.2f} GiB), max_model_len {self.limits.max_model_len:,}"
+        )
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Start the step. Returns what waits for its result."""
+        if self._runner is None:
+            raise RuntimeError("the engine has been closed")
+        return self._runner.launch(plan).result
+
+    def close(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.default_stream(self.device).synchronize()
+        self._runner = None
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()

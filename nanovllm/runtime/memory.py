@@ -1,0 +1,90 @@
+"""How much memory an engine may use, and how much of it is left for the KV pool."""
+
+import gc
+import os
+from array import array
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanovllm.runtime.head import SLICE_ROWS
+from nanovllm.sampling_params import SamplingParams
+from nanovllm.step import Admission, Limits, Scoring, StepPlan
+
+GIB = 1 << 30
+CPU_POOL_BYTES = 4 * GIB
+# What torch's allocator cannot tell us: the driver's copies of kernels and graphs, and fragmentation.
+UNSEEN_BYTES = 256 << 20
+UNSEEN_SHARE = 0.005
+
+
+class GpuBudget:
+    """Counts what torch's allocator takes from now on, so other engines and processes do not confuse it."""
+
+    def __init__(self, device: torch.device, utilization: float) -> None:
+        self._device, self._utilization = device, utilization
+        gc.collect()  # an engine that nobody refers to any more may still hold the card
+        torch.cuda.empty_cache()
+        self._free, self._total = torch.cuda.mem_get_info(device)
+        self._reserved_before = torch.cuda.memory_reserved(device)
+        self.size = min(int(utilization * self._total), self._free)
+
+    def left(self) -> int:
+        """Freed tensors still count until torch.cuda.empty_cache(), so after a step this reflects its peak."""
+        used = torch.cuda.memory_reserved(self._device) - self._reserved_before
+        return int(self.size * (1 - UNSEEN_SHARE)) - UNSEEN_BYTES - used
+
+    def exceeded(self, what: str) -> ValueError:
+        return ValueError(
+            f"not enough GPU memory for {what}: the engine may use {self.size / GIB:.2f} GiB, the smaller of "
+            f"gpu_memory_utilization={self._utilization} of {self._total / GIB:.2f} GiB and the "
+            f"{self._free / GIB:.2f} GiB that is free. Raise gpu_memory_utilization, free the card, lower "
+            "max_num_batched_tokens and max_num_seqs, or use quantization='fp8' or tensor_parallel_size."
+        )
+
+
+def cpu_pool_bytes() -> int:
+    try:
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
+    except (OSError, StopIteration):  # not Linux: assume that half is free
+        free = (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+            if hasattr(os, "sysconf")
+            else 8 * GIB
+        )
+    return min(CPU_POOL_BYTES, free // 4)
+
+
+def tensor_bytes(value: Any) -> int:
+    """Of all tensors in a tree of dataclasses, tuples and lists. One that occurs twice counts once."""
+    sizes, stack = {}, [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, torch.Tensor):
+            sizes[item.data_ptr()] = item.nbytes
+        elif isinstance(item, tuple | list):
+            stack += item
+        elif is_dataclass(item):
+            stack += vars(item).values()
+    return sum(sizes.values())
+
+
+def largest_plan(limits: Limits, extras: bool) -> StepPlan:
+    """A step with as many tokens and rows as the limits allow, and the longest context. It owns no blocks."""
+    num_rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    counts, spare = [], limits.max_num_batched_tokens - num_rows
+    for _ in range(num_rows):
+        counts.append(1 + min(spare, limits.max_model_len - 1))
+        spare -= counts[-1] - 1
+    rows = list(range(num_rows))
+    params = SamplingParams(top_k=2)
+    plan = StepPlan(rows, [0] * num_rows, counts, array("i", [0]) * sum(counts), sampled=rows)
+    plan.starts[-1] = limits.max_model_len - counts[-1]
+    if extras:
+        params = SamplingParams(top_k=2, presence_penalty=1, logprobs=20)
+        plan.scored = [Scoring(0, [0] * min(sum(counts), 2 * SLICE_ROWS), 20)]
+    plan.admitted = [Admission(row, params, 0, 1, frozenset()) for row in rows]
+    return plan

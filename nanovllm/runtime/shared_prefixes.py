@@ -1,0 +1,47 @@
+"""Finds, from their block tables, the decoding requests that would otherwise each read the same prefix."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_LEVELS = 4  # groups that one request can be in: a system prompt, then a document, ...
+MIN_SHARED_TOKENS = 128  # a shorter run costs more to merge than it saves
+MIN_SAVED_TOKENS = 4096  # in the whole step, to pay for one more kernel in each layer
+
+
+class Group(NamedTuple):
+    members: np.ndarray  # indices into the step's decoding requests
+    start: int  # all of them hold the same blocks for positions [start, end)
+    end: int
+
+
+def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block_size: int) -> list[Group]:
+    """Outer groups come before the groups inside them. A request's groups cover a prefix without gaps."""
+    if len(rows) < 2:
+        return []
+    min_blocks = -(-MIN_SHARED_TOKENS // block_size)
+    full_blocks = (lengths - 1) // block_size  # before the new token's
+    candidates = np.flatnonzero(full_blocks >= min_blocks)
+    if len(candidates) < 2 or len(set(tables[rows[candidates], min_blocks - 1].tolist())) == len(candidates):
+        return []
+
+    # Sorted by their tables, the requests under any prefix are neighbours, as words are in a dictionary.
+    prefixes = tables[rows[candidates], : full_blocks.max() + 1]
+    beyond = np.arange(prefixes.shape[1]) >= full_blocks[candidates, None]
+    prefixes = np.where(beyond, -1 - candidates[:, None].astype(np.int32), prefixes)  # equal to nobody's
+    order = prefixes.view(f"V{prefixes[0].nbytes}").ravel().argsort()
+    candidates, prefixes = candidates[order], prefixes[order]
+    common = (prefixes[1:] != prefixes[:-1]).argmax(1).tolist()  # blocks shared by each pair of neighbours
+
+    groups = []
+    stack = [(0, len(candidates), 0, 0)]  # a run of neighbours, the blocks that groups cover, those groups
+    while stack:
+        low, high, covered, level = stack.pop()
+        depth = min(common[low : high - 1])
+        if depth - covered >= min_blocks:
+            groups.append(Group(candidates[low:high], covered * block_size, depth * block_size))
+            covered, level = depth, level + 1
+        cuts = [low, *(i + 1 for i in range(low, high - 1) if common[i] == depth), high]
+        stack += [(a, b, covered, level) for a, b in zip(cuts, cuts[1:]) if b - a > 1 and level < MAX_LEVELS]
+    saved = sum((len(group.members) - 1) * (group.end - group.start) for group in groups)
+    return groups if saved >= max(MIN_SAVED_TOKENS, lengths.sum() // 10) else []

@@ -1,0 +1,178 @@
+"""Continuous batching: one token budget a step, for running requests first and new prompts after them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from nanovllm.scheduling.blocks import BlockPool, extend_keys
+from nanovllm.scheduling.request import Request
+from nanovllm.scheduling.waiting import ArrivalOrder, PrefixOrder
+from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, Scoring, StepPlan
+
+
+@dataclass
+class Step:
+    """A plan, and whom its results are for. Rows cannot say: one may have changed hands by then."""
+
+    plan: StepPlan = field(default_factory=StepPlan)
+    sampled: list[Request] = field(default_factory=list)
+    scored: list[Request] = field(default_factory=list)
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    computed_tokens: int = 0
+    prefilled_tokens: int = 0  # the computed tokens that were part of a prompt
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """Plans steps while the one before is still running.
+
+    The device runs steps in order, so the blocks of a launched step may be freed and reused at once.
+    Within a step there is no order, so nothing is freed while a plan is being made.
+    """
+
+    def __init__(self, limits: Limits, counters: Counters, prefix_caching: bool, cache_aware: bool) -> None:
+        self.limits, self.counters, self._prefix_caching = limits, counters, prefix_caching
+        self.waiting = PrefixOrder() if prefix_caching and cache_aware else ArrivalOrder()
+        self.preempted: deque[Request] = deque()  # they go before all that wait
+        self.running: dict[Request, None] = {}  # oldest first
+        self.pool = BlockPool(limits.num_blocks, self.waiting.wanted)
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+
+    def add(self, batch: list[Request]) -> None:
+        """Queue requests that arrive together. Each must fit the pool when it runs alone."""
+        if self._prefix_caching:
+            for request in batch:
+                extend_keys(request.keys, request.token_ids, self.limits.block_size)
+        self.waiting.add(batch, self.pool)
+
+    def remove(self, request: Request) -> None:
+        """The one way out, whether a request finished, failed or was cancelled."""
+        if request in self.running:
+            self._vacate(request)
+        elif request.num_cached_tokens is None:
+            self.waiting.remove(request)
+        else:
+            self.preempted.remove(request)
+
+    def has_room(self) -> bool:
+        """Whether each running request that is about to start a new block can have one."""
+        if self.pool.num_free >= len(self.running):
+            return True
+        size = self.limits.block_size
+        return self.pool.num_free >= sum(
+            len(r.blocks) * size < r.num_tokens < r.max_length for r in self.running
+        )
+
+    def make_room(self) -> None:
+        """Preempt the youngest requests until the others can go on. No step may be in flight."""
+        while not self.has_room():
+            request = next(reversed(self.running))
+            self._vacate(request)
+            self.preempted.appendleft(request)
+            self.counters.preemptions += 1
+
+    def plan(self) -> Step | None:
+        """The next step, which the caller must launch. It has seen to `has_room()`."""
+        step = Step()
+        budget = self.limits.max_num_batched_tokens
+        for request in self.running:
+            if budget and request.num_tokens < request.max_length:  # else its last token is in flight
+                budget -= self._plan_chunk(request, budget, step)
+        while budget and (admitted := self._admit_next(step.plan)):
+            budget -= self._plan_chunk(admitted, budget, step)
+        self.counters.computed_tokens += len(step.plan.token_ids)
+        return step if step.plan.rows else None
+
+    def _admit_next(self, plan: StepPlan) -> Request | None:
+        """Give the next request a row, and blocks for all the tokens it has, if there is room."""
+        if not self._free_rows or not (self.preempted or self.waiting):
+            return None
+        request = self.preempted[0] if self.preempted else self.waiting.first()
+        size = self.limits.block_size
+        # Logits come only from tokens that are computed: the last one, and those before a scored one.
+        first_needed = (request.next_scored or request.num_tokens) - 1
+        cached = self.pool.lookup(request.keys[: first_needed // size])
+        num_new = -(-request.num_tokens // size) - len(cached)
+        # A spare block for each running request keeps a newcomer from being preempted right away.
+        if num_new + self.pool.count_free(cached) + len(self.running) > self.pool.num_free:
+            return None
+
+        if self.preempted:
+            self.preempted.popleft()
+        else:
+            self.waiting.remove(request)
+            request.num_cached_tokens = len(cached) * size
+            self.counters.prompt_tokens += request.prompt_length
+            self.counters.cached_prompt_tokens += request.num_cached_tokens
+        self.pool.share(cached)
+        request.blocks = cached + self.pool.allocate(num_new)
+        request.num_published, request.num_planned = len(cached), len(cached) * size
+        request.row = row = self._free_rows.pop()
+        self.running[request] = None
+        plan.admitted.append(
+            Admission(row, request.params, request.noise_key, request.prompt_length, request.stop_ids)
+        )
+        plan.new_blocks.append(NewBlocks(row, 0, request.blocks.copy()))
+        return request
+
+    def _plan_chunk(self, request: Request, budget: int, step: Step) -> int:
+        """Put as much of what the request owes into the step as the budget allows. Returns how much."""
+        plan, size, start = step.plan, self.limits.block_size, request.num_planned
+        end = request.num_planned = min(request.num_tokens, start + budget)
+        if end > len(request.blocks) * size:
+            plan.new_blocks.append(NewBlocks(request.row, len(request.blocks), self.pool.allocate(1)))
+            request.blocks += plan.new_blocks[-1].blocks
+        if request.next_scored is not None and request.next_scored <= end:
+            self._plan_scoring(request, request.next_scored, start, step)
+        if end == request.num_tokens:
+            plan.sampled.append(len(plan.rows))
+            step.sampled.append(request)
+            request.num_tokens += 1
+        plan.rows.append(request.row)
+        plan.starts.append(start)
+        plan.counts.append(end - start)
+        if start == len(request.token_ids):
+            plan.token_ids.append(IN_FLIGHT)
+        else:
+            plan.token_ids += request.token_ids[start:end]
+            self.counters.prefilled_tokens += max(min(end, request.prompt_length) - start, 0)
+        if end >= (request.num_published + 1) * size:
+            self._publish(request)
+        return end - start
+
+    def _plan_scoring(self, request: Request, first: int, chunk_start: int, step: Step) -> None:
+        """The token at position p is scored by the logits at p - 1."""
+        end = min(request.num_planned + 1, request.prompt_length)
+        index = len(step.plan.token_ids) + first - 1 - chunk_start
+        successors = request.token_ids[first:end].tolist()
+        step.plan.scored.append(Scoring(index, successors, request.params.prompt_logprobs or 0))
+        step.scored.append(request)
+        request.next_scored = end if end < request.prompt_length else None
+
+    def _publish(self, request: Request) -> None:
+        """Offer the cache each full block whose ids the host knows, as soon as its write is planned.
+
+        A layer stores all of a step's keys and values before it attends, so even a request that is
+        admitted to this same step may read them.
+        """
+        if self._prefix_caching:
+            extend_keys(request.keys, request.token_ids, self.limits.block_size)
+        first = request.num_published
+        end = request.num_published = (
+            min(request.num_planned, len(request.token_ids)) // self.limits.block_size
+        )
+        self.pool.publish(request.keys[first:end], request.blocks[first:end])
+
+    def _vacate(self, request: Request) -> None:
+        self._publish(request)
+        if request.error:  # its blocks may hold NaN
+            self.pool.withdraw(request.keys)
+        self.pool.release(request.blocks)
+        self._free_rows.append(request.row)
+        del self.running[request]
+        request.row, request.blocks, request.num_planned = -1, [], 0

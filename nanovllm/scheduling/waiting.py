@@ -1,0 +1,122 @@
+"""The order in which waiting requests are admitted: as they arrived, or by shared prefix."""
+
+from bisect import bisect_left
+from collections import Counter, OrderedDict, deque
+from collections.abc import Container, Hashable, Iterator
+
+from nanovllm.scheduling.request import Request
+
+MAX_OVERTAKES = 256  # a request is overtaken by at most this many that arrived after it
+
+
+class ArrivalOrder:
+    def __init__(self) -> None:
+        self.wanted: Container[bytes] = ()
+        self._requests: OrderedDict[Request, None] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._requests)
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, batch: list[Request], cache: Container[object]) -> None:
+        self._requests.update(dict.fromkeys(batch))
+
+    def first(self) -> Request:
+        return next(iter(self._requests))
+
+    def remove(self, request: Request) -> None:
+        self._requests.pop(request, None)
+
+
+class PrefixOrder:
+    """A depth-first walk of the waiting prompts' prefix tree, so that a prefix is used while it is cached.
+
+    One tree could starve a request for ever. So a tree takes only MAX_OVERTAKES requests after its first
+    batch; later ones start the next tree, and the trees are emptied in turn.
+    """
+
+    def __init__(self) -> None:
+        self.wanted: Counter[bytes] = Counter()  # for each block key, the waiting prompts that have it
+        self._trees: deque[_Fork] = deque()
+        self._tree_of: dict[Request, _Fork] = {}
+        self._places_left = 0  # in the newest tree
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._tree_of)
+
+    def __len__(self) -> int:
+        return len(self._tree_of)
+
+    def add(self, batch: list[Request], cache: Container[object]) -> None:
+        self._places_left -= len(batch)
+        if self._places_left < 0 or not self._trees:
+            self._trees.append(_Fork([]))
+            self._places_left = MAX_OVERTAKES
+        for request in batch:
+            self._trees[-1].insert(request, cache)
+            self._tree_of[request] = self._trees[-1]
+            self.wanted.update(request.keys)
+
+    def first(self) -> Request:
+        while not self._trees[0].children:
+            self._trees.popleft()
+        node: _Fork | Request = self._trees[0]
+        while isinstance(node, _Fork):
+            node = next(iter(node.children.values()))
+        return node
+
+    def remove(self, request: Request) -> None:
+        if request not in self._tree_of:
+            return
+        self._tree_of.pop(request).remove(request)
+        for key in request.keys:
+            if (count := self.wanted.pop(key)) > 1:
+                self.wanted[key] = count - 1
+        if not self._tree_of:
+            self._trees.clear()
+
+
+class _Fork:
+    """A node of a radix tree over block keys. All prompts under it start with `keys`; leaves are requests."""
+
+    __slots__ = "children", "keys"
+
+    def __init__(self, keys: list[bytes]) -> None:
+        self.keys = keys
+        self.children: OrderedDict[Hashable, _Fork | Request] = OrderedDict()
+
+    def label(self, below: "_Fork | Request") -> Hashable:
+        """The branch that leads to `below`: its next key. A prompt that ends here is a branch of its own."""
+        return below.keys[len(self.keys)] if len(below.keys) > len(self.keys) else below
+
+    def insert(self, request: Request, cache: Container[object]) -> None:
+        node = self
+        while True:
+            label = node.label(request)
+            child = node.children.setdefault(label, request)
+            if label in cache:
+                node.children.move_to_end(label, last=False)
+            if child is request:
+                return
+            shared = _count_shared(child.keys, request.keys)
+            if isinstance(child, Request) or shared < len(child.keys):
+                fork = _Fork(request.keys[:shared])
+                fork.children[fork.label(child)] = child
+                node.children[label] = child = fork
+            node = child
+
+    def remove(self, request: Request) -> None:
+        path = [self]
+        while isinstance(child := path[-1].children[path[-1].label(request)], _Fork):
+            path.append(child)
+        for node in reversed(path):
+            del node.children[node.label(request)]
+            if node.children:
+                break
+
+
+def _count_shared(a: list[bytes], b: list[bytes]) -> int:
+    """Keys cover their whole prefix, so two prompts that have parted never agree again: bisect."""
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda i: a[i] != b[i])
