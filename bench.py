@@ -1,0 +1,56 @@
+"""Throughput and latency on seeded workloads, for this engine or an installed vLLM.
+
+python bench.py
+python bench.py offline single short --model Qwen/Qwen3-8B --load-format dummy
+python bench.py offline --engine vllm
+"""
+
+from benchmarks.report import Column, Report, table
+from benchmarks.script import Setup, make_parser, run_script
+from benchmarks.timing import measure
+from benchmarks.vllm_engine import Vllm
+from benchmarks.workloads import WORKLOADS, make_workload
+from nanovllm import LLM, checks
+
+ENGINES = {"nanovllm": LLM, "vllm": Vllm}
+COLUMNS = [
+    Column("workload", "workload"),
+    Column("requests", "requests", ","),
+    Column("seconds", "total s", ".3f"),
+    Column("input_tok_s", "in tok/s", ",.0f"),
+    Column("output_tok_s", "out tok/s", ",.1f"),
+    Column("hit_rate", "cached", ".1%"),
+    Column("ttft_p50_s", "TTFT p50 ms", ",.1f", 1e3),
+    Column("ttft_p90_s", "p90", ",.1f", 1e3),
+    Column("ttft_p99_s", "p99", ",.1f", 1e3),
+    Column("tpot_p50_s", "ms/token", ".2f", 1e3),
+    Column("first_token_s", "first token ms", ".2f", 1e3),
+    Column("decode_tok_s", "decode tok/s", ",.1f"),
+    Column("peak_gpu_bytes", "peak GiB", ".2f", 2**-30),
+]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: offline")
+    parser.add_argument("--engine", choices=ENGINES, default="nanovllm")
+    args = parser.parse_intermixed_args(argv)
+    names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads or ["offline"]]
+    setup = Setup.from_args(args)
+    report = Report("bench", setup, args.json, engine=args.engine)
+
+    workloads = {name: make_workload(name, setup.size) for name in names}
+    for pool_tokens in dict.fromkeys(workload.pool_tokens for workload in workloads.values()):
+        options = setup.options_for(pool_tokens)
+        with setup.engine(options, ENGINES[args.engine]) as llm:
+            for name, workload in workloads.items():
+                if workload.pool_tokens == pool_tokens:
+                    row = measure(llm, workload, setup.runs)
+                    memory = setup.memory(llm) if isinstance(llm, LLM) else {}
+                    report.add({"workload": name, "options": options, **row, **memory})
+                    print(f"{name}: {', '.join(f'{each:.3f} s' for each in row['run_seconds'])}", flush=True)
+    print(f"\n{args.engine}, {report.title}\n\n{table(report.rows, COLUMNS)}\n\nWrote {report.path}")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,1 @@
+"""What the bench scripts share. It is not installed with the engine."""

@@ -1,0 +1,121 @@
+"""How every script starts: its flags, its model and size, and its engines."""
+
+import argparse
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.timing import warm_up
+from benchmarks.workloads import SIZES
+from nanovllm import LLM, checks
+from nanovllm.config import EngineConfig
+from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.models.checkpoint import Checkpoint, open_checkpoint
+from nanovllm.runtime.devices import choose_device, choose_dtype
+
+LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
+HUB_MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+MODEL_HELP = (
+    f"a folder or a hub id; default: {LOCAL_MODEL} if it exists, "
+    f"else {HUB_MODELS['cuda']} on a GPU and {HUB_MODELS['cpu']} on a CPU"
+)
+MAX_MODEL_LEN = 8192
+
+
+def default_model(device: str = "auto") -> str:
+    if Path(LOCAL_MODEL).expanduser().is_dir():
+        return LOCAL_MODEL
+    return HUB_MODELS[choose_device(EngineConfig(LOCAL_MODEL, device=device).device).type]
+
+
+def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse.ArgumentParser:
+    """`omit` names the engine options that the script varies itself."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", help=MODEL_HELP)
+    parser.add_argument("--size", choices=SIZES, help="default: full on a GPU, small on a CPU")
+    parser.add_argument(
+        "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 9 s; 1 at the small size"
+    )
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="default: a new file in results/; a chart goes beside it"
+    )
+    add_engine_flags(parser, omit)
+    return parser
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the flags come to, once the defaults are filled in."""
+
+    model: str
+    options: dict[str, Any]
+    checkpoint: Checkpoint
+    device: torch.device
+    dtype: str
+    size: str
+    runs: int | None
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> "Setup":
+        options = engine_options(args)
+        if args.runs is not None:
+            checks.integer("--runs", args.runs, 1)
+        model = default_model(options.get("device", "auto")) if args.model is None else args.model
+        config = EngineConfig(model, **options)
+        device, checkpoint = choose_device(config.device), open_checkpoint(config, with_weights=False)
+        dtype = str(choose_dtype(config.dtype, checkpoint.model, device)).removeprefix("torch.")
+        size = args.size or ("small" if device.type == "cpu" else "full")
+        if size == "small" and not args.size:
+            print(
+                "On a CPU the workloads are small, to finish in about a minute. --size full runs them whole."
+            )
+        runs = args.runs or (1 if size == "small" else None)
+        return cls(model, options, checkpoint, device, dtype, size, runs)
+
+    def options_for(self, pool_tokens: int | None = None, **overrides: Any) -> dict[str, Any]:
+        """The options of one engine. A pool size that the user gave goes before the workload's."""
+        options = {**self.options, **overrides}
+        length = min(MAX_MODEL_LEN, self.checkpoint.model.max_positions)
+        if pool_tokens or "num_kvcache_blocks" in options:
+            block_size = options.setdefault("kvcache_block_size", EngineConfig.kvcache_block_size)
+            num_blocks = options.setdefault("num_kvcache_blocks", -(-(pool_tokens or 0) // block_size))
+            length = min(length, num_blocks * block_size)
+        return {"max_model_len": length, **options}
+
+    @contextmanager
+    def engine(self, options: dict[str, Any], kind: Callable[..., Any] = LLM) -> Iterator[Any]:
+        """A warm engine, which is closed afterwards, so that the next one finds the memory free."""
+        if self.device.type == "cuda" and kind is LLM:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        with closing(kind(self.model, **options)) as llm:
+            warm_up(llm, self.size)
+            yield llm
+
+    def memory(self, llm: LLM) -> dict[str, int | None]:
+        """The peak is what torch has held on this process's GPU since the engine began to load."""
+        stats = llm.stats()
+        return {
+            "weight_bytes": stats["weight_bytes"],
+            "kv_bytes_per_token": stats["kv_bytes_per_token"],
+            "pool_tokens": stats["total_blocks"] * stats["block_size"],
+            "peak_gpu_bytes": torch.cuda.max_memory_reserved(self.device)
+            if self.device.type == "cuda"
+            else None,
+        }
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """Bad input ends in one line, not in a traceback."""
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

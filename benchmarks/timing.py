@@ -1,0 +1,103 @@
+"""One method for every figure: warm up, empty the prefix cache before each run, and take the median."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import Workload, make_workload
+from nanovllm import SamplingParams
+
+LONG_RUN_SECONDS = 9  # such a run is steady enough to be timed twice, not three times
+FIRST_TOKEN_RUNS = 7
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are seconds. The lists have an entry a request, or none if the engine does not tell."""
+
+    seconds: float
+    cached_tokens: int
+    first_token: list[float]
+    last_token: list[float]
+
+
+def run_once(llm: Any, workload: Workload) -> Run:
+    """`llm` is an LLM or a Vllm. The clock is ours, so checking prompts and building outputs count too."""
+    make_params = getattr(llm, "sampling_params", SamplingParams)
+    params = [
+        make_params(temperature=workload.temperature, max_tokens=count, ignore_eos=True)
+        for count in workload.max_tokens
+    ]
+    llm.reset_prefix_cache()
+    start = time.perf_counter()
+    result = llm.generate(workload.prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    for index, (output, count) in enumerate(zip(result["outputs"], workload.max_tokens, strict=True)):
+        if len(output["token_ids"]) != count:
+            cause = output.get("error", "raise max_model_len")
+            raise ValueError(f"request {index} gave {len(output['token_ids'])} tokens, not {count}: {cause}")
+    return Run(
+        seconds,
+        sum(output["num_cached_tokens"] for output in result["outputs"]),
+        result.get("per_request_ttft", []),
+        result.get("per_request_completion_time", []),
+    )
+
+
+def warm_up(llm: Any, size: str = "full") -> None:
+    """Take a new engine through prefill and decode, on other tokens than those that are timed."""
+    run_once(llm, make_workload("single", size, seed=1).with_max_tokens(1))
+    if size == "full":
+        run_once(llm, make_workload("offline", size, seed=1).with_max_tokens(8))
+
+
+def measure(llm: Any, workload: Workload, runs: int | None = None) -> dict[str, Any]:
+    """Time a warm engine, by default three times, or twice if a run is long. Returns a row of a report."""
+    timed = [run_once(llm, workload)]
+    runs = runs or (3 if timed[0].seconds < LONG_RUN_SECONDS else 2)
+    timed += [run_once(llm, workload) for _ in range(runs - 1)]
+    row = summarize(workload, timed)
+    if len(workload.prompts) == 1 and workload.max_tokens[0] > 1:
+        # Timed from outside, as a run of one token, so that it means the same for any engine.
+        first_only = workload.with_max_tokens(1)
+        first = median(run_once(llm, first_only).seconds for _ in range(FIRST_TOKEN_RUNS))
+        row["first_token_s"] = first
+        row["decode_tok_s"] = (workload.max_tokens[0] - 1) / (row["seconds"] - first)
+    return row
+
+
+def summarize(workload: Workload, runs: list[Run]) -> dict[str, Any]:
+    """Each figure is the median of what the runs gave for it."""
+    seconds = median(run.seconds for run in runs)
+    tokens_in, tokens_out = sum(map(len, workload.prompts)), sum(workload.max_tokens)
+    latencies = [_latencies(workload, run) for run in runs]
+    return {
+        "requests": len(workload.prompts),
+        "input_tokens": tokens_in,
+        "output_tokens": tokens_out,
+        "seconds": seconds,
+        "run_seconds": [run.seconds for run in runs],
+        "input_tok_s": tokens_in / seconds,
+        "output_tok_s": tokens_out / seconds,
+        "hit_rate": median(run.cached_tokens for run in runs) / tokens_in,
+        **{name: median(each[name] for each in latencies) for name in latencies[0]},
+    }
+
+
+def _latencies(workload: Workload, run: Run) -> dict[str, float]:
+    if not run.first_token:
+        return {}
+    names = "ttft_first_s", "ttft_p50_s", "ttft_p90_s", "ttft_p99_s"
+    figures = dict(zip(names, np.percentile(run.first_token, [0, 50, 90, 99]).tolist()))
+    decoding = [
+        (last - first, count - 1)
+        for first, last, count in zip(run.first_token, run.last_token, workload.max_tokens)
+        if count > 1
+    ]
+    if decoding:  # of the median request, from its first token to its last
+        figures["decode_p50_s"] = median(span for span, _ in decoding)
+        figures["tpot_p50_s"] = median(span / steps for span, steps in decoding)
+    return figures

@@ -1,0 +1,50 @@
+"""Answer a few chat prompts in one batch, and show how long that took."""
+
+import argparse
+
+from benchmarks.script import MODEL_HELP, default_model, run_script
+from nanovllm import LLM
+from nanovllm.flags import add_engine_flags, engine_options
+
+QUESTIONS = [
+    "What is the capital of France?",
+    "Explain in two sentences why the sky is blue.",
+    "Write a Python function that reverses a string.",
+]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "questions", nargs="*", default=QUESTIONS, help="your own, in place of the three here"
+    )
+    parser.add_argument("--model", help=MODEL_HELP)
+    parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="default: 128")
+    parser.add_argument(
+        "--temperature", type=float, default=0, metavar="X", help="default: 0, which is greedy"
+    )
+    add_engine_flags(parser)
+    args = parser.parse_args(argv)
+    options = engine_options(args)
+
+    with LLM(args.model or default_model(options.get("device", "auto")), **options) as llm:
+        result = llm.chat(
+            [[{"role": "user", "content": question}] for question in args.questions],
+            llm.default_sampling_params(temperature=args.temperature, max_tokens=args.max_tokens),
+            chat_template_kwargs={"enable_thinking": False},  # or Qwen3 spends its tokens on thinking
+        )
+
+    for question, output, first, last in zip(
+        args.questions, result["outputs"], result["per_request_ttft"], result["per_request_completion_time"]
+    ):
+        if "error" in output:
+            raise ValueError(output["error"])
+        cut = ", cut off by the token limit" if output["finish_reason"] == "length" else ""
+        print(f"\n> {question}\n{output['text'].strip()}")
+        print(f"[{len(output['token_ids'])} tokens{cut}; first at {first:.3f} s, last at {last:.3f} s]")
+    tokens, seconds = sum(len(output["token_ids"]) for output in result["outputs"]), result["total_time"]
+    print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.0f} tokens a second")
+
+
+if __name__ == "__main__":
+    run_script(main)
