@@ -15,7 +15,11 @@ from nanovllm.sampling_params import checkpoint_defaults
 MAX_JSON_BYTES = 64 << 20
 _INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = [
+    "config.json", "generation_config.json", _INDEX, "*.jinja", "tokenizer.json", "tokenizer_config.json",
+    "tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
+]  # fmt: skip
+_QUIET_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
     folder = Path(os.path.expanduser(config.model))
     on_hub = not folder.exists() and isinstance(config.model, str) and bool(_HUB_ID.fullmatch(config.model))
     if on_hub:
-        folder = _download(config, _SMALL_FILES)
+        folder = _download(str(config.model), config.revision, _SMALL_FILES)
     elif not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder: give the one that holds the model's config.json")
 
@@ -49,22 +53,32 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
     files = []
     if with_weights and config.load_format != "dummy":
         shards = _shard_names(folder)
-        if on_hub:
-            _download(config, shards or ["model*.safetensors"])
+        if on_hub:  # a snapshot's folder is named after its commit
+            _download(str(config.model), folder.name, shards or ["model*.safetensors"])
         files = _weight_files(folder, shards)
     return Checkpoint(folder, model, files, eos_ids, sampling_defaults)
 
 
-def _download(config: EngineConfig, patterns: list[str]) -> Path:
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Shows only once there is something to wait for, and so not for a model that is in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": _QUIET_SECONDS})
+
+        def display(self, *args: Any, **options: Any) -> Any:
+            return self.format_dict["elapsed"] >= _QUIET_SECONDS and super().display(*args, **options)
 
     try:
         folder = snapshot_download(
-            str(config.model), revision=config.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=LateBar
         )
     except Exception as error:  # the hub's errors share no base class
         raise FileNotFoundError(
-            f"{config.model!r} is not a folder, and the Hugging Face hub did not provide it: {error}"
+            f"{hub_id!r} is not a folder, and the Hugging Face hub did not provide it: {error}"
         ) from error
     return Path(folder)
 
@@ -109,7 +123,7 @@ def _weight_files(folder: Path, shards: list[str]) -> list[Path]:
             raise FileNotFoundError(f"{folder} lacks the shard {file.name}")
     if not files:
         raise FileNotFoundError(
-            f"{folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, since loading "
-            "them can run code. For random weights, use load_format='dummy'."
+            f"{folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, since "
+            "loading them can run code. For random weights, use load_format='dummy'."
         )
     return files

@@ -6,6 +6,7 @@ from typing import Any
 from nanovllm import checks
 
 MAX_SIZE = 1 << 24
+FACTOR_RANGE = 1e-20, 1e20  # within it, nothing that we derive overflows fp32
 
 
 class Fields:
@@ -28,7 +29,7 @@ class Fields:
         return checks.integer(self.name(key), self._require(key, default), 1, high)
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return checks.positive(self.name(key), self._require(key, default), high=1e30)
+        return checks.number(self.name(key), self._require(key, default), *FACTOR_RANGE)
 
     def flag(self, key: str, default: bool = False) -> bool:
         return checks.flag(self.name(key), self.get(key, default))

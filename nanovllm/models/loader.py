@@ -29,13 +29,21 @@ class Loader:
 
     def decoder(self, ops: Ops, rope_table: Tensor) -> Decoder:
         config = self.config
-        embedding = self._vocabulary("model.embed_tokens.weight")
-        lm_head = embedding if config.tied_embeddings else self._vocabulary("lm_head.weight")
+        embedding, lm_head = self._embeddings()
         layers = [self._layer(index, rope_table) for index in range(config.num_layers)]
         final_norm = self._norm("model.norm", config.hidden_size)
         final_norm.weight.mul_(config.logit_scale)
-        self.tensors.check_all_read(redundant={"lm_head.weight"})
+        self.tensors.check_all_read()
         return Decoder(config, ops, self.ranks, embedding, layers, final_norm, Weight(lm_head))
+
+    def _embeddings(self) -> tuple[Tensor, Tensor]:
+        """A tied model stores either matrix or both. If the two differ, both count, as in transformers."""
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if self.config.tied_embeddings:
+            names = [name for name in names if name in self.tensors] or names[:1]
+        matrices = [self._vocabulary(name) for name in names]
+        is_one = self.config.tied_embeddings and torch.equal(matrices[0], matrices[-1])
+        return matrices[0], matrices[0 if is_one else -1]
 
     def _layer(self, index: int, rope_table: Tensor) -> Layer:
         config, name = self.config, f"model.layers.{index}"
@@ -130,7 +138,7 @@ class Loader:
             scales = self.tensors.read(f"{name}_scale", (*experts, height, 1), (*expert, rows), torch.float32)
             scales = scales.repeat(1, blocks.stop - blocks.start)
         elif self.quantize:
-            # Whole blocks, even if this rank keeps only some of their rows, so that any cut has the same scales.
+            # Whole blocks, even if this rank keeps only some rows, so that any cut has the same scales.
             skip = top % FP8_BLOCK
             whole = slice(top - skip, bottom + -bottom % FP8_BLOCK)
             weight = quantize_matrix(self.tensors.read(name, shape, (*expert, whole, columns), self.dtype))

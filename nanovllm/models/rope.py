@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nanovllm import checks
-from nanovllm.models.fields import MAX_SIZE, Fields
+from nanovllm.models.fields import FACTOR_RANGE, MAX_SIZE, Fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Rope:
 
 
 def read_rope(config: Fields, head_dim: int) -> Rope:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`."""
+    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`."""
     max_positions = config.size("max_position_embeddings")
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     scaling = scaling.with_defaults(
@@ -93,11 +93,10 @@ def _longrope(plain: Rope, scaling: Fields) -> Rope:
     """Each channel has its own divisor."""
 
     def divided_by(key: str) -> np.ndarray:
-        divisors = [checks.positive(f"each of {scaling.name(key)}", value) for value in scaling.list_of(key)]
+        name = scaling.name(key)
+        divisors = [checks.number(f"each of {name}", value, *FACTOR_RANGE) for value in scaling.list_of(key)]
         if len(divisors) != len(plain.frequencies):
-            raise ValueError(
-                f"{scaling.name(key)} needs {len(plain.frequencies)} numbers, not {len(divisors)}"
-            )
+            raise ValueError(f"{name} needs {len(plain.frequencies)} numbers, not {len(divisors)}")
         return plain.frequencies / divisors
 
     original = scaling.size("original_max_position_embeddings")

@@ -15,7 +15,7 @@ Index = tuple[int | slice, ...]
 _FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
 # Derived from the config, or scales for activations and caches, which we compute as we go.
 _REDUNDANT = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|activation_scale|[kv]_scale)")
-_REMAP_AFTER = 1 << 26  # elements
+_REMAP_AFTER = 128 << 20  # bytes
 
 
 class StoredTensors:
@@ -25,7 +25,7 @@ class StoredTensors:
         self._device = device
         self._file_of: dict[str, Path] = {}
         self._open: dict[Path, Any] = {}
-        self._elements_read = 0
+        self._bytes_mapped = 0
         for file in files:
             for name in self._handle(file).keys():  # noqa: SIM118 (not a dict)
                 if self._file_of.setdefault(name, file) != file:
@@ -40,10 +40,10 @@ class StoredTensors:
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
         if name not in self._file_of:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
-        if self._elements_read > _REMAP_AFTER:
+        if self._bytes_mapped > _REMAP_AFTER:
             # Pages of a mapped file count as our memory for as long as it is open.
             self._open.clear()
-            self._elements_read = 0
+            self._bytes_mapped = 0
         stored = self._handle(self._file_of[name]).get_slice(name)
         kind = stored.get_dtype()
         if tuple(stored.get_shape()) != shape:
@@ -60,12 +60,12 @@ class StoredTensors:
             raise ValueError(f"the tensor {name} has an FP8 scale, but is stored as {kind}")
         self._unread.discard(name)
         part = stored[:][index]
-        self._elements_read += part.numel()
+        self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # some columns touch whole rows
         # Always a copy: the model must outlive, and not change with, the file.
         return part.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def check_all_read(self, redundant: set[str]) -> None:
-        if surplus := sorted(name for name in self._unread - redundant if not _REDUNDANT.fullmatch(name)):
+    def check_all_read(self) -> None:
+        if surplus := sorted(name for name in self._unread if not _REDUNDANT.fullmatch(name)):
             more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
             raise ValueError(f"config.json has no place for the checkpoint's {', '.join(surplus[:3])}{more}")
 
@@ -98,5 +98,5 @@ class RandomTensors:
         ]
         return part if part.numel() == math.prod(shape) else part.clone(memory_format=torch.contiguous_format)
 
-    def check_all_read(self, redundant: set[str]) -> None:
+    def check_all_read(self) -> None:
         """Nothing is stored, so nothing is left over."""
