@@ -1,5 +1,7 @@
 """One process's place among those that share a model."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     group: Any = None  # a ProcessGroupNCCL or a ProcessGroupGloo
+    stopped: threading.Event | None = None  # set when a rank is lost
 
     def share(self, total: int) -> slice:
         """This rank's part of `total` rows. If they do not divide, the last parts run past the end."""
@@ -32,7 +35,7 @@ class Ranks:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, in place."""
         if self.group is not None:
-            self.group.allreduce([x]).wait()
+            self._run(self.group.allreduce, [x], options=dist.AllreduceOptions())
         return x
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
@@ -40,15 +43,24 @@ class Ranks:
         if self.group is None:
             return x
         parts = [torch.empty_like(x) for _ in range(self.size)]
-        self.group.allgather([parts], [x]).wait()
+        self._run(self.group.allgather, [parts], [x], options=dist.distributed_c10d.AllgatherOptions())
         return torch.cat(parts, 1)[:, :total].contiguous()
 
     def smallest(self, value: int, device: torch.device) -> int:
         if self.group is None:
             return value
-        tensor = torch.tensor([value], device=device)
-        self.group.allreduce(tensor, dist.ReduceOp.MIN).wait()
-        return int(tensor)
+        return int(self.join_columns(torch.tensor([[value]], device=device), self.size).min())
+
+    def barrier(self, device: torch.device) -> None:
+        self.all_reduce(torch.zeros(1, device=device)).item()
+
+    def _run(self, collective: Callable[..., Any], *tensors: Any, options: Any) -> None:
+        # A call on a communicator that is being aborted would wait for the abort, which waits for our graphs.
+        if self.stopped and self.stopped.is_set():
+            raise RuntimeError("another rank has been lost")
+        options.asyncOp = False  # NCCL then uses the current stream, and returns nothing to wait for
+        if (work := collective(*tensors, options)) is not None:
+            work.wait()
 
 
 def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:

@@ -1,27 +1,38 @@
 """The runtime as the engine sees it: this process's runner, and the workers that run the same steps."""
 
 import traceback
+import weakref
 from collections.abc import Callable
 
 import torch
 
 from nanovllm.config import EngineConfig
 from nanovllm.models.checkpoint import Checkpoint
-from nanovllm.models.ranks import Ranks
+from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.runtime.build import build_runner, context_length
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, tensor_bytes
 from nanovllm.runtime.runner import Runner
+from nanovllm.runtime.workers import Workers, rank_devices
 from nanovllm.step import StepPlan, StepResult
 
 
 class Executor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         context_length(config, checkpoint.model)
+        self._size = size = config.tensor_parallel_size
+        check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
         self.device = choose_device(config.device)
         self._runner: Runner | None = None
+        self._workers: Workers | None = None
         try:
-            self._runner = runner = build_runner(config, checkpoint, self.device, Ranks())
+            if size == 1:
+                self._runner = runner = build_runner(config, checkpoint, self.device, Ranks())
+            else:
+                self._workers = Workers(config, checkpoint, rank_devices(self.device, size))
+                runner = self._workers.runner
+                # Also at exit, when Python might free the communicator before its graphs, and hang.
+                self._close_workers = weakref.finalize(self, self._workers.close)
         except BaseException as error:
             # Whoever keeps the exception would keep the weights too, in its frames.
             for cause in filter(None, (error, error.__context__)):
@@ -35,6 +46,7 @@ class Executor:
 
     def describe(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        name += f", rank 0 of {self._size}" if self._workers else ""
         tokens = self.limits.num_blocks * self.limits.block_size
         return (
             f"{self.dtype} on {self.device}{name}, a KV cache of {tokens:,} tokens "
@@ -43,11 +55,15 @@ class Executor:
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Returns what waits for its result."""
+        if self._workers:
+            return self._workers.launch(plan)
         if self._runner is None:
             raise RuntimeError("the engine has been closed")
         return self._runner.launch(plan).result
 
     def close(self) -> None:
+        if self._workers:
+            self._close_workers()
         if self.device.type == "cuda":
             torch.cuda.default_stream(self.device).synchronize()
         self._runner = None
