@@ -5,8 +5,9 @@ python bench.py offline single short --model Qwen/Qwen3-8B --load-format dummy
 python bench.py offline --engine vllm
 """
 
-from benchmarks.report import Column, Report, table
+from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
+from benchmarks.tables import Column, table
 from benchmarks.timing import measure
 from benchmarks.vllm_engine import Vllm
 from benchmarks.workloads import WORKLOADS, make_workload

@@ -1,35 +1,25 @@
-"""A benchmark's results, as JSON and as a table."""
+"""A benchmark's results, with what is needed to repeat it, as JSON and as a chart."""
 
 import hashlib
 import json
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from benchmarks.charts import bar_chart
 from benchmarks.script import Setup
+from benchmarks.tables import Column, Row
 
 # People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
 FORMAT_VERSION = 1
 LIBRARIES = "nanovllm", "torch", "triton", "transformers", "vllm"
-Row = dict[str, Any]
-
-
-class Column(NamedTuple):
-    key: str
-    title: str
-    spec: str = ""  # for format(); a column without one is text
-    scale: float = 1
-
-    def text(self, row: Row) -> str:
-        value = row.get(self.key)
-        return "-" if value is None else format(value * self.scale, self.spec) if self.spec else str(value)
 
 
 class Report:
@@ -38,13 +28,7 @@ class Report:
     def __init__(self, benchmark: str, setup: Setup, path: Path | None = None, **details: Any) -> None:
         now = datetime.now(timezone.utc)
         self.path = (path or Path("results", f"{benchmark}-{now:%Y%m%d-%H%M%S}.json")).expanduser()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        if self.path.is_dir() or not os.access(
-            self.path if self.path.exists() else self.path.parent, os.W_OK
-        ):
-            raise ValueError(
-                f"cannot write the results to {self.path}: --json takes a file that can be written"
-            )
+        _check_writable(self.path)
         self.rows: list[Row] = []
         self.data = {
             "format_version": FORMAT_VERSION,
@@ -69,19 +53,30 @@ class Report:
         self.rows.append(row)
         self.path.write_text(json.dumps(self.data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
+    def finish(self, label: str, columns: Sequence[Column], group: str | None = None) -> None:
+        """Draw the chart beside the JSON. A row's `label` names its bar, and its `group` its panels."""
+        print(f"Wrote {self.path}")
+        path = self.path.with_name(self.path.name.removesuffix(".json") + ".png")
+        groups: dict[str, list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(row[group] if group else "", []).append(row)
+        try:
+            bar_chart(path, self.title, groups, label, columns)
+        except ImportError:
+            print("There is no chart: that needs matplotlib (pip install matplotlib).")
+        else:
+            print(f"Wrote {path}")
 
-def table(rows: Iterable[Row], columns: Sequence[Column]) -> str:
-    """Markdown that is aligned for a terminal too. A column that no row has is left out."""
-    rows = list(rows)
-    lines: list[list[str]] = [[] for _ in range(len(rows) + 2)]
-    for column in columns:
-        if any(row.get(column.key) is not None for row in rows):
-            cells = [column.text(row) for row in rows]
-            width = max(3, *map(len, [column.title, *cells]))
-            rule = "-" * (width - 1) + (":" if column.spec else "-")
-            for line, cell in zip(lines, [column.title, rule, *cells]):
-                line.append(cell.rjust(width) if column.spec else cell.ljust(width))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+def _check_writable(path: Path) -> None:
+    """Before the work, not after it. Only a report is overwritten, in case --json was taken for an input."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write the results to {path}: --json takes a file that can be written")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if b'"format_version"' not in file.read(64):
+                raise ValueError(f"--json would overwrite {path}, which is not a benchmark's report")
 
 
 def _hardware(device: torch.device) -> Row:

@@ -1,6 +1,8 @@
 """How every script starts: its flags, its model and size, and its engines."""
 
 import argparse
+import gc
+import io
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +19,7 @@ from nanovllm.config import EngineConfig
 from nanovllm.flags import add_engine_flags, engine_options
 from nanovllm.models.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.runtime.devices import choose_device, choose_dtype
+from nanovllm.tokenizer import Tokenizer
 
 LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
 HUB_MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -54,7 +57,6 @@ def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse
 class Setup:
     """What the flags come to, once the defaults are filled in."""
 
-    model: str
     options: dict[str, Any]
     checkpoint: Checkpoint
     device: torch.device
@@ -69,7 +71,7 @@ class Setup:
             checks.integer("--runs", args.runs, 1)
         model = default_model(options.get("device", "auto")) if args.model is None else args.model
         config = EngineConfig(model, **options)
-        device, checkpoint = choose_device(config.device), open_checkpoint(config, with_weights=False)
+        device, checkpoint = choose_device(config.device), open_checkpoint(config)
         dtype = str(choose_dtype(config.dtype, checkpoint.model, device)).removeprefix("torch.")
         size = args.size or ("small" if device.type == "cpu" else "full")
         if size == "small" and not args.size:
@@ -77,11 +79,11 @@ class Setup:
                 "On a CPU the workloads are small, to finish in about a minute. --size full runs them whole."
             )
         runs = args.runs or (1 if size == "small" else None)
-        return cls(model, options, checkpoint, device, dtype, size, runs)
+        return cls(options, checkpoint, device, dtype, size, runs)
 
-    def options_for(self, pool_tokens: int | None = None, **overrides: Any) -> dict[str, Any]:
+    def options_for(self, pool_tokens: int | None = None) -> dict[str, Any]:
         """The options of one engine. A pool size that the user gave goes before the workload's."""
-        options = {**self.options, **overrides}
+        options = dict(self.options)
         length = min(MAX_MODEL_LEN, self.checkpoint.model.max_positions)
         if pool_tokens or "num_kvcache_blocks" in options:
             block_size = options.setdefault("kvcache_block_size", EngineConfig.kvcache_block_size)
@@ -93,12 +95,19 @@ class Setup:
     def engine(self, options: dict[str, Any], kind: Callable[..., Any] = LLM) -> Iterator[Any]:
         """A warm engine, which is closed afterwards, so that the next one finds the memory free."""
         if self.device.type == "cuda" and kind is LLM:
+            gc.collect()
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
-        with closing(kind(self.model, **options)) as llm:
+        with closing(kind(str(self.checkpoint.folder), **options)) as llm:
             warm_up(llm, self.size)
             yield llm
 
-    def memory(self, llm: LLM) -> dict[str, int | None]:
+    def tokenizer(self) -> Tokenizer:
+        """The one that the engines will use, so that bad input is found before any of them has loaded."""
+        folder, model = self.checkpoint.folder, self.checkpoint.model
+        return Tokenizer(folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos)
+
+    def memory(self, llm: LLM) -> dict[str, Any]:
         """The peak is what torch has held on this process's GPU since the engine began to load."""
         stats = llm.stats()
         return {
@@ -113,6 +122,8 @@ class Setup:
 
 def run_script(main: Callable[[], None]) -> None:
     """Bad input ends in one line, not in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the terminal cannot show
     try:
         main()
     except (ValueError, OSError) as error:

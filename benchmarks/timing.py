@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload, make_workload
 from nanovllm import SamplingParams
 
 LONG_RUN_SECONDS = 9  # such a run is steady enough to be timed twice, not three times
-FIRST_TOKEN_RUNS = 7
+FIRST_TOKEN_RUNS = 7  # they are short, so they are noisy
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,10 @@ def measure(llm: Any, workload: Workload, runs: int | None = None) -> dict[str, 
     if len(workload.prompts) == 1 and workload.max_tokens[0] > 1:
         # Timed from outside, as a run of one token, so that it means the same for any engine.
         first_only = workload.with_max_tokens(1)
-        first = median(run_once(llm, first_only).seconds for _ in range(FIRST_TOKEN_RUNS))
+        first = median(run_once(llm, first_only).seconds for _ in range(FIRST_TOKEN_RUNS if runs > 1 else 1))
         row["first_token_s"] = first
-        row["decode_tok_s"] = (workload.max_tokens[0] - 1) / (row["seconds"] - first)
+        decoding = row["seconds"] - first  # noise can swallow a very short one
+        row["decode_tok_s"] = (workload.max_tokens[0] - 1) / decoding if decoding > 0 else None
     return row
 
 

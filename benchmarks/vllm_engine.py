@@ -26,6 +26,8 @@ def vllm_arguments(model: str, options: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
     for name in options:
         value = getattr(config, name)
+        if name == "device" and value in ("auto", "cuda"):
+            continue  # that is where vLLM runs anyway
         if name not in _NAMES or (name == "kv_cache_quant" and value not in _CACHE_TYPES):
             raise ValueError(f"--engine vllm has no counterpart of {name}={value!r}")
         arguments[_NAMES[name]] = _CACHE_TYPES[value] if name == "kv_cache_quant" else value
@@ -49,7 +51,7 @@ class Vllm:
         except ImportError as error:
             raise ValueError(f"--engine vllm needs vLLM (pip install vllm): {error}") from None
         self.sampling_params = vllm.SamplingParams
-        self._llm = vllm.LLM(os.path.expanduser(model), **arguments)
+        self._llm = vllm.LLM(model, **arguments)
         if is_dummy:
             self._llm.apply_model(_draw_weights_like_ours)
 
