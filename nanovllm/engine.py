@@ -30,22 +30,27 @@ class Engine:
         self.executor = Executor(config, self.checkpoint)
         self.limits = self.executor.limits
         self.counters = Counters()
+        # Kept apart from the scheduler's queues: an exception may strike while a request is between two.
+        self._unfinished: dict[Request, None] = {}
+        self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
         self._start_afresh()
         logger.info("%s: %s", config.model, self.executor.describe())
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.preempted or self.scheduler.waiting)
+        return not self._unfinished
 
     def add(self, batch: list[Request]) -> None:
+        self._unfinished.update(dict.fromkeys(batch))
         self.scheduler.add(batch)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Safe between any two steps. Listeners are not told."""
         for request in requests:
-            if request.finish_reason is None:
-                request.finish_reason = "cancelled"
+            if request in self._unfinished:
                 self.scheduler.remove(request)
+                request.finish_reason = "cancelled"
+                del self._unfinished[request]
 
     def step(self) -> None:
         try:
@@ -62,9 +67,8 @@ class Engine:
 
     def fail_all(self, message: str) -> None:
         """End every request. A step was cut short, so neither the books nor the cache can be trusted."""
-        requests = [*self.scheduler.running, *self.scheduler.preempted, *self.scheduler.waiting]
         self._start_afresh()
-        for request in requests:
+        for request in list(self._unfinished):
             request.error = message
             self._report_end(request, "error")
 
@@ -93,7 +97,7 @@ class Engine:
         self.scheduler = Scheduler(
             self.limits, self.counters, config.enable_prefix_caching, config.cache_aware
         )
-        self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
+        self._in_flight = None
 
     def _settle(self) -> None:
         """Wait for the step in flight, and hand its results to the requests that still want them."""
@@ -103,12 +107,14 @@ class Engine:
         result = wait()
         now = time.perf_counter()
         for request, scores in zip(step.scored, result.scores):
+            if request.finish_reason is not None:
+                continue  # it ended after this step was planned
             request.prompt_logprobs += scores
-            if request.finish_reason is None and not all(math.isfinite(score.own) for score in scores):
+            if not all(math.isfinite(score.own) for score in scores):
                 self._fail_not_finite(request)
         for i, (request, token_id) in enumerate(zip(step.sampled, result.token_ids)):
             if request.finish_reason is not None:
-                continue  # it ended after this step was planned
+                continue
             if token_id == NOT_FINITE:
                 self._fail_not_finite(request)
             elif request.params.max_tokens == 0:
@@ -135,5 +141,6 @@ class Engine:
         request.finish_reason, request.finish_time = reason, time.perf_counter()
         if request.detokenizer:
             request.detokenizer.flush()
+        del self._unfinished[request]
         if request.listener:
             request.listener(request)

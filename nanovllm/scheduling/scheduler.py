@@ -1,5 +1,6 @@
 """Continuous batching: one token budget a step, for running requests first and new prompts after them."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -7,6 +8,10 @@ from nanovllm.scheduling.blocks import BlockPool, extend_keys
 from nanovllm.scheduling.request import Request
 from nanovllm.scheduling.waiting import ArrivalOrder, PrefixOrder
 from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, Scoring, StepPlan
+
+# A request is admitted with room for this many generated tokens, or a 32nd of the pool if that is less.
+# With none, a wave of requests fills the pool, and then grows by evicting its own youngest's prompts.
+HEADROOM = 64
 
 
 @dataclass
@@ -42,6 +47,8 @@ class Scheduler:
         self.running: dict[Request, None] = {}  # oldest first
         self.pool = BlockPool(limits.num_blocks, self.waiting.wanted)
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._headroom = min(HEADROOM, limits.num_blocks * limits.block_size // 32)
+        self._growing: set[Request] = set()  # running, and admitted with fewer blocks than they may need
 
     def add(self, batch: list[Request]) -> None:
         """Queue requests that arrive together. Each must fit the pool when it runs alone."""
@@ -61,11 +68,11 @@ class Scheduler:
 
     def has_room(self) -> bool:
         """Whether each running request that is about to start a new block can have one."""
-        if self.pool.num_free >= len(self.running):
+        if self.pool.num_free >= len(self._growing):
             return True
         size = self.limits.block_size
         return self.pool.num_free >= sum(
-            len(r.blocks) * size < r.num_tokens < r.max_length for r in self.running
+            len(r.blocks) * size < r.num_tokens < r.max_length for r in self._growing
         )
 
     def make_room(self) -> None:
@@ -79,17 +86,41 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, which the caller must launch. It has seen to `has_room()`."""
         step = Step()
-        budget = self.limits.max_num_batched_tokens
-        for request in self.running:
-            if budget and request.num_tokens < request.max_length:  # else its last token is in flight
+        others = self._plan_plain_decodes(step)
+        budget = self.limits.max_num_batched_tokens - len(step.sampled)
+        for request in others:
+            if budget:
                 budget -= self._plan_chunk(request, budget, step)
         while budget and (admitted := self._admit_next(step.plan)):
             budget -= self._plan_chunk(admitted, budget, step)
         self.counters.computed_tokens += len(step.plan.token_ids)
         return step if step.plan.rows else None
 
+    def _plan_plain_decodes(self, step: Step) -> list[Request]:
+        """_plan_chunk's most common case, in a tight loop: a token in flight, for a block already begun.
+
+        These were all in the step before, so they fit the budget. Returns the other requests that owe tokens.
+        """
+        plan, size, others = step.plan, self.limits.block_size, []
+        for request in self.running:
+            if request.num_tokens == request.max_length:
+                continue  # its last token is in flight
+            start = request.num_planned
+            if start % size and start == len(request.token_ids):
+                request.num_planned = request.num_tokens
+                request.num_tokens += 1
+                step.sampled.append(request)
+                plan.rows.append(request.row)
+                plan.starts.append(start)
+            else:
+                others.append(request)
+        count = len(plan.rows)
+        plan.counts, plan.sampled = [1] * count, list(range(count))
+        plan.token_ids = array("i", [IN_FLIGHT]) * count
+        return others
+
     def _admit_next(self, plan: StepPlan) -> Request | None:
-        """Give the next request a row, and blocks for all the tokens it has, if there is room."""
+        """Give the next request a row, and blocks for its tokens and some headroom, if there is room."""
         if not self._free_rows or not (self.preempted or self.waiting):
             return None
         request = self.preempted[0] if self.preempted else self.waiting.first()
@@ -97,9 +128,10 @@ class Scheduler:
         # Logits come only from tokens that are computed: the last one, and those before a scored one.
         first_needed = (request.next_scored or request.num_tokens) - 1
         cached = self.pool.lookup(request.keys[: first_needed // size])
-        num_new = -(-request.num_tokens // size) - len(cached)
-        # A spare block for each running request keeps a newcomer from being preempted right away.
-        if num_new + self.pool.count_free(cached) + len(self.running) > self.pool.num_free:
+        most_stored = request.max_length - 1  # the last token is never an input
+        num_new = -(-min(request.num_tokens + self._headroom, most_stored) // size) - len(cached)
+        # A spare block for each request that may grow keeps a newcomer from being preempted right away.
+        if num_new + self.pool.count_free(cached) + len(self._growing) > self.pool.num_free:
             return None
 
         if self.preempted:
@@ -114,6 +146,8 @@ class Scheduler:
         request.num_published, request.num_planned = len(cached), len(cached) * size
         request.row = row = self._free_rows.pop()
         self.running[request] = None
+        if len(request.blocks) * size < most_stored:
+            self._growing.add(request)
         plan.admitted.append(
             Admission(row, request.params, request.noise_key, request.prompt_length, request.stop_ids)
         )
@@ -175,4 +209,5 @@ class Scheduler:
         self.pool.release(request.blocks)
         self._free_rows.append(request.row)
         del self.running[request]
+        self._growing.discard(request)
         request.row, request.blocks, request.num_planned = -1, [], 0

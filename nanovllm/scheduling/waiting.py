@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable
 
 from nanovllm.scheduling.request import Request
 
@@ -14,9 +14,6 @@ class ArrivalOrder:
         self.wanted: Container[bytes] = ()
         self._requests: OrderedDict[Request, None] = OrderedDict()
 
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self._requests)
-
     def __len__(self) -> int:
         return len(self._requests)
 
@@ -27,7 +24,7 @@ class ArrivalOrder:
         return next(iter(self._requests))
 
     def remove(self, request: Request) -> None:
-        self._requests.pop(request, None)
+        del self._requests[request]
 
 
 class PrefixOrder:
@@ -42,9 +39,6 @@ class PrefixOrder:
         self._trees: deque[_Fork] = deque()
         self._tree_of: dict[Request, _Fork] = {}
         self._places_left = 0  # in the newest tree
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self._tree_of)
 
     def __len__(self) -> int:
         return len(self._tree_of)
@@ -68,8 +62,6 @@ class PrefixOrder:
         return node
 
     def remove(self, request: Request) -> None:
-        if request not in self._tree_of:
-            return
         self._tree_of.pop(request).remove(request)
         for key in request.keys:
             if (count := self.wanted.pop(key)) > 1:
