@@ -8,8 +8,11 @@ from typing import Any
 
 
 def refuse(name: str, expected: str, value: object) -> ValueError:
-    huge = isinstance(value, int) and value.bit_length() > 256  # Python will not print every int
-    return ValueError(f"{name} must be {expected}, not {'so large' if huge else reprlib.repr(value)}")
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # Python will not print every int
+        shown = "a value too large to show"
+    return ValueError(f"{name} must be {expected}, not {shown}")
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
@@ -21,7 +24,11 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e308:
+    try:
+        finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:  # an int beyond any float
+        finite = False
+    if not finite:
         raise refuse(name, "a finite number", value)
     if not low <= float(value) <= high:
         raise refuse(name, f"at least {low}" if float(value) < low else f"at most {high}", value)

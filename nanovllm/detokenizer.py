@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 UNFINISHED = "\ufffd"  # how a decoder shows bytes that are not, or not yet, a character
+MAX_PENDING = 16  # tokens: without a limit, a run of broken bytes would take quadratic time
 
 
 class Detokenizer:
@@ -40,11 +41,17 @@ class Detokenizer:
         self._pending.append(token_id)
         piece = self._decode_pending()
         whole = piece.rstrip(UNFINISHED)
+        if overlong := whole != piece and len(self._pending) > MAX_PENDING:
+            whole = piece[:-1]  # only the last character can still be finished
         old_length = len(self.text)
         self.text += whole[self._num_pending_shown :]
         if whole == piece:
             self._set_context(self._pending)
             self._pending, self._num_pending_shown = [], 0
+        elif overlong:
+            self._set_context([])
+            self._pending = self._pending[-4:]  # a character has at most four bytes
+            self._num_pending_shown = len(self._decode_pending()) - 1
         else:
             self._num_pending_shown = max(self._num_pending_shown, len(whole))
         if not (may_stop and self._stop):

@@ -4,7 +4,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from nanovllm.engine import Engine
@@ -12,10 +12,15 @@ from nanovllm.engine import Engine
 T = TypeVar("T")
 
 
+class _InsideStep(RuntimeError):
+    pass
+
+
 class Driver:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler that calls us must not wait for its own thread
+        self._in_turn = False
         self._commands: deque[Callable[[], object]] = deque()
         self._closed = False
 
@@ -37,28 +42,39 @@ class Driver:
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
-            with _deferred_interrupt():
-                # While another thread steps, it does our work too: look now and then whether that is done.
-                if self._lock.acquire(timeout=0.005):
-                    try:
-                        self._take_turn(done)
-                    finally:
-                        self._lock.release()
+            with _deferred_interrupt() as interrupted:
+                while not (interrupted or done()):
+                    # While another thread steps, it does our work too: see now and then if that is done.
+                    if self._lock.acquire(timeout=0.005):
+                        try:
+                            self._take_turn(done)
+                        finally:
+                            self._lock.release()
 
     def close(self) -> None:
         self.post(self._close)
-        self.run_until(lambda: self._closed)
+        with suppress(_InsideStep):  # then it closes when the step is whole
+            self.run_until(lambda: self._closed)
 
     def _take_turn(self, done: Callable[[], object]) -> None:
+        if self._in_turn:
+            raise _InsideStep("this LLM was called from inside one of its own steps, as by a signal handler")
+        try:
+            self._in_turn = True
+            self._run_commands()
+            if not done():
+                self.check_open()
+                self._engine.step()
+        finally:
+            self._in_turn = False
+
+    def _run_commands(self) -> None:
         try:
             while self._commands and not self._closed:
                 self._commands.popleft()()
         except BaseException as error:
             self._engine.fail_all(f"the engine failed: {error!r}")
             raise
-        if not done():
-            self.check_open()
-            self._engine.step()
 
     def _close(self) -> None:
         try:
@@ -68,14 +84,14 @@ class Driver:
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[None]:
+def _deferred_interrupt() -> Iterator[list[Any]]:
     """Hold Ctrl-C back until the step is whole: that saves the cache, and other threads' requests.
 
-    A second Ctrl-C does not wait.
+    Yields a list that stays empty until then. A second Ctrl-C does not wait.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+        yield []
         return
     held: list[tuple[int, Any]] = []
 
@@ -85,7 +101,7 @@ def _deferred_interrupt() -> Iterator[None]:
 
     signal.signal(signal.SIGINT, hold)
     try:
-        yield
+        yield held
     finally:
         signal.signal(signal.SIGINT, handler)
     if held:

@@ -60,6 +60,8 @@ class LLM:
         """Answer one conversation or many."""
         if not isinstance(messages, list | tuple):
             raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
         encode = partial(self._engine.tokenizer.encode_chat, template_kwargs=chat_template_kwargs)
         return self._run(
@@ -219,10 +221,11 @@ class LLM:
                     request = ended.popleft()
                     unfinished.remove(request)
                     yield request.index, make_output(request, self._engine.tokenizer)
+            if failure:
+                raise failure
         finally:
             self._cancel(unfinished)
-        if failure:
-            raise failure
+            failure = None  # its traceback holds this frame, and that cycle would keep the model alive
 
 
 def _show_log_unless_configured() -> None:

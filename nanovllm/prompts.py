@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -30,11 +30,13 @@ def is_conversation(value: Any) -> bool:
 
 def as_prompts(prompts: Any) -> list[Any]:
     """One prompt or many, as a list."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
     if isinstance(prompts, str | Mapping):
         return [prompts]
-    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, bytes | bytearray | Set) or not isinstance(prompts, Iterable):
         raise checks.refuse("prompts", "a prompt or a list of prompts", prompts)
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], int | np.integer) else prompts
 
 
@@ -85,7 +87,7 @@ class RequestFactory:
         room = self._max_model_len - len(ids)
         if room < (0 if params.max_tokens == 0 else 1):
             raise ValueError(
-                f"its {len(ids)} tokens leave no room to generate within max_model_len={self._max_model_len}; "
+                f"its {len(ids)} tokens leave no room to generate in max_model_len={self._max_model_len}; "
                 "shorten it, or set truncate_prompt_tokens"
             )
         # A request that only scores samples a token like any other, and the engine drops it.
