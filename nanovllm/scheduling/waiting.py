@@ -35,7 +35,7 @@ class PrefixOrder:
     """
 
     def __init__(self) -> None:
-        self.wanted: Counter[bytes] = Counter()  # for each block key, the waiting prompts that have it
+        self.wanted: Counter[bytes] = Counter()  # for each block key, the trees that have it
         self._trees: deque[_Fork] = deque()
         self._tree_of: dict[Request, _Fork] = {}
         self._places_left = 0  # in the newest tree
@@ -49,9 +49,9 @@ class PrefixOrder:
             self._trees.append(_Fork([]))
             self._places_left = MAX_OVERTAKES
         for request in batch:
-            self._trees[-1].insert(request, cache)
+            num_shared = self._trees[-1].insert(request, cache)
             self._tree_of[request] = self._trees[-1]
-            self.wanted.update(request.keys)
+            self.wanted.update(request.keys[num_shared:])
 
     def first(self) -> Request:
         while not self._trees[0].children:
@@ -62,8 +62,8 @@ class PrefixOrder:
         return node
 
     def remove(self, request: Request) -> None:
-        self._tree_of.pop(request).remove(request)
-        for key in request.keys:
+        num_shared = self._tree_of.pop(request).remove(request)
+        for key in request.keys[num_shared:]:
             if (count := self.wanted.pop(key)) > 1:
                 self.wanted[key] = count - 1
         if not self._tree_of:
@@ -83,7 +83,8 @@ class _Fork:
         """The branch that leads to `below`: its next key. A prompt that ends here is a branch of its own."""
         return below.keys[len(self.keys)] if len(below.keys) > len(self.keys) else below
 
-    def insert(self, request: Request, cache: Container[object]) -> None:
+    def insert(self, request: Request, cache: Container[object]) -> int:
+        """Returns how many of its keys the tree had already."""
         node = self
         while True:
             label = node.label(request)
@@ -91,7 +92,7 @@ class _Fork:
             if label in cache:
                 node.children.move_to_end(label, last=False)
             if child is request:
-                return
+                return len(node.keys)
             shared = _count_shared(child.keys, request.keys)
             if isinstance(child, Request) or shared < len(child.keys):
                 fork = _Fork(request.keys[:shared])
@@ -99,7 +100,8 @@ class _Fork:
                 node.children[label] = child = fork
             node = child
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: Request) -> int:
+        """Returns how many of its keys the tree still has."""
         path = [self]
         while isinstance(child := path[-1].children[path[-1].label(request)], _Fork):
             path.append(child)
@@ -107,6 +109,7 @@ class _Fork:
             del node.children[node.label(request)]
             if node.children:
                 break
+        return len(node.keys)
 
 
 def _count_shared(a: list[bytes], b: list[bytes]) -> int:
