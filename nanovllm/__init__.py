@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from nanovllm.sampling_params import SamplingParams
+from nanovllm.scheduling.context_planner import plan_contexts
 
 if TYPE_CHECKING:
     from nanovllm.llm import LLM
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "SamplingParams", "plan_contexts"]
 
 
 def __getattr__(name: str) -> Any:

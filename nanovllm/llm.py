@@ -14,11 +14,13 @@ from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.driver import Driver
 from nanovllm.engine import Engine, logger
-from nanovllm.outputs import Delta, Output, Result, make_delta, make_output, make_result
+from nanovllm.outputs import Delta, Output, Result, Score, make_delta, make_output, make_result, make_score
 from nanovllm.progress import Progress
 from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts, is_conversation, refused
+from nanovllm.retrieval import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.scheduling.request import Request
+from nanovllm.scoring import scoring_requests
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -31,9 +33,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model, **options)
         _show_log_unless_configured()
-        self._engine = Engine(config)
+        self._engine = engine = Engine(config)
         self._driver = Driver(self._engine)
         self._factory = RequestFactory(self._engine)
+        self._orders = OrderMemory(engine.limits.block_size, lambda key: key in engine.scheduler.pool)
         self._finalizer = weakref.finalize(self, self._driver.close)
         self._finalizer.atexit = False  # the process's end frees everything, and workers follow their parent
 
@@ -86,6 +89,60 @@ class LLM:
         self._driver.check_open()
         return self._iterate(self._read(prompts, sampling_params, skip_invalid))
 
+    def generate_with_context(
+        self,
+        questions: str | Sequence[str],
+        documents: Sequence[str] | Sequence[Sequence[str]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        system: str | None = None,
+        reorder: bool = True,
+        annotate_order: bool = False,
+        template: str = DEFAULT_TEMPLATE,
+        titles: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        skip_invalid: bool = False,
+    ) -> Result:
+        """Answer each question from its documents, which are reordered so that prompts share prefixes.
+
+        `documents[i]` are question i's texts, best first, and `titles[i]` their names. `template` is the
+        user's message. Each output's `document_order` holds indices into `documents[i]`.
+        """
+        start = time.perf_counter()
+        self._driver.check_open()
+        builder = PromptBuilder(
+            self._engine.tokenizer, system, template, annotate_order, chat_template_kwargs
+        )
+        prompts, run_order = builder.build(questions, documents, titles, reorder, self._orders)
+        all_params = self._factory.params_for(sampling_params, len(prompts))
+        samples = [
+            self._check(index, prompt, all_params[index], skip_invalid, RetrievalPrompt.token_ids)
+            for index, prompt in enumerate(prompts)
+        ]
+        queue = [request for index in run_order for request in samples[index]]
+        result = self._run([request for each in samples for request in each], use_tqdm, start, queue)
+        orders = (prompt.order for prompt, each in zip(prompts, samples) for _ in each)
+        for output, order in zip(result["outputs"], orders):
+            output["document_order"] = order.copy()
+        for index in run_order:
+            self._orders.remember(prompts[index], samples[index][0].keys)
+        return result
+
+    def score(
+        self, contexts: Prompt | Sequence[Prompt], continuations: Prompt | Sequence[Prompt]
+    ) -> list[Score]:
+        """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
+        self._driver.check_open()
+        requests = scoring_requests(self._factory, self._engine, contexts, continuations)
+        ended: list[Request] = []
+        try:
+            self._submit(requests, ended.append)
+            self._driver.run_until(lambda: len(ended) == len(requests))
+        finally:
+            self._cancel(requests)
+        return [make_score(request) for request in requests]
+
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the checkpoint has none."""
@@ -100,6 +157,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         self._driver.call(self._engine.reset_prefix_cache)
+        self._orders.clear()
 
     def close(self) -> None:
         """Free the model, the cache and any workers. Dropping the last reference does the same."""
@@ -165,26 +223,33 @@ class LLM:
     def _cancel(self, requests: Iterable[Request]) -> None:
         self._driver.post(partial(self._engine.cancel, [r for r in requests if not r.finish_reason]))
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> Result:
-        start = time.perf_counter()
+    def _run(
+        self,
+        requests: list[Request],
+        use_tqdm: bool,
+        start: float | None = None,
+        queue: list[Request] | None = None,
+    ) -> Result:
+        """`queue` holds the same requests, in the order in which to submit them."""
+        start = start or time.perf_counter()
         ended: deque[Request] = deque()
-        outputs: dict[int, Output] = {}
+        outputs: dict[Request, Output] = {}
         progress = Progress(len(requests), self._engine.counters) if use_tqdm else None
         try:
-            self._submit(requests, ended.append)
+            self._submit(queue or requests, ended.append)
             while len(outputs) < len(requests):
                 self._driver.run_until(lambda: ended or (progress and progress.is_due()))
                 num_ended = len(ended)
                 for _ in range(num_ended):  # detokenise now, while the device runs the next step
                     request = ended.popleft()
-                    outputs[request.index] = make_output(request, self._engine.tokenizer)
+                    outputs[request] = make_output(request, self._engine.tokenizer)
                 if progress:
                     progress.update(num_ended)
         finally:
             self._cancel(requests)
             if progress:
                 progress.close()
-        return make_result(requests, [outputs[index] for index in range(len(requests))], start)
+        return make_result(requests, [outputs[request] for request in requests], start)
 
     def _stream(self, requests: list[Request]) -> Iterator[Delta]:
         deltas: deque[Delta] = deque()

@@ -1,5 +1,6 @@
 """What callers get back: plain dicts, ready for json.dumps."""
 
+import math
 import time
 from typing import TypedDict
 
@@ -10,6 +11,7 @@ from nanovllm.tokenizer import Tokenizer
 
 class _OnRequest(TypedDict, total=False):
     error: str
+    document_order: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     prompt_logprobs: list[float | None]
@@ -43,6 +45,11 @@ class Delta(_OnError):
     text: str
     token_ids: list[int]
     finish_reason: str | None
+
+
+class Score(_OnError):
+    logprob: float
+    is_greedy: bool
 
 
 def make_output(request: Request, tokenizer: Tokenizer) -> Output:
@@ -79,6 +86,15 @@ def make_output(request: Request, tokenizer: Tokenizer) -> Output:
 def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
     """A step finds as many as any of its requests asks for."""
     return dict(zip(entry.top_ids[:count], entry.top_values))
+
+
+def make_score(request: Request) -> Score:
+    if request.error:
+        return Score(logprob=math.nan, is_greedy=False, error=request.error)
+    return Score(
+        logprob=math.fsum(entry.own for entry in request.prompt_logprobs),
+        is_greedy=all(entry.own >= entry.top_values[0] for entry in request.prompt_logprobs),
+    )
 
 
 def make_delta(request: Request) -> Delta:

@@ -1,0 +1,216 @@
+"""Questions and their retrieved documents become chat prompts that share as long prefixes as they can."""
+
+import re
+import secrets
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, takewhile
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from nanovllm import checks
+from nanovllm.scheduling.context_planner import plan_contexts
+from nanovllm.splicing import encode_inner
+from nanovllm.tokenizer import Tokenizer
+
+DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
+MAX_REMEMBERED = 2048  # prompts of earlier calls, whose orders a later call may follow
+
+# Marks in rendered text, which nobody's own text can hold: where the documents go, and where a token ends.
+_DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
+
+
+@dataclass
+class RetrievalPrompt:
+    head: list[int] = field(default_factory=list)  # the ids before the documents
+    documents: list[bytes] = field(default_factory=list)  # digests of their texts, as retrieved
+    order: list[int] = field(default_factory=list)  # indices into `documents`
+    ends: list[int] = field(default_factory=list)  # where each document ends in `ids`, in that order
+    ids: list[int] = field(default_factory=list)
+    error: ValueError | None = None
+
+    def token_ids(self) -> list[int]:
+        if self.error:
+            raise self.error
+        return self.ids
+
+
+class PromptBuilder:
+    """For one call. A prompt is a head, the documents and a tail; each distinct piece is tokenised once."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        system: str | None,
+        template: str,
+        annotate_order: bool,
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self._tokenizer, self._chat_template_kwargs = tokenizer, chat_template_kwargs
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        self._annotate_order = checks.flag("annotate_order", annotate_order)
+        if _text("template", template).count("{documents}") != 1 or "{question}" not in template:
+            raise checks.refuse("template", "text with {documents} once, and {question}", template)
+        # Each document brings its own blank line, so that it ends alike wherever it stands.
+        self._template = re.sub(r"\{documents\}(\r?\n){0,2}", _DOCUMENTS, template)
+        self._special = _special_tokens(tokenizer)
+        self._system = [] if system is None else [self._message("system", _text("system", system))]
+        if tokenizer.transformers is None:
+            raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
+        self._render("?")  # what fails for any question is not one question's fault
+
+    def build(
+        self, questions: Any, documents: Any, titles: Any, reorder: bool, memory: "OrderMemory"
+    ) -> tuple[list[RetrievalPrompt], list[int]]:
+        """The prompts, and the order in which to run them."""
+        checks.flag("reorder", reorder)
+        if isinstance(questions, str):
+            questions, documents, titles = [questions], [documents], None if titles is None else [titles]
+        count = len(_list("questions", questions))
+        _list("documents", documents, count, "question")
+        titles = [None] * count if titles is None else _list("titles", titles, count, "question")
+
+        prompts = [RetrievalPrompt() for _ in range(count)]
+        heads, tails = [""] * count, [""] * count
+        texts: dict[bytes, str] = {}
+        for index, prompt in enumerate(prompts):
+            try:
+                pieces = _document_texts(documents[index], titles[index])
+                heads[index], tails[index] = self._render(_text("the question", questions[index]))
+            except ValueError as error:
+                prompt.error = error
+            else:
+                prompt.documents = [xxh3_128_digest(piece.encode()) for piece in pieces]
+                texts.update(zip(prompt.documents, pieces))
+        document_ids = dict(zip(texts, self._encode([self._as_plain(text) for text in texts.values()])))
+        head_ids = {head: self._encode_head(head) for head in set(heads)}
+        for prompt, head in zip(prompts, heads):
+            prompt.head, prompt.order = head_ids[head], list(range(len(prompt.documents)))
+
+        run_order = list(range(count))
+        if reorder:
+            lengths = {digest: len(ids) for digest, ids in document_ids.items()}
+            cached = memory.recall(list(head_ids.values()))
+            plan = plan_contexts([prompt.documents for prompt in prompts], lengths, cached=cached)
+            run_order = plan.order
+            for prompt, planned in zip(prompts, plan.documents):
+                prompt.order = _positions(prompt.documents, planned)
+        if self._annotate_order:
+            lines = [_ranking(prompt.order, names) for prompt, names in zip(prompts, titles)]
+            tails = [self._as_plain(line) + tail for line, tail in zip(lines, tails)]
+        for prompt, tail_ids in zip(prompts, self._encode(tails)):
+            body = [document_ids[prompt.documents[position]] for position in prompt.order]
+            prompt.ends = list(accumulate(map(len, body), initial=len(prompt.head)))[1:]
+            prompt.ids = list(chain(prompt.head, *body, tail_ids))
+        return prompts, run_order
+
+    def _render(self, question: str) -> tuple[str, str]:
+        """The chat template's text before the documents, and after them."""
+        user = self._message("user", self._template.replace("{question}", question))
+        parts = self._tokenizer.render_chat([*self._system, user], self._chat_template_kwargs).split(
+            _DOCUMENTS
+        )
+        if len(parts) != 2:
+            raise ValueError("the chat template must write the user's message exactly once")
+        return parts[0], parts[1]
+
+    def _message(self, role: str, text: str) -> dict[str, str]:
+        return {"role": role, "content": self._as_plain(text)}
+
+    def _as_plain(self, text: str) -> str:
+        """Cut through what spells a special token, so that a document cannot end the user's turn."""
+        return self._special.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        cut = [text.split(_CUT) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
+        ids = dict(zip(distinct, encode_inner(self._tokenizer, distinct)))
+        return [list(chain.from_iterable(map(ids.__getitem__, pieces))) for pieces in cut]
+
+    def _encode_head(self, text: str) -> list[int]:
+        first, *others = text.split(_CUT)
+        ids = self._tokenizer.with_chat_bos(self._tokenizer.encode(first, False))
+        return list(chain(ids, *self._encode(others)))
+
+
+class OrderMemory:
+    """The document orders of recent prompts. It keeps digests and block keys, never text."""
+
+    def __init__(self, block_size: int, is_cached: Callable[[bytes], bool]) -> None:
+        self._block_size, self._is_cached = block_size, is_cached
+        # A prompt's head, and for each document in order, its digest and the key of its last full block.
+        self._prompts: deque[tuple[int, list[tuple[bytes, bytes]]]] = deque(maxlen=MAX_REMEMBERED)
+
+    def remember(self, prompt: RetrievalPrompt, block_keys: list[bytes]) -> None:
+        blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
+        documents = [
+            (prompt.documents[position], block_keys[block])
+            for position, block in zip(prompt.order, blocks)
+            if block < len(block_keys)
+        ]
+        if documents:
+            self._prompts.append((hash(tuple(prompt.head)), documents))
+
+    def recall(self, heads: list[list[int]]) -> list[list[bytes]]:
+        """The orders that followed one of these heads, each as far as the cache still holds it."""
+        wanted = {hash(tuple(head)) for head in heads}
+        return [
+            [digest for digest, _ in takewhile(lambda entry: self._is_cached(entry[1]), documents)]
+            for head, documents in self._prompts.copy()  # another thread may be adding to it
+            if head in wanted
+        ]
+
+    def clear(self) -> None:
+        self._prompts.clear()
+
+
+def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    added = tokenizer.transformers.added_tokens_decoder.values() if tokenizer.transformers else ()
+    return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+
+
+def _document_texts(documents: Any, titles: Any) -> list[str]:
+    texts = [f"{_text('a document', text)}\n\n" for text in _list("its documents", documents)]
+    if titles is None:
+        return texts
+    titles = _list("its titles", titles, len(texts), "document")
+    return [f"[{_text('a title', title)}]\n{text}" for title, text in zip(titles, texts)]
+
+
+def _positions(retrieved: list[bytes], planned: list[bytes]) -> list[int]:
+    """Where each planned document stood. Copies of one document keep their order."""
+    places: dict[bytes, list[int]] = {}
+    for position in reversed(range(len(retrieved))):
+        places.setdefault(retrieved[position], []).append(position)
+    return [places[digest].pop() for digest in planned]
+
+
+def _ranking(order: list[int], titles: Sequence[str] | None) -> str:
+    """The line that gives the retriever's ranking. It follows the documents, so it spoils no prefix."""
+    if not order:
+        return ""
+    if titles is not None:
+        return f"The documents above, most relevant first: {', '.join(f'[{title}]' for title in titles)}.\n\n"
+    places = ", ".join(str(place + 1) for place in sorted(range(len(order)), key=order.__getitem__))
+    return f"The documents above, counted from the top, most relevant first: {places}.\n\n"
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise checks.refuse(name, "text", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a lone surrogate at character {error.start}") from None
+    return value
+
+
+def _list(name: str, values: Any, count: int | None = None, each: str = "") -> Sequence[Any]:
+    if not isinstance(values, list | tuple):
+        raise checks.refuse(name, "a list", values)
+    if count is not None and len(values) != count:
+        raise ValueError(f"{name} must have one entry for each {each}: got {len(values)} for {count} {each}s")
+    return values
