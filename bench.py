@@ -3,12 +3,14 @@
 python bench.py
 python bench.py offline single short --model Qwen/Qwen3-8B --load-format dummy
 python bench.py offline --engine vllm
+
+For `rag`, this engine plans the order of the documents, and that is timed too.
 """
 
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, table
-from benchmarks.timing import measure
+from benchmarks.timing import as_given, as_planned, measure
 from benchmarks.vllm_engine import Vllm
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM, checks
@@ -46,9 +48,10 @@ def main(argv: list[str] | None = None) -> None:
         with setup.engine(options, ENGINES[args.engine]) as llm:
             for name, workload in workloads.items():
                 if workload.pool_tokens == pool_tokens:
-                    row = measure(llm, workload, setup.runs)
+                    planned = workload.retrieval is not None and isinstance(llm, LLM)  # vLLM has no planner
+                    row = measure(llm, workload, setup.runs, as_planned if planned else as_given)
                     memory = setup.memory(llm) if isinstance(llm, LLM) else {}
-                    report.add({"workload": name, "options": options, **row, **memory})
+                    report.add({"workload": name, "options": options, "planned": planned, **row, **memory})
                     print(f"{name}: {', '.join(f'{each:.3f} s' for each in row['run_seconds'])}", flush=True)
     print(f"\n{args.engine}, {report.title}\n\n{table(report.rows, COLUMNS)}\n\nWrote {report.path}")
 

@@ -1,6 +1,7 @@
 """One method for every figure: warm up, empty the prefix cache before each run, and take the median."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.workloads import Workload, make_workload
-from nanovllm import SamplingParams
+from nanovllm import SamplingParams, plan_contexts
 
 LONG_RUN_SECONDS = 9  # such a run is steady enough to be timed twice, not three times
 FIRST_TOKEN_RUNS = 7  # they are short, so they are noisy
@@ -24,7 +25,43 @@ class Run:
     last_token: list[float]
 
 
-def run_once(llm: Any, workload: Workload) -> Run:
+# How a workload is given to an engine: (llm, workload, params) to a result in the workload's order.
+Submit = Callable[[Any, Workload, list[Any]], Any]
+# (retrieved, lengths) to each request's documents, and the order in which to run the requests.
+Planner = Callable[[list[list[int]], list[int]], tuple[list[list[int]], list[int]]]
+
+
+def as_given(llm: Any, workload: Workload, params: list[Any]) -> Any:
+    return llm.generate(workload.prompts, params, use_tqdm=False)
+
+
+def our_plan(retrieved: list[list[int]], lengths: list[int]) -> tuple[list[list[int]], list[int]]:
+    plan = plan_contexts(retrieved, lengths)
+    return plan.documents, plan.order
+
+
+def as_planned(llm: Any, workload: Workload, params: list[Any], planner: Planner = our_plan) -> Any:
+    """Plan a retrieval workload and build its prompts again. Every time in the result includes that."""
+    parts, start = workload.retrieval, time.perf_counter()
+    assert parts is not None
+    documents, order = planner(parts.retrieved, [len(document) for document in parts.documents])
+    prompts = parts.prompts(documents)
+    planning = time.perf_counter() - start
+    result = llm.generate([prompts[i] for i in order], [params[i] for i in order], use_tqdm=False)
+    return restored(result, order, planning)
+
+
+def restored(result: Any, order: Sequence[int], planning: float) -> Any:
+    """The result of requests that were given in `order`, as if they had waited for their plan."""
+    places = sorted(range(len(order)), key=order.__getitem__)
+    times = "per_request_ttft", "per_request_completion_time"
+    return {
+        "outputs": [result["outputs"][place] for place in places],
+        **{name: [(result[name][place] or 0) + planning for place in places] for name in times},
+    }
+
+
+def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
     """`llm` is an LLM or a Vllm. The clock is ours, so checking prompts and building outputs count too."""
     make_params = getattr(llm, "sampling_params", SamplingParams)
     params = [
@@ -33,7 +70,7 @@ def run_once(llm: Any, workload: Workload) -> Run:
     ]
     llm.reset_prefix_cache()
     start = time.perf_counter()
-    result = llm.generate(workload.prompts, params, use_tqdm=False)
+    result = submit(llm, workload, params)
     seconds = time.perf_counter() - start
     for index, (output, count) in enumerate(zip(result["outputs"], workload.max_tokens, strict=True)):
         if len(output["token_ids"]) != count:
@@ -54,11 +91,13 @@ def warm_up(llm: Any, size: str = "full") -> None:
         run_once(llm, make_workload("offline", size, seed=1).with_max_tokens(8))
 
 
-def measure(llm: Any, workload: Workload, runs: int | None = None) -> dict[str, Any]:
+def measure(
+    llm: Any, workload: Workload, runs: int | None = None, submit: Submit = as_given
+) -> dict[str, Any]:
     """Time a warm engine, by default three times, or twice if a run is long. Returns a row of a report."""
-    timed = [run_once(llm, workload)]
+    timed = [run_once(llm, workload, submit)]
     runs = runs or (3 if timed[0].seconds < LONG_RUN_SECONDS else 2)
-    timed += [run_once(llm, workload) for _ in range(runs - 1)]
+    timed += [run_once(llm, workload, submit) for _ in range(runs - 1)]
     row = summarize(workload, timed)
     if len(workload.prompts) == 1 and workload.max_tokens[0] > 1:
         # Timed from outside, as a run of one token, so that it means the same for any engine.
