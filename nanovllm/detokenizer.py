@@ -27,12 +27,7 @@ class Detokenizer:
         self._num_taken = 0  # characters of `text` that take() has handed out
         self._pending: list[int] = []  # tokens that end in an unfinished character
         self._num_pending_shown = 0  # characters of theirs that are in `text` already
-        self._set_context([])
-        tail = [id_ for id_ in prompt_ids[-8:] if is_visible(id_)]
-        for length in range(1, len(tail) + 1):
-            if UNFINISHED not in decode(tail[-length:]):
-                self._set_context(tail[-length:])
-                break
+        self._continue_from(prompt_ids)
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Add a token. If it completes a stop string, cut the text where that begins and return True."""
@@ -64,12 +59,17 @@ class Detokenizer:
 
     def push_all(self, token_ids: Sequence[int]) -> None:
         """The same as pushing each token, for a request with no stop strings, in one decoder call."""
-        self._pending = [id_ for id_ in token_ids if self._is_visible(id_)]
-        if UNFINISHED in self._decode_pending():
+        earlier = self._pending
+        self._pending = earlier + [id_ for id_ in token_ids if self._is_visible(id_)]
+        if UNFINISHED in (piece := self._decode_pending()):
             # One broken byte makes some decoders give up on the good characters beside it.
-            self._pending = []
+            self._pending = earlier
             for id_ in token_ids:
                 self.push(id_)
+        elif self._pending:
+            self.text += piece[self._num_pending_shown :]
+            self._continue_from(self._pending)
+            self._pending, self._num_pending_shown = [], 0
 
     def flush(self) -> None:
         """The request has ended: an unfinished character will stay so."""
@@ -88,6 +88,15 @@ class Detokenizer:
                 break
         delta, self._num_taken = self.text[self._num_taken : end], end
         return delta
+
+    def _continue_from(self, token_ids: Sequence[int]) -> None:
+        """Take the shortest ending of these that is whole characters for the context."""
+        tail = [id_ for id_ in token_ids[-8:] if self._is_visible(id_)]
+        for length in range(1, len(tail) + 1):
+            self._set_context(tail[-length:])
+            if UNFINISHED not in self._context_text:
+                return
+        self._set_context([])
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context, self._context_text = token_ids, self._decode(token_ids)
