@@ -1,0 +1,3 @@
+from nanovllm.cli import main
+
+raise SystemExit(main())

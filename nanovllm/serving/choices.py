@@ -1,0 +1,168 @@
+"""One request's tokens as an entry of a reply's `choices`. A plain reply is a stream of one piece."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nanovllm.detokenizer import UNFINISHED, Detokenizer
+from nanovllm.outputs import alternatives
+from nanovllm.scheduling.request import Request
+from nanovllm.serving.protocol import Ask, Json
+from nanovllm.step import Logprobs
+from nanovllm.tokenizer import Tokenizer
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+class Spelling(dict[int, tuple[str, bytes]]):
+    """For a token id, its name in log-probabilities and the bytes that it stands for."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend: Any = getattr(tokenizer.transformers, "backend_tokenizer", None)
+        # Tokens are decoded behind this one, since SentencePiece drops the space of the first.
+        self._lead = tokenizer.encode("a", False) if self._backend else []
+
+    def __missing__(self, id_: int) -> tuple[str, bytes]:
+        if (piece := self._backend.id_to_token(id_) if self._backend else None) is None:
+            return f"token_id:{id_}", b""
+        lead, both = (self._backend.decode(ids, False) for ids in (self._lead, [*self._lead, id_]))
+        name = both[len(lead) :]
+        raw = name.encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            raw = bytes.fromhex(byte[1])
+        elif UNFINISHED in name and set(piece) <= _BYTE_OF.keys():
+            raw = bytes(_BYTE_OF[character] for character in piece)
+        try:
+            name = raw.decode()
+        except UnicodeDecodeError:
+            name = "bytes:" + "".join(f"\\x{each:02x}" for each in raw)
+        return self.setdefault(id_, (name, raw))
+
+
+class Choice:
+    """It has a detokeniser of its own: the request's, which finds stop strings, is the engine thread's."""
+
+    def __init__(self, request: Request, ask: Ask, tokenizer: Tokenizer, spelling: Spelling) -> None:
+        self.request, self.is_closed = request, False
+        self._ask, self._tokenizer, self._spelling = ask, tokenizer, spelling
+        self._detokenizer = tokenizer.detokenizer(request.token_ids, request.params)
+        self._num_taken = request.prompt_length
+        self._echo_length = 0
+
+    def has_news(self) -> bool:
+        request = self.request
+        return not self.is_closed and (
+            len(request.token_ids) > self._num_taken or bool(request.finish_reason)
+        )
+
+    def take(self, streamed: bool) -> Json | None:
+        """What the engine has added since the last time. None if there is nothing to show for it yet."""
+        request, ask, params = self.request, self._ask, self._ask.params
+        reason = request.finish_reason  # read first: once it is set, the tokens are all there
+        if request.error:
+            return None
+        ids = request.token_ids[self._num_taken :].tolist()
+        done = self._num_taken - request.prompt_length
+        self._num_taken += len(ids)
+        offsets = self._push(ids, done)
+        if reason:
+            self._detokenizer.flush()
+            self.is_closed = True
+        text = self._detokenizer.take()
+        if done and not (text or reason or ask.return_token_ids or params.logprobs is not None):
+            return None
+
+        choice: Json = {"index": request.index, "finish_reason": reason, "logprobs": None}
+        if ask.return_token_ids:
+            choice["token_ids"] = ids
+        if ask.prompt_logprobs is not None and not done:
+            choice["prompt_logprobs"] = self._prompt_logprobs()
+        scores: list[Any] = request.logprobs[done : done + len(ids)]
+        if ask.is_chat:
+            message = {"content": text} if done else {"role": "assistant", "content": text, "refusal": None}
+            choice["delta" if streamed else "message"] = message
+            if params.logprobs is not None:
+                choice["logprobs"] = {"content": list(map(self._chat_entry, ids, scores)), "refusal": None}
+            return choice
+
+        echo, echo_offsets = self._echo() if ask.echo and not done else ("", [])
+        choice["text"] = echo + text
+        if params.logprobs is not None:
+            if echo_offsets:
+                ids = request.token_ids[: request.prompt_length].tolist() + ids
+                scores = [None, *request.prompt_logprobs, *scores]
+            choice["logprobs"] = {
+                "tokens": [self._spelling[id_][0] for id_ in ids],
+                "token_logprobs": [score and _finite(score.own) for score in scores],
+                "top_logprobs": [score and self._by_name(id_, score) for id_, score in zip(ids, scores)],
+                "text_offset": echo_offsets + [self._echo_length + offset for offset in offsets],
+            }
+        return choice
+
+    def _push(self, ids: list[int], num_before: int) -> list[int]:
+        """Detokenise as the engine would. Returns where each token starts, if log-probabilities need it."""
+        params, detokenizer = self._ask.params, self._detokenizer
+        shown = ids[:-1] if ids and ids[-1] in self.request.stop_ids else ids
+        if not params.stop and params.logprobs is None:
+            detokenizer.push_all(shown)
+            return []
+        return _push_each(detokenizer, shown, params.min_tokens - num_before)[: len(ids)]
+
+    def _echo(self) -> tuple[str, list[int]]:
+        request, params = self.request, self._ask.params
+        detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None))
+        offsets = _push_each(detokenizer, request.token_ids[: request.prompt_length], 0)[:-1]
+        detokenizer.flush()
+        typed = self._ask.prompts[request.index // params.n]
+        text = typed if isinstance(typed, str) and not params.truncate_prompt_tokens else detokenizer.text
+        self._echo_length = len(text)
+        return text, offsets
+
+    def _top(self, score: Logprobs, count: int | None) -> dict[int, float]:
+        return {id_: _finite(value) for id_, value in alternatives(score, count or 0).items()}
+
+    def _by_name(self, own_id: int, score: Logprobs) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for id_, value in {**self._top(score, self._ask.params.logprobs), own_id: _finite(score.own)}.items():
+            named.setdefault(self._spelling[id_][0], value)  # of two that are spelt alike, the likelier
+        return named
+
+    def _chat_entry(self, own_id: int, score: Logprobs) -> Json:
+        def entry(id_: int, value: float) -> Json:
+            name, raw = self._spelling[id_]
+            return {"token": name, "logprob": value, "bytes": list(raw)}
+
+        top = [entry(*each) for each in self._top(score, self._ask.params.logprobs).items()]
+        return {**entry(own_id, _finite(score.own)), "top_logprobs": top}
+
+    def _prompt_logprobs(self) -> list[Json | None]:
+        """In vLLM's form, since OpenAI has no such field."""
+        entries: list[Json | None] = [None]
+        for own_id, score in zip(self.request.token_ids[1:], self.request.prompt_logprobs):
+            values = {own_id: _finite(score.own), **self._top(score, self._ask.prompt_logprobs)}
+            entries.append(
+                {
+                    str(id_): {"logprob": values[id_], "decoded_token": self._spelling[id_][0]}
+                    for id_ in values
+                }
+            )
+        return entries
+
+
+def _push_each(detokenizer: Detokenizer, ids: Sequence[int], num_unstoppable: int) -> list[int]:
+    """Returns the length of the text before each token, and after the last."""
+    offsets = [len(detokenizer.text)]
+    for position, id_ in enumerate(ids):
+        detokenizer.push(id_, position >= num_unstoppable)
+        offsets.append(len(detokenizer.text))
+    return [min(offset, offsets[-1]) for offset in offsets]  # a stop string cuts the text
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB

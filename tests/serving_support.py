@@ -1,0 +1,153 @@
+"""Real processes of the command line, on loopback. Run as a module, it is the command line with faults."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+CPU = ["--device", "cpu", "--num-kvcache-blocks", "256"]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def start(*args, module="nanovllm", env=None, **options):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, args)], cwd=ROOT, env=environment, **options
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return value
+
+
+def talking_model(folder):
+    """A random model, whose every token depends on all before it, with the scripted model's tokenizer."""
+    from tests import scripted, support
+
+    scripted.save(folder / "scripted")
+    support.tiny_model(folder / "model", "Llama", vocab_size=scripted.VOCAB)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(folder / "scripted" / name, folder / "model")
+    return folder / "model"
+
+
+class Server:
+    def __init__(self, process, folder, key):
+        self.process, self.folder, self.key = process, folder, key
+
+        def announced():
+            assert process.poll() is None, self.log()
+            return re.search(r"serving at (http://127.0.0.1:(\d+))/v1", self.log())
+
+        match = wait_for(announced)
+        self.url, self.port = match[1], int(match[2])
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def client(self, key=None):
+        import openai
+
+        http = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key or self.key or "none", max_retries=0, http_client=http
+        )
+
+    def fetch(self, path, body=None):
+        """(status, text). `body` is bytes, an iterator of them, or a dict."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"})
+        try:
+            response = _DIRECT.open(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
+
+    def stats(self):
+        return json.loads(self.fetch("/health")[1])
+
+    def wait_until_idle(self):
+        def idle():
+            stats = self.stats()
+            return (stats["running"], stats["waiting"], stats["free_blocks"]) == (0, 0, stats["total_blocks"])
+
+        wait_for(idle, 30)
+
+    @contextmanager
+    def fault(self, name):
+        """While this lasts, steps are "slow", or "broken"."""
+        (self.folder / name).touch()
+        try:
+            yield
+        finally:
+            (self.folder / name).unlink()
+
+
+@contextmanager
+def serving(model, folder, *flags, key=None, faults=False):
+    with (folder / "log").open("w") as log:
+        process = start(
+            "serve", model, "--port", 0, *CPU, *flags, *(["--api-key", key] if key else []),
+            module=__name__ if faults else "nanovllm", env={"FAULTS": str(folder)}, stderr=log,
+        )  # fmt: skip
+    try:
+        yield Server(process, folder, key)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def write_lines(path, entries):
+    path.write_text("".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries), "utf-8")
+    return path
+
+
+def read_records(path):
+    text = path.read_bytes()
+    assert text.endswith(b"\n")
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def texts_of(path):
+    """By custom_id, each of which must be there once."""
+    records = read_records(path)
+    choices = {record["custom_id"]: record["response"]["body"]["choices"][0] for record in records}
+    assert len(choices) == len(records)
+    return {
+        name: each["message"]["content"] if "message" in each else each["text"]
+        for name, each in choices.items()
+    }
+
+
+def count_lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+if __name__ == "__main__":
+    from nanovllm.cli import main
+    from nanovllm.runtime.executor import Executor
+
+    launch, faults = Executor.launch, Path(os.environ["FAULTS"])
+
+    def faulty_launch(self, plan):
+        if (faults / "broken").exists():
+            raise RuntimeError("the device fell off the bus")
+        if (faults / "slow").exists():
+            time.sleep(0.05)
+        return launch(self, plan)
+
+    Executor.launch = faulty_launch
+    sys.exit(main())
