@@ -1,0 +1,197 @@
+"""Batch files: reading requests as people save them, and appending records so that a crash loses none."""
+
+import codecs
+import io
+import json
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from nanovllm import checks
+from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object, to_json
+
+MAX_ID_LENGTH = 1024
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
+]  # fmt: skip
+_RECORD_START = b'{"id":"batch_req_'
+_UNDECODABLE = "\udcff"  # no file decodes to a lone surrogate
+codecs.register_error("nanovllm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+class Task(NamedTuple):
+    """A line of the input."""
+
+    line: int
+    record_id: str  # it must stay the same in later releases: records without a custom_id resume by it
+    custom_id: str | int | None  # None if the line has none that could stand for it
+    size: int
+    url: str
+    body: Json
+    error: str | None = None
+
+
+class Record(NamedTuple):
+    line: int
+    text: str
+    failed: bool
+
+
+def answered(task: Task, reply: Json) -> Record:
+    return _record(task, {"status_code": 200, "request_id": reply["id"], "body": reply}, None)
+
+
+def failed(task: Task, cause: str, code: str = "invalid_request") -> Record:
+    return _record(task, None, {"code": code, "message": f"line {task.line}: {cause}", "line": task.line})
+
+
+def _record(task: Task, response: Json | None, error: Json | None) -> Record:
+    fields = {"id": task.record_id, "custom_id": task.custom_id, "response": response, "error": error}
+    return Record(task.line, to_json(fields) + "\n", error is not None)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. One that is too long is cut just past the limit."""
+    with path.open("rb") as file:
+        start = file.peek(4)
+        encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8")
+        with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline="\n") as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_BODY_BYTES + 2), ""), 1):
+                rest = line
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(MAX_BODY_BYTES)
+                # Files that were joined have a BOM at each seam.
+                if line := line if len(line) > MAX_BODY_BYTES else line.lstrip("\ufeff").strip():
+                    yield number, line
+
+
+def check_line(line: str) -> str:
+    if len(line) > MAX_BODY_BYTES:
+        raise ValueError(f"it is longer than {MAX_BODY_BYTES:,} characters")
+    if _UNDECODABLE in line or "\0" in line:
+        raise ValueError("it is not valid text: save the file as UTF-8")
+    return line
+
+
+def request_of(entry: Json) -> tuple[str, Json]:
+    """The URL and the body of an OpenAI batch line, or of a bare body."""
+    body = entry.get("body", {k: v for k, v in entry.items() if k not in ("custom_id", "method", "url")})
+    if not isinstance(body, dict):
+        raise checks.refuse("body", "an object", body)
+    checks.choice("method", str(entry.get("method") or "POST").upper(), ("POST",))
+    if not entry.get("url") and body.get("messages") is None and body.get("prompt") is None:
+        raise ValueError("it has neither 'messages' nor 'prompt'")
+    url = entry.get("url") or (COMPLETIONS if body.get("messages") is None else CHAT)
+    return checks.choice("url", url, (CHAT, COMPLETIONS)), body
+
+
+def read_tasks(path: Path) -> Iterator[Task]:
+    """A task's record_id does not depend on where its line stands, unless that is its custom_id."""
+    seen: Counter[str] = Counter()
+    for number, line in read_lines(path):
+        custom_id, error = None, None
+        url, body = "", Json()
+        try:
+            entry = parse_object(check_line(line))
+            custom_id = _custom_id(entry, number)
+            url, body = request_of(entry)
+        except ValueError as cause:
+            error = str(cause)
+        name = f"text {line}" if custom_id is None else f"id {custom_id}"
+        digest = xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
+        seen[digest] += 1
+        record_id = f"batch_req_{digest}" + (f"_{seen[digest]}" if seen[digest] > 1 else "")
+        if seen[digest] > 1 and custom_id is not None:
+            custom_id, error = None, f"an earlier line has the same custom_id, {custom_id!r}"
+        yield Task(number, record_id, custom_id, len(line), url, body, error)
+
+
+def _custom_id(entry: Json, line: int) -> str | int:
+    if (value := entry.get("custom_id")) is None:
+        return str(line)
+    if type(value) not in (str, int) or len(str(value)) > MAX_ID_LENGTH:
+        raise checks.refuse(
+            "custom_id", f"an integer, or a string of up to {MAX_ID_LENGTH} characters", value
+        )
+    return value
+
+
+class Output:
+    """Only ever appended to, with no buffer, so the worst that a crash leaves is a last line cut short."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._failed: dict[tuple[bool, str], bool] = {}  # for each record that was there
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("ab", buffering=0)
+        self._is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        try:
+            if self._is_regular:
+                self._lock()
+                self._resume()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def has_failed(self, task: Task) -> bool | None:
+        """What an earlier run's record says, or None if there is none."""
+        return self._failed.get(_key(task.custom_id, task.record_id))
+
+    def write(self, text: str) -> None:
+        data = text.encode()
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            message = (
+                f"cannot write to {self._path}: {error.strerror}. The same command will resume the batch"
+            )
+            raise OSError(message) from None
+
+    def close(self) -> None:
+        with self._file:
+            if self._is_regular:
+                os.fsync(self._file.fileno())
+
+    def _lock(self) -> None:
+        with suppress(ImportError):  # Windows
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run is writing to {self._path}") from None
+            except OSError:
+                pass  # not every network file system has locks
+
+    def _resume(self) -> None:
+        size, line = 0, b"\n"
+        with self._path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.strip():
+                        record = json.loads(line)
+                        self._failed[_key(record["custom_id"], record["id"])] = record["response"] is None
+                except (ValueError, LookupError, TypeError, RecursionError):
+                    start = line.rstrip(b"\0")[: len(_RECORD_START)]  # a power cut may leave zeros
+                    if line.endswith(b"\n") or not _RECORD_START.startswith(start):
+                        raise ValueError(
+                            f"line {number} of {self._path} is not a batch record, so the file is left as it "
+                            "is: give another output, or remove that line"
+                        ) from None
+                    self._file.truncate(size)
+                    return
+                size += len(line)
+        if not line.endswith(b"\n"):
+            self.write("\n")
+
+
+def _key(custom_id: object, record_id: object) -> tuple[bool, str]:
+    return (False, str(record_id)) if custom_id is None else (True, str(custom_id))

@@ -1,0 +1,232 @@
+"""run-batch: files as people save them, bad lines, and runs that are cut short."""
+
+import codecs
+import json
+import random
+import resource
+import subprocess
+import tracemalloc
+
+import pytest
+
+from nanovllm import SamplingParams
+from nanovllm.cli import main
+from nanovllm.serving import batch
+from nanovllm.serving.batch_files import Output, failed
+from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
+from tests import support
+from tests.serving_support import (
+    CPU,
+    count_lines,
+    read_records,
+    start,
+    talking_model,
+    texts_of,
+    wait_for,
+    write_lines,
+)
+
+CHINESE = [{"role": "user", "content": "你好\u2028世界\x85"}]  # str.splitlines would cut this twice
+LINES = [
+    {"custom_id": "a", "method": "POST", "url": CHAT, "body": {"model": "any", "messages": CHINESE}},
+    {"custom_id": "中", "method": "POST", "url": COMPLETIONS, "body": {"prompt": [5, 6, 7]}},
+    {"custom_id": 9, "prompt": "hello"},
+]
+GREEDY = "--temperature", 0, "--max-tokens", 6
+MANY = [{"custom_id": f"r{i}", "prompt": f"line {i}", "max_tokens": 5 + i % 20} for i in range(120)]
+SEEDED = "--seed", 1, "--max-num-seqs", 4
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return talking_model(tmp_path_factory.mktemp("talking"))
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+
+def arguments(model, files, *flags):
+    return list(map(str, ["run-batch", model, "-i", files[0], "-o", files[1], *CPU, *flags]))
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    params = SamplingParams(temperature=0, max_tokens=6)
+    with support.engine(model) as llm:
+        outputs = llm.chat(CHINESE, params, False)["outputs"] + support.run(llm, [[5, 6, 7], "hello"], params)
+    return {line["custom_id"]: output["text"] for line, output in zip(LINES, outputs)}
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    files = write_lines(folder / "in", MANY), folder / "out"
+    assert main(arguments(model, files, *SEEDED)) == 0
+    assert count_lines(files[1]) == len(MANY)
+    return texts_of(files[1])
+
+
+SAVED = {
+    "clean": lambda text: text.encode(),
+    "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n\n")).encode(),
+    "no final newline": lambda text: text[:-1].encode(),
+    "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_any_way_of_saving_gives_the_offline_answers(model, files, expected, way):
+    files[0].write_bytes(SAVED[way](write_lines(files[0], LINES).read_bytes().decode()))
+    assert main(arguments(model, files, *GREEDY)) == 0
+    assert texts_of(files[1]) == expected
+
+
+def test_a_pipe_in_an_ascii_locale(model, files, expected):
+    env = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    process = start(*arguments(model, ("/dev/stdin", files[1]), *GREEDY), env=env, stdin=subprocess.PIPE)
+    process.communicate(write_lines(files[0], LINES).read_bytes())
+    assert process.returncode == 0 and texts_of(files[1]) == expected
+
+
+def test_bare_bodies_go_by_line_number_and_flags_are_only_defaults(model, files):
+    user, system = {"role": "user", "content": "x"}, {"role": "system", "content": "own"}
+    bodies = [
+        {"messages": [user], "max_tokens": None},
+        {"messages": [system, user], "max_completion_tokens": 2},
+    ]
+    files[0].write_text("\n\n".join(json.dumps({**body, "ignore_eos": True}) for body in bodies))
+    assert main(arguments(model, files, *GREEDY, "--system", "from the flag")) == 0
+    usage = {r["custom_id"]: r["response"]["body"]["usage"] for r in read_records(files[1])}
+    assert {name: (each["prompt_tokens"], each["completion_tokens"]) for name, each in usage.items()} == {
+        "1": (1 + len("system: from the flag\nuser: x\n>"), 6),
+        "3": (1 + len("system: own\nuser: x\n>"), 2),
+    }
+
+
+BAD = {
+    "not valid JSON": b'{"custom_id": "x"',
+    "JSON object": b"[1]",
+    "not [1]": b"[1]",
+    "UTF-8": b'{"prompt": "\xff"}',
+    "url": b'{"custom_id": "u", "url": "/v1/embeddings", "body": {}}',
+    "same custom_id": b'{"custom_id": "a", "prompt": "x"}',
+    "custom_id must be": b'{"custom_id": [], "prompt": "x"}',
+    "neither": b'{"custom_id": "t", "text": "x"}',
+    "max_model_len": json.dumps({"custom_id": "long", "prompt": "x" * 2000}).encode(),
+    "surrogate": b'{"custom_id": "\\ud800", "prompt": "\\ud800"}',
+    "nested": b"[" * 100_000,
+    "longer than": b" " * MAX_BODY_BYTES + b'{"prompt": "x"}',
+}
+
+
+def test_a_bad_line_costs_only_itself_and_is_not_recorded_twice(model, files, expected):
+    first, *others = write_lines(files[0], LINES).read_bytes().splitlines()
+    lines = [first, *BAD.values(), *others]
+    files[0].write_bytes(b"\n".join(lines))
+    assert main(arguments(model, files, *GREEDY)) == 1
+    records = read_records(files[1])
+    errors = {record["error"]["line"]: record for record in records if record["response"] is None}
+    for number, cause in enumerate(BAD, 2):
+        message = errors[number]["error"]["message"]
+        assert message.startswith(f"line {number}: ") and cause in message
+    assert {record["custom_id"] for record in records if record["error"] is None} == expected.keys()
+    assert len({record["id"] for record in records}) == len(records) == len(lines)
+
+    files[0].write_bytes(b"\n".join(reversed(lines)))
+    assert main(arguments("/no/model/is/needed", files)) == 1
+    assert read_records(files[1]) == records
+
+
+@pytest.mark.parametrize("keep", [1, 30, -1])
+def test_a_cut_output_and_a_reordered_input_resume(model, files, uninterrupted, keep):
+    write_lines(files[0], MANY[:10])
+    assert main(arguments(model, files, *SEEDED)) == 0
+    *whole, last = files[1].read_bytes().splitlines(keepends=True)[:5]
+    files[1].write_bytes(b"".join(whole) + last[:keep])
+    write_lines(files[0], MANY[11::-1])
+    assert main(arguments(model, files, *SEEDED)) == 0
+    assert files[1].read_bytes().startswith(b"".join(whole) + (last if keep == -1 else b""))
+    assert texts_of(files[1]) == {f"r{i}": uninterrupted[f"r{i}"] for i in range(12)}
+
+
+def test_the_first_release_s_records_still_resume(files):
+    files[0].write_text('{"custom_id": "a", "prompt": "x"}\n[1]\n')
+    files[1].write_text(
+        stored
+        := '{"id":"batch_req_0","custom_id":"a","response":{"status_code":200,"body":{}},"error":null}\n'
+        '{"id":"batch_req_9b12a8f530e661cbf5e998ee3810d558","custom_id":null,"response":null,"error":{"line":2}}\n'
+    )
+    assert main(arguments("/no/model/is/needed", files)) == 1
+    assert files[1].read_text() == stored
+
+
+def test_a_seed_gives_each_custom_id_its_own_noise(model, files):
+    write_lines(files[0], [{"prompt": "x", "ignore_eos": True}] * 4)
+    assert main(arguments(model, files, *SEEDED)) == 0
+    assert len(set(texts_of(files[1]).values())) == 4
+
+
+def test_sigkill_and_a_full_disk_lose_and_double_nothing(model, files, uninterrupted, monkeypatch):
+    rng = random.Random(0)
+    write_lines(files[0], MANY)
+    for _ in range(2):
+        goal = count_lines(files[1]) + rng.randint(1, 15)
+        with start(*arguments(model, files, *SEEDED), stderr=subprocess.DEVNULL) as process:
+            wait_for(lambda: count_lines(files[1]) >= goal)  # noqa: B023
+            process.kill()
+    assert count_lines(files[1]) < len(MANY) - 10
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (files[1].stat().st_size + 1234,) * 2)
+
+    process = start(*arguments(model, files, *SEEDED), stderr=subprocess.PIPE, preexec_fn=fill_the_disk)
+    message = process.communicate()[1].decode()
+    assert process.returncode == 2 and "cannot write" in message and "Traceback" not in message
+
+    monkeypatch.setattr(batch, "WINDOW_LINES", 20)
+    assert main(arguments(model, files, *SEEDED)) == 0
+    assert texts_of(files[1]) == uninterrupted
+
+
+def test_an_engine_failure_is_not_blamed_on_the_lines(model, files, monkeypatch):
+    write_lines(files[0], LINES)
+    monkeypatch.setattr("nanovllm.runtime.executor.Executor.launch", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        main(arguments(model, files))
+    assert files[1].read_bytes() == b""
+
+
+def test_an_output_that_is_not_ours_is_left_intact(model, files, tmp_path, capsys):
+    before = write_lines(files[0], LINES).read_bytes()
+    (tmp_path / "link").hardlink_to(files[0])
+    (tmp_path / "copy").write_bytes(before)
+    (tmp_path / "note").write_bytes(b"no newline")
+    for name in "in.jsonl", "link", "copy", "note":
+        held = (tmp_path / name).read_bytes()
+        assert main(arguments(model, (files[0], tmp_path / name))) == 2
+        assert (tmp_path / name).read_bytes() == held
+    other_run = Output(files[1])
+    assert main(arguments(model, files)) == 2
+    assert "another run" in capsys.readouterr().err
+    other_run.close()
+
+
+def test_no_more_than_a_window_of_prompts_is_held(files, monkeypatch):
+    monkeypatch.setattr(batch, "WINDOW_CHARS", 100_000)
+    write_lines(files[0], [{"prompt": "x" * 20_000}] * 500)
+
+    def run(job):
+        while tasks := job.window():
+            for task in tasks:
+                job.write(failed(task, "not run"))
+
+    tracemalloc.start()
+    tally = batch.run_batch(*files, Defaults({}), None, run)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert tally.failed == 500 and peak < files[0].stat().st_size / 4
