@@ -1,0 +1,81 @@
+"""run-batch on a private Ray, and how it shares out the lines."""
+
+import ipaddress
+import random
+import subprocess
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+from nanovllm.cli import main
+from nanovllm.serving.batch_files import Task
+from nanovllm.serving.protocol import COMPLETIONS
+from nanovllm.serving.ray_batch import Place, route
+from tests.serving_support import CPU, count_lines, start, talking_model, texts_of, wait_for, write_lines
+
+
+def tasks_of(families, first_line=0):
+    """All open alike, and then with their family's own text."""
+    prompts = ["Be kind. " * 40 + f"document {family}. " * 40 + str(i) for i, family in enumerate(families)]
+    random.Random(0).shuffle(prompts)
+    return [Task(i, "", i, 1, COMPLETIONS, {"prompt": each}) for i, each in enumerate(prompts, first_line)]
+
+
+def families_of(place):
+    return Counter(task.body["prompt"].split("document ")[1][0] for task in place.tasks.values())
+
+
+def test_a_prefix_stays_on_one_replica_where_balance_allows():
+    places = [Place() for _ in range(4)]
+    route(tasks_of("abcdefgh" * 10), places)
+    assert sum(len(place.tasks) for place in places) == 80 and max(len(p.tasks) for p in places) <= 21
+    assert sum(len(families_of(place)) for place in places) <= 8 + 3  # a split where each place fills up
+
+    before = [families_of(place).keys() for place in places]
+    for place in places:
+        place.tasks.clear()
+    route(tasks_of("aceh" * 10, 80), places)
+    assert (
+        sum(n for place, had in zip(places, before) for f, n in families_of(place).items() if f in had) >= 36
+    )
+
+
+def test_one_prefix_does_not_leave_replicas_idle():
+    places = [Place() for _ in range(16)]
+    route(tasks_of("a" * 1600), places)
+    assert min(len(place.tasks) for place in places) >= 80
+
+
+def test_a_killed_actor_s_lines_run_again_and_are_written_once(tmp_path):
+    lines = [
+        {"custom_id": i, "prompt": f"line {i}", "max_tokens": 20, "ignore_eos": True} for i in range(160)
+    ]
+    source, alone, shared = write_lines(tmp_path / "in", lines), tmp_path / "alone", tmp_path / "shared"
+    command = ["run-batch", str(talking_model(tmp_path)), "-i", str(source), "--seed", "3", *CPU]
+    assert main([*command, "-o", str(alone)]) == 0
+
+    flags = "-o", shared, "--ray", "local", "--replicas", 2, "--max-num-seqs", 1
+    with (tmp_path / "log").open("w") as log:
+        job = start(*command, *flags, env={"HOME": str(tmp_path)}, stderr=log, stdout=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: count_lines(shared) or job.poll() is not None, 300)
+        assert job.poll() is None, (tmp_path / "log").read_text()
+        actors, commands, addresses = [], [], []
+        for process in psutil.Process(job.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                commands.append(" ".join(process.cmdline()))
+                if commands[-1].startswith("ray::_Actor") and not actors:
+                    process.kill()
+                    actors.append(process)
+                else:
+                    addresses += [
+                        end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+                    ]
+        assert job.wait(300) == 0
+    finally:
+        job.kill()
+    assert actors and "a replica was lost" in (tmp_path / "log").read_text()
+    assert texts_of(shared) == texts_of(alone) and count_lines(shared) == len(lines)
+    assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+    assert not any("dashboard/dashboard.py" in command for command in commands)
