@@ -69,7 +69,7 @@ class EngineConfig:
         checks.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         checks.choice("quantization", self.quantization, (None, "fp8"))
-        checks.choice("attention_backend", self.attention_backend, ("auto", "triton", "torch"))
+        checks.choice("attention_backend", self.attention_backend, ("auto", "triton", "flash_attn", "torch"))
         if isinstance(self.kv_cache_quant, str | bool):
             self.kv_cache_quant = _KV_CACHE_ALIASES.get(self.kv_cache_quant, self.kv_cache_quant)
         checks.choice("kv_cache_quant", self.kv_cache_quant, (None, *KV_CACHE_MODES))

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 FP8_BLOCK = 128  # input channels that share a weight's scale
-PREFILL_TILE_ROWS = 128  # a row is one query head of one token
-SHARED_TILE_ROWS = 64
+TILE_ROWS = 64  # of a tile with several queries; a row is one query head of one token
+PIECE_STEP = 64  # a tile starts at the edge of a block, plus a multiple of this
 
 
 class Weight(NamedTuple):
@@ -61,6 +61,7 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens] where each token's key and value go; block 0 takes the padding's
     block_tables: Tensor  # [rows, blocks of the longest request]
     prefill_tiles: Tensor  # [n, 5]
+    chunks: Tensor  # [n + 1, 4]: (row, first token, tokens, kv_end), in place of prefill tiles for flash-attn
     own_tiles: Tensor  # [n, 5], one query each
     shared_tiles: Tensor  # [n, 5]
     parts: Tensor  # [n, 2]: (token, where its partial result goes)

@@ -1,6 +1,7 @@
 """Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV pool."""
 
 import logging
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,8 +14,8 @@ from nanovllm.models.loader import Loader
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.tensors import RandomTensors, StoredTensors
 from nanovllm.ops import reference
-from nanovllm.runtime import memory
-from nanovllm.runtime.devices import choose_dtype, choose_ops
+from nanovllm.runtime import graphs, memory
+from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.runner import Runner
@@ -26,6 +27,7 @@ logger = logging.getLogger("nanovllm")
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
 # (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool.
 LARGE_STEPS, SMALL_STEPS, CPU_STEPS = (1024, 16_384), (256, 2048), (64, 1024)
+LARGEST_STEPS = 4096, 65_536  # larger options are cut to this: it gains nothing, and buffers grow with it
 ROOM_FOR_LARGE_STEPS = 16 * GIB
 
 
@@ -93,25 +95,35 @@ def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ra
 def _step_limits(config: EngineConfig, decoder: Decoder, defaults: tuple[int, int]) -> Limits:
     """The limits before there is a pool."""
     length = context_length(config, decoder.config)
-    num_tokens = config.max_num_batched_tokens or defaults[1]
-    num_seqs = config.max_num_seqs or defaults[0]
-    num_tokens = min(num_tokens, num_seqs * length)
+    num_seqs = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
+    num_tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], num_seqs * length)
     return Limits(min(num_seqs, num_tokens), num_tokens, length, config.kvcache_block_size, num_blocks=0)
 
 
 def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
     pool = KVPool(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
     device, num_kv_heads = decoder.embedding.device, pool.caches[0].keys.shape[1]
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
     tiler = Tiler(
         num_kv_heads,
         group_size=decoder.config.num_heads // decoder.ranks.size // num_kv_heads,
         block_size=limits.block_size,
-        num_sms=torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 0,
+        num_sms=decoder.ranks.smallest(num_sms, device),  # all ranks must pick the same graph
         share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
+        narrow_cache=config.kv_cache_quant is not None,
+        flash_from=_flash_from(config, decoder, limits),
     )
     return Runner(decoder, pool, tiler, limits)
+
+
+def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float:
+    """Steps with flash-attn run eagerly. So unless asked for, it gets only those too large for a graph."""
+    if config.attention_backend == "flash_attn":
+        return 0
+    largest_graph = graphs.graph_sizes(limits.max_num_batched_tokens, decoder.config.hidden_size)[-1]
+    if decoder.ops is reference or largest_graph == limits.max_num_batched_tokens:
+        return math.inf
+    return largest_graph + 1 if can_use_flash(config, decoder.config, decoder.embedding.device) else math.inf
 
 
 def _room_after_a_step(
@@ -119,12 +131,16 @@ def _room_after_a_step(
 ) -> int:
     """Run the largest steps on a pool of nothing but the padding block. This also compiles their kernels."""
     runner = _runner(config, decoder, limits)
-    if use_graphs:
+    for plan in memory.trial_plans(limits):
+        runner.launch(plan).result()
+    room = left()
+    if use_graphs:  # they keep their memory apart from that of eager steps
+        torch.cuda.empty_cache()
+        before = left()
         runner.capture_graphs(only_largest=True)
         torch.cuda.empty_cache()
-    for extras in False, True:
-        runner.launch(memory.largest_plan(limits, extras)).result()
-    return left()
+        room -= before - left()
+    return room
 
 
 def _blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
@@ -141,8 +157,8 @@ def _with_pool(config: EngineConfig, decoder: Decoder, limits: Limits, num_block
     if capacity < limits.max_model_len:
         if config.max_model_len:
             raise ValueError(
-                f"max_model_len={config.max_model_len} does not fit the KV cache, which holds {capacity} tokens. "
-                "Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
+                f"max_model_len={config.max_model_len} does not fit the KV cache, which holds {capacity} "
+                "tokens. Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
             )
         logger.info(
             "max_model_len is cut from %d to the %d tokens that the KV cache holds",

@@ -10,8 +10,8 @@ import torch
 
 from nanovllm.config import EngineConfig
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops import reference
-from nanovllm.ops.interface import SHARED_TILE_ROWS, Ops
+from nanovllm.ops import flash, reference
+from nanovllm.ops.interface import TILE_ROWS, Ops
 
 logger = logging.getLogger("nanovllm")
 
@@ -44,7 +44,19 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
     return getattr(torch, name)
 
 
+def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> bool:
+    if config.attention_backend not in ("auto", "flash_attn"):
+        return False
+    dtype = choose_dtype(config.dtype, model, device)
+    obstacle = flash.obstacle(device, dtype, model.head_dim, config.kv_cache_quant is not None)
+    if obstacle and config.attention_backend == "flash_attn":
+        raise ValueError(f"attention_backend='flash_attn' cannot run: {obstacle}")
+    return not obstacle
+
+
 def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -> Ops:
+    if config.attention_backend == "flash_attn":
+        can_use_flash(config, model, device)  # or say why not, before the weights are loaded
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return reference
     if obstacle := _obstacle_to_triton(model, device):
@@ -65,6 +77,6 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:
             return "Triton needs a GPU"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "Triton needs a C compiler (gcc or clang), and there is none"
-    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > SHARED_TILE_ROWS:
-        return f"the kernels take heads of up to 128 channels, and up to {SHARED_TILE_ROWS} for each KV head"
+    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > TILE_ROWS:
+        return f"the kernels take heads of up to 128 channels, and up to {TILE_ROWS} for each KV head"
     return None

@@ -57,9 +57,11 @@ class Executor:
         """Start the step. Returns what waits for its result."""
         if self._workers:
             return self._workers.launch(plan)
-        if self._runner is None:
+        if (runner := self._runner) is None:
             raise RuntimeError("the engine has been closed")
-        return self._runner.launch(plan).result
+        if self.device.type == "cpu":  # it runs in this thread, so the step before must have its turn first
+            return lambda: runner.launch(plan).result()
+        return runner.launch(plan).result
 
     def close(self) -> None:
         if self._workers:

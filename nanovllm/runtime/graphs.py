@@ -8,25 +8,17 @@ from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
-MAX_GRAPH_TOKENS = 2048  # a larger step keeps the GPU busy for longer than its launches take
-_SIZES = [
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    48,
-    *range(64, 256, 32),
-    *range(256, 1024, 64),
-    *range(1024, MAX_GRAPH_TOKENS, 256),
-]
+_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 256)]
+_SIZES += range(4096, 8192, 512)
 _CAPTURING = threading.Lock()
 
 
-def graph_sizes(limit: int) -> list[int]:
-    """A graph has fixed shapes, so a step is padded to the next of these."""
-    limit = min(limit, MAX_GRAPH_TOKENS)
+def graph_sizes(limit: int, hidden_size: int) -> list[int]:
+    """A graph has fixed shapes, so a step is padded to the next of these.
+
+    They end where a step keeps the GPU busy for longer than its launches take: early for a wide model.
+    """
+    limit = min(limit, 8192, max(8192 * 1024**2 // hidden_size**2, 1024))
     return [*(size for size in _SIZES if size < limit), limit]
 
 

@@ -32,7 +32,7 @@ class GpuBudget:
         self.size = min(int(utilization * self._total), self._free)
 
     def left(self) -> int:
-        """Freed tensors still count until torch.cuda.empty_cache(), so after a step this reflects its peak."""
+        """Freed tensors count until torch.cuda.empty_cache(), so after a step this reflects its peak."""
         used = torch.cuda.memory_reserved(self._device) - self._reserved_before
         return int(self.size * (1 - UNSEEN_SHARE)) - UNSEEN_BYTES - used
 
@@ -72,19 +72,22 @@ def tensor_bytes(value: Any) -> int:
     return sum(sizes.values())
 
 
-def largest_plan(limits: Limits, extras: bool) -> StepPlan:
-    """A step with as many tokens and rows as the limits allow, and the longest context. It owns no blocks."""
-    num_rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-    counts, spare = [], limits.max_num_batched_tokens - num_rows
-    for _ in range(num_rows):
+def trial_plans(limits: Limits) -> list[StepPlan]:
+    """Steps that between them reach the peak of memory, and every form of the sampler. They own no blocks."""
+    plain = _largest_plan(limits, SamplingParams(top_k=2))
+    extras = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
+    extras.scored = [Scoring(0, [0] * min(len(extras.token_ids), 2 * SLICE_ROWS), 20)]
+    one_token = limits._replace(max_num_batched_tokens=1, max_model_len=1)
+    return [plain, extras, _largest_plan(one_token, SamplingParams(logprobs=0))]
+
+
+def _largest_plan(limits: Limits, params: SamplingParams) -> StepPlan:
+    """As many tokens and rows as the limits allow, one of them with the longest context."""
+    rows = list(range(min(limits.max_num_seqs, limits.max_num_batched_tokens)))
+    counts, spare = [], limits.max_num_batched_tokens - len(rows)
+    for _ in rows:
         counts.append(1 + min(spare, limits.max_model_len - 1))
         spare -= counts[-1] - 1
-    rows = list(range(num_rows))
-    params = SamplingParams(top_k=2)
-    plan = StepPlan(rows, [0] * num_rows, counts, array("i", [0]) * sum(counts), sampled=rows)
-    plan.starts[-1] = limits.max_model_len - counts[-1]
-    if extras:
-        params = SamplingParams(top_k=2, presence_penalty=1, logprobs=20)
-        plan.scored = [Scoring(0, [0] * min(sum(counts), 2 * SLICE_ROWS), 20)]
-    plan.admitted = [Admission(row, params, 0, 1, frozenset()) for row in rows]
-    return plan
+    starts = [0] * (len(rows) - 1) + [limits.max_model_len - counts[-1]]
+    admitted = [Admission(row, params, 0, 1, frozenset()) for row in rows]
+    return StepPlan(rows, starts, counts, array("i", [0]) * sum(counts), sampled=rows, admitted=admitted)

@@ -33,4 +33,4 @@ class KVPool:
         ]
         self.caches = [KVCache._make(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
         # Each slot's token id, for penalties. Paged like the keys, so a cached prefix brings its ids along.
-        self.token_ids: Tensor = torch.empty(shape[0] * block_size, dtype=torch.int32, device=device)
+        self.token_ids: Tensor = torch.zeros(shape[0] * block_size, dtype=torch.int32, device=device)

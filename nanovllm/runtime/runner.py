@@ -1,7 +1,7 @@
 """Runs a StepPlan: lists become tensors, the model runs, and results start their way back."""
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,18 +58,20 @@ class Runner:
     def __init__(self, decoder: Decoder, pool: KVPool, tiler: Tiler, limits: Limits) -> None:
         self.decoder, self.pool, self.limits, self._tiler = decoder, pool, limits, tiler
         self.device = device = decoder.embedding.device
+        # Always the same stream, whichever thread calls: the stream is what puts steps in order.
+        self._stream = torch.cuda.default_stream(device) if device.type == "cuda" else None
         self._rows = Rows(limits, decoder.config.vocab_size, device)
         self._hidden = decoder.embedding.new_zeros(limits.max_num_batched_tokens, decoder.config.hidden_size)
         # The last step's samples. They feed the next step from here, before the host has seen them.
         self._sampled = torch.zeros(limits.max_num_seqs, dtype=torch.int32, device=device)
         self._graphs: dict[Hashable, Callable[[], None]] = {}
         self._layouts: dict[Body, tuple[dict[str, int], Layout]] = {}
-        self._token_sizes = graphs.graph_sizes(limits.max_num_batched_tokens)
-        self._row_sizes = graphs.graph_sizes(min(limits.max_num_seqs, limits.max_num_batched_tokens))
+        self._token_sizes = graphs.graph_sizes(limits.max_num_batched_tokens, decoder.config.hidden_size)
+        self._row_sizes = graphs.graph_sizes(limits.max_num_seqs, decoder.config.hidden_size)
 
     def launch(self, plan: StepPlan) -> Launched:
         """Queue the step on the device, without waiting for it or for the step before."""
-        with torch.inference_mode(), self._on_device():
+        with torch.inference_mode(), self._stream or nullcontext():
             self._rows.update(plan)
             rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
             sampled = np.array(plan.sampled, np.intp)
@@ -105,7 +107,7 @@ class Runner:
                 self._run_head(layout.tensors(buffer), Head(len(sampled), filtered))
             token_ids = self._sampled[: len(sampled)].to("cpu", non_blocking=True, copy=True)
             scores = [head.score(self.decoder, self._hidden, scoring) for scoring in plan.scored]
-            event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+            event = self._stream.record_event() if self._stream else None
         return Launched(event, token_ids, logprobs, scores)
 
     def capture_graphs(self, only_largest: bool = False) -> None:
@@ -134,16 +136,8 @@ class Runner:
         work: dict[Hashable, Callable[[], None]] = {}
         work.update((shape, partial(self._run_head, inputs[bodies[0]], shape)) for shape in heads[keep])
         work.update((body, partial(self._run_body, inputs[body])) for body in bodies[keep])
-        with torch.inference_mode(), self._on_device():
+        with torch.inference_mode(), self._stream or nullcontext():
             self._graphs = graphs.capture(work, self.device)
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """Always the same stream, whichever thread calls: the stream is what puts steps in order."""
-        return (
-            torch.cuda.stream(torch.cuda.default_stream(self.device))
-            if self.device.type == "cuda"
-            else nullcontext()
-        )
 
     def _token_arrays(
         self, token_ids: np.ndarray, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray

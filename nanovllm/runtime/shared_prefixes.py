@@ -1,5 +1,6 @@
 """Finds, from their block tables, the decoding requests that would otherwise each read the same prefix."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,6 @@ def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block
             groups.append(Group(candidates[low:high], covered * block_size, depth * block_size))
             covered, level = depth, level + 1
         cuts = [low, *(i + 1 for i in range(low, high - 1) if common[i] == depth), high]
-        stack += [(a, b, covered, level) for a, b in zip(cuts, cuts[1:]) if b - a > 1 and level < MAX_LEVELS]
+        stack += [(a, b, covered, level) for a, b in pairwise(cuts) if b - a > 1 and level < MAX_LEVELS]
     saved = sum((len(group.members) - 1) * (group.end - group.start) for group in groups)
     return groups if saved >= max(MIN_SAVED_TOKENS, lengths.sum() // 10) else []

@@ -1,15 +1,15 @@
 """Cuts a step's attention into tiles of work: see `Batch` for what they mean."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from nanovllm.ops.interface import PREFILL_TILE_ROWS, SHARED_TILE_ROWS
+from nanovllm.ops.interface import PIECE_STEP, TILE_ROWS
 from nanovllm.runtime.shared_prefixes import MAX_LEVELS, Group, find_groups
 
-PIECE_STEP = 64  # a context is split at multiples of the kernels' step along it
 MIN_SHARED_PIECE = 256
-OWN_PROGRAMS_PER_SM = 8
+OWN_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs are half the size
 SHARED_PROGRAMS_PER_SM = 2
 
 
@@ -22,56 +22,61 @@ class Tiler:
     block_size: int
     num_sms: int  # 0 on a CPU, where splitting gains nothing
     share_prefixes: bool
+    narrow_cache: bool = False
+    flash_from: float = math.inf  # in a step of so many tokens, flash-attn takes the chunks whole
 
     def tiles(
         self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, tables: np.ndarray
     ) -> dict[str, np.ndarray]:
-        firsts = counts.cumsum() - counts
-        decodes = counts == 1
-        if decodes.all():
-            return {"prefill_tiles": _NO_TILES, **self._decode(rows, starts + 1, firsts, tables)}
-        chunks = ~decodes
-        return {
-            "prefill_tiles": self._prefill(rows[chunks], starts[chunks], counts[chunks], firsts[chunks]),
-            **self._decode(rows[decodes], starts[decodes] + 1, firsts[decodes], tables),
-        }
+        """Chunk i is counts[i] tokens from position starts[i]. One of a single token counts as a decode."""
+        firsts, ends = counts.cumsum() - counts, starts + counts
+        prefill = {"prefill_tiles": _NO_TILES, "chunks": _NO_TILES[:, :4]}
+        if (long := counts > 1).any():
+            chunks = np.array([rows, firsts, counts, ends])[:, long]
+            if (num_tokens := counts.sum()) >= self.flash_from:
+                prefill["chunks"] = np.vstack([chunks.T, [0, num_tokens, 0, 0]])
+            else:
+                prefill["prefill_tiles"] = self._prefill(*chunks)
+            rows, ends, firsts = rows[~long], ends[~long], firsts[~long]
+        return prefill | self._decode(rows, ends, firsts, tables)
 
     def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> dict[str, int]:
-        """The lengths of `tiles()`'s arrays in a CUDA graph: enough for all but freak steps, which run eagerly."""
+        """The lengths of `tiles()`'s arrays in a CUDA graph. The odd step that needs more runs eagerly."""
         decodes = min(num_tokens, max_num_seqs)
         own = decodes + self._own_pieces(decodes)
         prefill = shared = shared_parts = 0
         if mixed:
-            prefill = num_tokens // self._queries(PREFILL_TILE_ROWS) + min(decodes, 8 + num_tokens // 32)
+            prefill = num_tokens // self._tile_queries + min(decodes, 8 + num_tokens // 32)
         if mixed and self.share_prefixes:
             pieces = self._pieces(SHARED_PROGRAMS_PER_SM)
             shared = min(decodes, 256) + pieces
-            shared_parts = MAX_LEVELS * decodes + pieces * min(decodes, self._queries(SHARED_TILE_ROWS))
+            shared_parts = MAX_LEVELS * decodes + pieces * min(decodes, self._tile_queries)
         return {
             "prefill_tiles": prefill,
+            "chunks": 0,
             "own_tiles": own,
             "shared_tiles": shared,
             "parts": own + shared_parts,
             "merges": decodes,
         }
 
-    def _queries(self, tile_rows: int) -> int:
-        return max(tile_rows // self.group_size, 1)
+    @property
+    def _tile_queries(self) -> int:
+        return max(TILE_ROWS // self.group_size, 1)
 
     def _pieces(self, programs_per_sm: int) -> int:
         return max(programs_per_sm * self.num_sms // self.num_kv_heads, 1)
 
     def _own_pieces(self, num_decodes: int) -> int:
         # A graph launches the empty tiles too, which a step of one or two requests would feel.
-        return self._pieces(min(OWN_PROGRAMS_PER_SM, 2 * num_decodes))
+        return self._pieces(min(OWN_PROGRAMS_PER_SM * (1 + self.narrow_cache), 2 * num_decodes))
 
     def _prefill(
-        self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, firsts: np.ndarray
+        self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
     ) -> np.ndarray:
-        chunk, offset, count = _cut(counts, self._queries(PREFILL_TILE_ROWS))
-        return _longest_first(
-            rows[chunk], np.zeros_like(count), starts[chunk] + offset + count, firsts[chunk] + offset, count
-        )
+        chunk, offset, count = _cut(counts, self._tile_queries)
+        kv_end = (ends - counts)[chunk] + offset + count
+        return _longest_first(rows[chunk], np.zeros_like(count), kv_end, firsts[chunk] + offset, count)
 
     def _decode(
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
@@ -102,7 +107,7 @@ class Tiler:
         self, groups: list[Group], rows: np.ndarray, first_part: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The groups' tiles, and the request that each of their parts belongs to."""
-        size = self._queries(SHARED_TILE_ROWS)
+        size = self._tile_queries
         teams = [
             g._replace(members=g.members[i : i + size])
             for g in groups
@@ -121,7 +126,7 @@ _NO_TILES = np.zeros((0, 5), np.int32)
 
 
 def _cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cut each length into pieces of at most `size`. For each piece: whose it is, its offset and its length."""
+    """Cut each length into pieces of at most `size`. For each piece: whose it is, its offset, its length."""
     counts = (lengths + (size - 1)) // size
     owner = np.arange(len(lengths)).repeat(counts)
     offset = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * size

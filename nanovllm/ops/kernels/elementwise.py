@@ -1,0 +1,66 @@
+"""The small kernels on either side of a cuBLAS product."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.narrow import widen
+
+_CHUNK = 1024
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[1]
+    launch(_rms_norm, (len(x),), x, norm.weight, out, norm.eps, width, power_of_2(width))
+    return out
+
+
+def silu_product(x: Tensor) -> Tensor:
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    launch(_silu_product, (len(x), cdiv(out.shape[1], _CHUNK)), x, out, out.shape[1], _CHUNK)
+    return out
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    if weight.scales is None:
+        return weight.data
+    out = torch.empty_like(weight.data, dtype=dtype)
+    grid = weight.scales.shape[1], cdiv(len(out), 32)
+    launch(_dequantize, grid, weight.data.view(torch.uint8), weight.scales, out, *out.shape, 32, FP8_BLOCK)
+    return out
+
+
+@triton.jit
+def _rms_norm(x_ptr, weight_ptr, out_ptr, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr):
+    columns = tl.arange(0, PADDED)
+    at, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    weight = tl.load(weight_ptr + columns, real)
+    await_inputs(SM)
+    x = tl.load(x_ptr + at, real, 0.0).to(tl.float32)
+    tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, real)
+
+
+@triton.jit
+def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    await_inputs(SM)
+    gate = tl.load(x_ptr + 2 * row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(x_ptr + (2 * row + 1) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+
+
+@triton.jit
+def _dequantize(
+    codes_ptr, scales_ptr, out_ptr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    block, rows = tl.program_id(0), (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    real = (rows < HEIGHT) & (columns < WIDTH)
+    codes = tl.load(codes_ptr + rows * WIDTH + columns, real, 0)
+    scales = tl.load(scales_ptr + rows * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
+    await_inputs(SM)
+    tl.store(out_ptr + rows * WIDTH + columns, widen(codes, "e4m3", SM).to(tl.float32) * scales, real)

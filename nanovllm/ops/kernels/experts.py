@@ -1,0 +1,88 @@
+"""A mixture of experts with fixed shapes and no word to the host, so that it can be part of a CUDA graph."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanovllm.ops.interface import Experts
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.linear import linear
+from nanovllm.ops.kernels.matmul import matmul
+from nanovllm.ops.kernels.matvec import matvec
+
+_CHUNK = 512
+
+
+def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> None:
+    """Token t's choice j is row t * top_k + j of the intermediate results."""
+    (num_tokens, hidden), top_k = x.shape, experts.top_k
+    num_experts, _, width = experts.down.data.shape
+    shares = x.new_empty(num_tokens * top_k, dtype=torch.float32)
+    inner, outer = x.new_empty(len(shares), width), x.new_empty(len(shares), hidden)
+    chosen = counts = members = None
+    if num_tokens == 1:  # no two choices share an expert, so there is nothing to group
+        chosen = x.new_empty(top_k, dtype=torch.int32)
+    else:
+        counts = x.new_zeros(num_experts, dtype=torch.int32)
+        members = x.new_empty(num_experts, num_tokens, dtype=torch.int32)
+    launch(
+        _route, (num_tokens,), linear(x, experts.router), shares, chosen, counts, members,
+        num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
+    )  # fmt: skip
+    if num_tokens == 1:
+        matvec(inner, x, experts.gate_up, gated=True, chosen=chosen)
+        matvec(outer, inner, experts.down, chosen=chosen)
+    else:
+        matmul(inner, x, experts.gate_up, gated=True, counts=counts, members=members)
+        matmul(outer, inner, experts.down, counts=counts, members=members)
+    launch(
+        _combine, (num_tokens, cdiv(hidden, _CHUNK)), residual, outer, shares, scale, hidden, top_k, _CHUNK
+    )
+
+
+@triton.jit
+def _route(
+    logits_ptr, shares_ptr, chosen_ptr, counts_ptr, members_ptr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PADDED_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    token, experts, ranks = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_K)
+    await_inputs(SM)
+    logits = tl.load(logits_ptr + token.to(tl.int64) * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    logits = logits.to(tl.float32)
+    highest = tl.max(logits)
+    total = tl.sum(tl.exp(logits - highest))
+    # Even a row of NaN must name TOP_K different experts that exist.
+    left = tl.where(experts < EXPERTS, tl.where(logits > -1e38, logits, -1e38), float("-inf"))
+    shares, chosen = tl.zeros((PADDED_K,), tl.float32), tl.zeros((PADDED_K,), tl.int32)
+    for rank in tl.static_range(TOP_K):
+        best, expert = tl.max(left, 0, return_indices=True)
+        shares = tl.where(ranks == rank, tl.exp(best - highest) / total, shares)
+        chosen, left = (
+            tl.where(ranks == rank, expert, chosen),
+            tl.where(experts == expert, float("-inf"), left),
+        )
+    if RENORMALIZE:
+        shares /= tl.sum(shares)
+    choices, real = token * TOP_K + ranks, ranks < TOP_K
+    tl.store(shares_ptr + choices, shares, real)
+    if chosen_ptr is not None:
+        tl.store(chosen_ptr + choices, chosen, real)
+    else:  # a list's order varies from run to run, but no row's result depends on its place
+        places = tl.atomic_add(counts_ptr + chosen, 1, real, sem="relaxed")
+        tl.store(members_ptr + chosen.to(tl.int64) * tl.num_programs(0) + places, choices, real)
+
+
+@triton.jit
+def _combine(
+    residual_ptr, results_ptr, shares_ptr, scale,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    await_inputs(SM)
+    total = tl.load(residual_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    for rank in tl.static_range(TOP_K):
+        result = tl.load(results_ptr + (token * TOP_K + rank) * WIDTH + columns, columns < WIDTH, 0.0)
+        total += scale * tl.load(shares_ptr + token * TOP_K + rank) * result.to(tl.float32)
+    tl.store(residual_ptr + token * WIDTH + columns, total, columns < WIDTH)

@@ -1,0 +1,42 @@
+"""How every kernel is launched.
+
+From SM90 on, a kernel may start while the one before it is still running (programmatic dependent launch).
+That hides the gap between them, and lets a product fetch its weights early. The price is a rule: until it
+calls `await_inputs`, a kernel writes nothing, and reads only weights and the step's `Batch`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@functools.cache
+def capability(device: torch.device) -> int:
+    """90 for SM90, and 0 for the interpreter."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    sm = capability(first.device)
+    kernel[grid](first, *args, SM=sm, launch_pdl=sm >= 90, **options)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@triton.jit
+def await_inputs(SM: tl.constexpr):
+    """Let the next kernel start, then wait until the one before has finished."""
+    if SM >= 90:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()

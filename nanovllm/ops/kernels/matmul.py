@@ -1,0 +1,164 @@
+"""Some tokens times a 16-bit or FP8 matrix, or each token times its own experts' matrices."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.elementwise import rms_norm
+from nanovllm.ops.kernels.epilogue import finish, weight_rows
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.narrow import as_argument, widen
+
+_BLOCK = tl.constexpr(FP8_BLOCK)
+# FP8 weights are scaled in fp16. Times this, a block whose largest weight is 0.002 to 4,000 is in its range.
+_BOOST = tl.constexpr(16.0)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int  # of the weight
+    depth: int  # input channels at a time
+    warps: int
+    stages: int
+
+
+def choose_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, sm: int) -> Tile:
+    """`tokens` is how many meet each matrix, and `height` counts the rows of all matrices."""
+    if is_fp32:
+        return Tile(16, 32, 64, 4, 2)
+    if tokens <= 16:
+        return Tile(16, 64, 128, 4, 6 if is_fp8 else 4)
+    if sm != 90:
+        return Tile(64, 64, 64, 4, 4)
+    if not is_fp8:
+        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
+    if tokens <= 64:
+        return Tile(64, 64, 128, 4, 4)
+    return Tile(128, 128, 128, 8, 4) if tokens > 128 and height > 4096 else Tile(128, 64, 128, 4, 4)
+
+
+def matmul(
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_scale: float | None = None,
+    counts: Tensor | None = None,
+    members: Tensor | None = None,
+) -> None:
+    """With experts, members[e, :counts[e]] are the rows of `out` that expert e computes."""
+    (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
+    x_scales = None
+    if weight.scales is not None:
+        x, x_scales = _stage_for_fp8(x, norm)
+    elif norm:
+        x = rms_norm(x, norm)
+    experts = 1 if counts is None else len(counts)
+    tokens = cdiv(len(out), experts)
+    tile = choose_tile(tokens, height * experts, form != "wide", x.itemsize == 4, capability(x.device))
+    token_tiles = cdiv(len(out), tile.tokens) + min(experts, len(out)) - 1  # each expert's last has gaps
+    row_tiles = cdiv(height, tile.rows)
+    launch(
+        _matmul, (token_tiles, row_tiles) if counts is None else (token_tiles * row_tiles,),
+        x, x_scales, data, weight.scales, weight.bias, counts, members, out, add_scale,
+        len(out) if members is None else members.shape[1],
+        height, width, x.shape[1], len(out) // len(x),
+        experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """Make x cheap to meet an FP8 weight: normed, in fp16 with a scale for each token, and shuffled."""
+    tokens, width = x.shape
+    dtype = torch.float32 if x.itemsize == 4 else torch.float16
+    staged = x.new_empty(tokens, width + -width % FP8_BLOCK, dtype=dtype)
+    scales = x.new_empty(tokens, dtype=torch.float32)
+    norm_weight, eps = norm or (None, 0.0)
+    padded = power_of_2(staged.shape[1])
+    launch(
+        _stage, (tokens,), x, norm_weight, staged, scales, eps, width, staged.shape[1], padded, num_warps=8
+    )
+    return staged, scales
+
+
+@triton.jit
+def _shuffle(x):
+    """Reorder each 64 channels. Done to both operands, this changes no product.
+
+    A tensor core wants each thread to hold scattered pairs of a row. In this order they are 16 neighbouring
+    bytes of the stored weight: one read of shared memory, and not eight that conflict.
+    """
+    return tl.reshape(
+        tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 8, 2)), (0, 1, 3, 2, 4)), x.shape
+    )
+
+
+@triton.jit
+def _stage(
+    x_ptr, norm_ptr, out_ptr, scales_ptr, eps,
+    WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    await_inputs(SM)
+    x, factor = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32), 1.0
+    if norm_ptr is not None:
+        factor = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
+    scale = tl.maximum(tl.max(tl.abs(x)), 1e-20) / 2**14  # the largest element goes near the top of fp16
+    staged = (x * (1 / scale)).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + token * OUT_WIDTH + columns, _shuffle(staged), columns < OUT_WIDTH)
+    tl.store(scales_ptr + token, scale * factor)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _matmul(
+    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
+    add_scale, num_tokens,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr,
+    FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    await_inputs(SM)
+    if counts_ptr is None:
+        tile, expert = tl.program_id(1), 0
+        out_rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+        real = out_rows < num_tokens
+        out_rows = tl.where(real, out_rows, 0)
+    else:  # the experts' token tiles are numbered end to end: find whose this one is
+        token_tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS)
+        tile, experts = tl.program_id(0) % tl.cdiv(HEIGHT, ROWS), tl.arange(0, PADDED_EXPERTS)
+        num_tiles = tl.cdiv(tl.load(counts_ptr + experts, experts < EXPERTS, 0), TOKENS)
+        is_before = tl.cumsum(num_tiles) <= token_tile
+        expert = tl.sum(is_before.to(tl.int64))
+        if expert >= EXPERTS:
+            return
+        places = (token_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
+        real = places < tl.load(counts_ptr + expert)
+        out_rows = tl.load(members_ptr + expert * num_tokens + places, real, 0)
+
+    rows = (expert * HEIGHT + weight_rows(tile, HEIGHT, GATED, ROWS))[:, None]
+    x_rows = (out_rows // FAN_OUT).to(tl.int64)[:, None]
+    # The weight is the left operand, which tensor cores can take from registers, where FP8 is widened.
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    columns, everywhere = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
+    x_ptrs, weight_ptrs = x_ptr + x_rows * X_WIDTH + columns, weight_ptr + rows * WIDTH + columns
+    for start in range(0, WIDTH, DEPTH):
+        x = tl.load(x_ptrs, start + columns < X_WIDTH if X_WIDTH % DEPTH else everywhere, 0.0)
+        weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else everywhere, 0)
+        x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
+        if scales_ptr is not None:
+            scales = tl.load(scales_ptr + rows * (X_WIDTH // _BLOCK) + start // _BLOCK)
+            weight = widen(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
+        sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
+    y = tl.trans(sums)
+    if scales_ptr is not None:
+        y *= tl.load(x_scales_ptr + x_rows) / _BOOST
+    out_ptrs = out_ptr + out_rows.to(tl.int64)[:, None] * (HEIGHT // (1 + GATED))
+    finish(y, tile, bias_ptr, out_ptrs, real[:, None], add_scale, HEIGHT, GATED, ROWS)

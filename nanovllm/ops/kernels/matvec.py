@@ -1,0 +1,108 @@
+"""One token times a matrix. Reading the matrix is the whole cost, so the norm before it comes for free."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.epilogue import finish, weight_rows
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.narrow import as_argument, widen
+
+_BLOCK = tl.constexpr(FP8_BLOCK)
+_RUN = tl.constexpr(8)  # neighbouring channels that one thread holds, and so can add up by itself
+
+
+class Tile(NamedTuple):
+    rows: int  # of the weight
+    depth: int  # input channels at a time
+    warps: int
+
+
+def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:
+    """A short matrix has few programs, so each must have more of its bytes in flight at once."""
+    whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
+    if width <= 1024:
+        return Tile(8, whole, 2) if is_tall else Tile(4, whole, 4)
+    if is_fp8:
+        return Tile(16, 1024, 4) if is_tall else Tile(4, whole, 4)
+    if is_tall:
+        return Tile(4, 2048, 4)
+    return Tile(8, 1024, 4) if height > 2048 and width <= 4096 else Tile(4, 4096, 8)
+
+
+def matvec(
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_scale: float | None = None,
+    chosen: Tensor | None = None,
+) -> None:
+    """With experts, row i of `out` is computed by expert chosen[i]."""
+    (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
+    tile = choose_tile(height * len(out), width, weight.scales is not None)
+    norm_weight, eps = norm or (None, 0.0)
+    launch(
+        _matvec, (cdiv(height, tile.rows), len(out)),
+        x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
+        height, width, len(out) // len(x), form, gated, tile.rows, tile.depth, num_warps=tile.warps,
+    )  # fmt: skip
+
+
+@triton.jit
+def _fetch(weight_ptr, scales_ptr, norm_ptr, rows, start, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+    """What DEPTH input channels need that does not depend on the kernel before."""
+    columns = start + tl.arange(0, DEPTH)[None, :]
+    # FP8 would get runs of 16, unlike x, and the two would have to meet through shared memory.
+    ptrs = tl.max_contiguous(weight_ptr + (rows * WIDTH + columns), [1, _RUN])
+    weight = tl.load(ptrs, columns < WIDTH, 0, eviction_policy="evict_first")
+    scales, gains = 1.0, 1.0
+    if scales_ptr is not None:
+        blocks = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
+        scales = tl.load(scales_ptr + rows * tl.cdiv(WIDTH, _BLOCK) + blocks, blocks * _BLOCK < WIDTH, 0.0)
+    if norm_ptr is not None:
+        gains = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
+    return weight, scales, gains
+
+
+@triton.jit
+def _matvec(
+    x_ptr, weight_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, out_ptr, eps, add_scale,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    tile, out_row = tl.program_id(0), tl.program_id(1)
+    rows, columns = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    if chosen_ptr is not None:
+        await_inputs(SM)
+        rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
+    ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH)
+    if chosen_ptr is None:
+        await_inputs(SM)
+    x_ptrs = x_ptr + out_row // FAN_OUT * WIDTH + columns
+    x_ahead = tl.load(x_ptrs, columns < WIDTH, 0.0)
+
+    sums = tl.zeros((ROWS, DEPTH // _BLOCK, _BLOCK // _RUN), tl.float32)
+    squares = tl.zeros((1, DEPTH), tl.float32)
+    for following in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # always loading a round ahead
+        weight, scales, gains = ahead
+        x = x_ahead.to(tl.float32)
+        ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, following, WIDTH, DEPTH)
+        x_ahead = tl.load(x_ptrs + following, following + columns < WIDTH, 0.0)
+        if FORMAT != "wide":
+            weight, scales = widen(weight, FORMAT, SM), scales[:, :, None]
+        products = tl.reshape(
+            weight.to(tl.float32) * (x * gains), (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)
+        )
+        sums += tl.sum(products, 3) * scales
+        squares += x * x
+    y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
+    if norm_ptr is not None:  # the norm's divisor is one number, so it can come after the product
+        y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    out_ptrs = out_ptr + out_row * (HEIGHT // (1 + GATED))
+    finish(y, tile, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)

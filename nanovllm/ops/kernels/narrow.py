@@ -1,0 +1,69 @@
+"""8-bit codes inside kernels. They travel as uint8, because Triton has no e4m3 type before SM89."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+def as_argument(tensor: Tensor) -> tuple[Tensor, str]:
+    """The tensor as a kernel takes it, and its format: "wide" for 16 and 32 bits."""
+    name = _FORMATS.get(tensor.dtype)
+    return (tensor.view(torch.uint8), name) if name else (tensor, "wide")
+
+
+@triton.jit
+def widen(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
+    """To fp16, which holds every code exactly and is cheaper to reach than bf16."""
+    if FORMAT == "e5m2":
+        wide = codes.to(tl.float8e5, bitcast=True).to(tl.float16)
+    elif FORMAT == "e4m3" and SM >= 89:
+        wide = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif FORMAT == "e4m3":  # move the fields to where fp16 has them, and make up for the exponent's bias
+        bits = codes.to(tl.uint16)
+        bits = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
+        wide = bits.to(tl.float16, bitcast=True) * 256
+    elif SM == 0:
+        wide = codes.to(tl.int8, bitcast=True).to(tl.float16)
+    else:
+        # The GPU converts integers slowly. But the fp16 with bytes (0x64, n) is 1024 + n: do four at a time.
+        wide = tl.inline_asm_elementwise(
+            """{ .reg .b32 n, low, high, offset;
+            xor.b32 n, $2, 0x80808080;
+            prmt.b32 low, n, 0x64646464, 0x4140;
+            prmt.b32 high, n, 0x64646464, 0x4342;
+            mov.b32 offset, 0x64806480;
+            sub.f16x2 $0, low, offset;
+            sub.f16x2 $1, high, offset; }""",
+            "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4,
+        )  # fmt: skip
+    return wide
+
+
+@triton.jit
+def narrow(x, FORMAT: tl.constexpr):
+    """fp32 within the format's range, to the nearest code; ties go to the even one."""
+    if FORMAT == "int8":
+        codes = (x + 12582912.0).to(tl.int32, bitcast=True)  # at 1.5 * 2**23, an fp32's last bit is worth 1
+    else:
+        # Scale down until fp32's exponent field is the code's, subnormals too; then round the mantissa.
+        DROPPED: tl.constexpr = 20 if FORMAT == "e4m3" else 21
+        bits = (tl.abs(x) * (2.0**-120 if FORMAT == "e4m3" else 2.0**-112)).to(tl.int32, bitcast=True)
+        codes = (bits + (1 << (DROPPED - 1)) - 1 + ((bits >> DROPPED) & 1)) >> DROPPED
+        codes = codes | tl.where(x < 0, 0x80, 0)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def widen_pairs(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
+    """uint16 that each hold two codes, to the first codes and the second codes in fp16."""
+    if SM == 0:
+        first, second = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
+    else:
+        first, second = tl.inline_asm_elementwise(
+            "{ .reg .b32 t; prmt.b32 t, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531; mov.b32 $0, t; }",
+            "=r,=r,r,r", [pairs], (tl.uint8, tl.uint8), is_pure=True, pack=4,
+        )  # fmt: skip
+    return widen(first, FORMAT, SM), widen(second, FORMAT, SM)

@@ -1,0 +1,80 @@
+"""Compiles the kernels for a GPU that is not there: `python -m tests.compile_kernels 86`.
+
+The real launchers run on CPU tensors, so what is compiled has the tiles that they choose for that card.
+Prints one JSON line for each variant.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from nanovllm.ops import kernels
+from tests import kernel_cases as cases
+
+BF16 = torch.bfloat16
+
+
+def pretend(sm, on_compiled):
+    class Driver:
+        get_current_device = staticmethod(lambda: 0)
+        get_current_stream = staticmethod(lambda device: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", sm, 32))
+
+    def compile_only(kernel, grid):
+        return lambda *args, **options: on_compiled(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.__getitem__ = compile_only
+    for name, module in list(sys.modules.items()):
+        if name.startswith(kernels.__name__) and hasattr(module, "capability"):
+            module.capability = lambda device: sm
+
+
+def attention(dtype, kv_dtype, heads=16, kv_heads=8):
+    chunks = [(500, 1)] * 12 + [(0, 9)]
+    tables = cases.block_tables(chunks, 16, [(range(12), 480)])
+    cache = cases.empty_cache(2, kv_heads, 16, 128, kv_dtype, kv_dtype)
+    batch = cases.batch(chunks, tables, cache, heads)
+    qkv = cases.randn(21, (heads + 2 * kv_heads) * 128, dtype=dtype)
+    q = kernels.rope_and_store(qkv, cases.rotary(kv_heads, 128, balance=kv_dtype != dtype), cache, batch)
+    kernels.attention(q, cache, batch)
+
+
+def products(dtype, fp8, token_counts):
+    tall, short, norm = (
+        cases.weight(8320, 1024, dtype, fp8),
+        cases.weight(1024, 1024, dtype, fp8),
+        cases.norm(1024),
+    )
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=dtype)
+        kernels.linear(x, tall, norm, gated=True)
+        kernels.add_linear(x, x, short, 1.0)
+
+
+def experts(fp8, token_counts):
+    weights = cases.experts(16, 2, 1024, 128, BF16, fp8)
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=BF16)
+        kernels.add_experts(x, x, weights, 1.0)
+
+
+def every_kernel():
+    for kv_dtype in BF16, *cases.NARROW:
+        attention(BF16, kv_dtype)
+    attention(torch.float32, torch.float32)
+    products(BF16, False, [1, 8, 32])
+    products(BF16, True, [1, 8, 32, 64, 128, 256, 600])
+    products(torch.float32, True, [8])
+    experts(False, [1, 8, 256, 1024])
+    experts(True, [1, 8])
+    kernels.sample(cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)]), filtered=True)
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]), lambda kernel: print(json.dumps([kernel.name, kernel.metadata.shared])))
+    every_kernel()

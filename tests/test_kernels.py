@@ -1,0 +1,248 @@
+"""Each Triton kernel against its PyTorch reference, on ragged shapes."""
+
+import pytest
+import torch
+
+from nanovllm.ops import flash, kernels, reference
+from nanovllm.ops.interface import Weight
+from nanovllm.ops.quantize import TOP_CODE
+from tests import kernel_cases as cases
+from tests.kernel_cases import DEVICE, HALF, NARROW, assert_near, randn
+
+# The interpreter computes masked lanes too, and NumPy remarks on what it finds there.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+INT8, E4M3, E5M2 = NARROW
+F16, F32 = torch.float16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40, 130, 520])
+@pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False), (F32, True)])
+def test_products(tokens, dtype, fp8):
+    width = 2200 if tokens == 1 else 200
+    x, norm = randn(tokens, width, dtype=dtype) * 3, cases.norm(width)
+    plain, biased = cases.weight(74, width, dtype, fp8), cases.weight(74, width, dtype, fp8, bias=True)
+    for arguments in (plain,), (biased, norm), (biased, norm, True):
+        assert_near(kernels.linear(x, *arguments), reference.linear(x, *arguments), dtype, slack=2)
+    actual = randn(tokens, 74, dtype=dtype)
+    expected = actual.clone()
+    kernels.add_linear(actual, x, biased, 0.3)
+    reference.add_linear(expected, x, biased, 0.3)
+    assert_near(actual, expected, dtype)
+
+
+def test_every_fp8_weight_is_widened_exactly():
+    codes = torch.tensor([c for c in range(256) if c % 128 != 127], dtype=torch.uint8, device=DEVICE).view(
+        E4M3
+    )
+    weight = Weight(codes[:, None].contiguous(), torch.ones(254, 1, device=DEVICE))
+    assert torch.equal(kernels.linear(torch.ones(1, 1, device=DEVICE), weight)[0], codes.float())
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70, 200])
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "renormalize"), [(HALF, False, True), (HALF, True, True), (F32, False, False)]
+)
+def test_experts(tokens, dtype, fp8, renormalize):
+    experts = cases.experts(6, 3, 136, 24, dtype, fp8, renormalize)
+    x = randn(tokens, 136, dtype=dtype)
+    # The router reads six channels that are far apart in every row, so rounding cannot change its choice.
+    experts.router.data.copy_(torch.eye(6, 136))
+    x[:, :6] = torch.rand(tokens, 6).argsort() / 2
+    actual = randn(tokens, 136, dtype=dtype) / 10
+    expected = actual.clone()
+    kernels.add_experts(actual, x, experts, 0.7)
+    reference.add_experts(expected, x, experts, 0.7)
+    assert_near(actual, expected, dtype, slack=2)
+
+
+def test_a_row_of_nan_leaves_the_other_rows_experts_alone():
+    experts, x = cases.experts(6, 3, 136, 24, F32, renormalize=False), randn(5, 136)
+    actual, expected = torch.zeros_like(x), torch.zeros_like(x)
+    reference.add_experts(expected, x, experts, 1.0)
+    x[0] = torch.nan
+    kernels.add_experts(actual, x, experts, 1.0)
+    assert actual[0].isnan().all()
+    assert_near(actual[1:], expected[1:], F32)
+
+
+# dtype, the cache's key and value types, heads, KV heads, head_dim, block size
+SHAPES = [
+    (HALF, HALF, HALF, 4, 2, 128, 16),
+    (HALF, HALF, HALF, 9, 3, 64, 16),
+    (HALF, HALF, HALF, 5, 1, 80, 7),
+    (F16, F16, F16, 16, 1, 16, 256),
+    (F32, F32, F32, 2, 2, 32, 16),
+    (HALF, INT8, INT8, 6, 1, 128, 16),
+    (HALF, E4M3, E4M3, 4, 2, 128, 16),
+    (HALF, E5M2, E5M2, 3, 1, 64, 16),
+    (HALF, HALF, E4M3, 8, 1, 64, 16),
+    (F32, INT8, INT8, 4, 2, 32, 16),
+]
+each_shape = pytest.mark.parametrize(
+    "shape", SHAPES, ids=lambda s: "-".join(map(str, s)).replace("torch.", "")
+)
+
+
+def stored_by(ops, qkv, rotary, shape, first_block=1, cache=None):
+    _, key_dtype, value_dtype, heads, kv_heads, head_dim, block_size = shape
+    chunks = [(300, 1), (13, len(qkv) - 1)]
+    tables = cases.block_tables(chunks, block_size, first_block=first_block)
+    cache = cache or cases.empty_cache(
+        tables.max() + 1, kv_heads, block_size, head_dim, key_dtype, value_dtype
+    )
+    batch = cases.batch(chunks, tables, cache, heads)
+    q = ops.rope_and_store(qkv, rotary, cache, batch)
+    return q, *cases.read(cache, batch.slots // block_size, batch.slots % block_size)
+
+
+@each_shape
+def test_rope_and_store(shape):
+    dtype, _, value_dtype, heads, kv_heads, head_dim, _ = shape
+    qkv = randn(9, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
+    rotary = cases.rotary(kv_heads, head_dim, qk_norm=heads % 2 == 0, balance=value_dtype in NARROW)
+    results = zip(shape[:3], stored_by(kernels, qkv, rotary, shape), stored_by(reference, qkv, rotary, shape))
+    for stored_as, actual, expected in results:
+        if stored_as in NARROW:  # a value on a boundary may go to either code
+            assert actual.isclose(expected, rtol=1e-4).float().mean() > 0.99
+            assert_near(actual, expected, F16, slack=25)
+        else:
+            assert_near(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("narrow", NARROW)
+def test_every_code_and_midpoint_is_rounded_as_torch_does(narrow):
+    top = TOP_CODE[narrow]
+    codes = torch.arange(256, device=DEVICE).byte().view(narrow).float()
+    codes = codes[codes.abs() <= top].unique()
+    values = torch.cat([codes, (codes[1:] + codes[:-1]) / 2, codes * 0.99])
+    values = torch.cat([values, values.new_zeros(-len(values) % 127)]).view(-1, 127)
+    values = torch.cat([values, values.new_full((len(values), 1), top)], 1)  # so that the scale is 1
+    shape = F32, narrow, narrow, 1, 1, 128, 16
+    _, _, stored = stored_by(kernels, values.repeat(1, 3), cases.rotary(1, 128, qk_norm=False), shape)
+    expected = values.round() if narrow == INT8 else values.to(narrow).float()
+    assert torch.equal(stored[:, 0], expected)
+
+
+@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+@pytest.mark.parametrize("narrow", NARROW)
+def test_zeros_and_huge_values_stay_finite_in_an_8_bit_cache(ops, narrow):
+    chunks, sizes = [(0, 4), (0, 1)], torch.tensor([0, 1000, 1e30, 1, 0], device=DEVICE)
+    tables = cases.block_tables(chunks, 16)
+    cache = cases.empty_cache(3, 2, 16, 32, narrow, narrow)
+    batch = cases.batch(chunks, tables, cache, 4)
+    q = ops.rope_and_store(randn(5, 8 * 32) * sizes[:, None], cases.rotary(2, 32, False, True), cache, batch)
+    out = ops.attention(q, cache, batch)
+    assert out.isfinite().all()
+    assert not out[[0, 4]].any()
+
+
+@each_shape
+@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+def test_attention(ops, shape):
+    dtype, key_dtype, value_dtype, heads, kv_heads, head_dim, block_size = shape
+    chunks = [(0, 1), (15, 1), (0, 70), (16, 1), (290, 1), (131, 2), (100, 33)]
+    tables = cases.block_tables(chunks, block_size)
+    cache = cases.empty_cache(tables.max() + 1, kv_heads, block_size, head_dim, key_dtype, value_dtype)
+    cases.fill(cache, chunks, tables)
+    q = randn(109, heads, head_dim, dtype=dtype) * 2
+    batch = cases.batch(chunks, tables, cache, heads)
+    assert batch.merges[:, 2].max() > 1, "the long context is meant to be split"
+    precision = F16 if dtype == F32 and value_dtype in NARROW else dtype
+    assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), precision)
+
+
+@pytest.mark.parametrize(("kv_dtype", "heads"), [(HALF, 4), (E4M3, 4), (INT8, 12)])
+@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+def test_attention_over_shared_prefixes(ops, kv_dtype, heads):
+    chunks = [(500 + 3 * i, 1) for i in range(18)] + [(40, 1), (480, 5)]
+    shared = [(range(12), 320), (range(4), 496), ([13, 15, 17, 19], 400)]
+    tables = cases.block_tables(chunks, 16, shared)
+    cache = cases.empty_cache(tables.max() + 1, 2, 16, 128, kv_dtype, kv_dtype)
+    cases.fill(cache, chunks, tables)
+    q = randn(24, heads, 128, dtype=HALF) * 2
+    batch = cases.batch(chunks, tables, cache, heads)
+    assert set(batch.shared_tiles[:, 2].tolist()) >= {320, 496, 400}
+    assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
+
+
+@pytest.mark.gpu
+def test_flash_attn_reads_the_same_pages():
+    heads, kv_heads, head_dim = 16, 8, 128
+    if obstacle := flash.obstacle(torch.device(DEVICE), HALF, head_dim, narrow_cache=False):
+        pytest.skip(obstacle)
+    for chunks in [(15, 1), (0, 700), (290, 1), (131, 2), (100, 33), (7, 1)], [(0, 50)]:
+        tables = cases.block_tables(chunks, 16, first_block=131_200)  # past 2**31 elements
+        cache = cases.empty_cache(tables.max() + 1, kv_heads, 16, head_dim, HALF, HALF)
+        cases.fill(cache, chunks, tables)
+        q = randn(sum(count for _, count in chunks), heads, head_dim, dtype=HALF) * 2
+        batch = cases.batch(chunks, tables, cache, heads, flash_from=0)
+        assert not batch.prefill_tiles.any()
+        assert_near(kernels.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
+
+
+# temperature, top_p, min_p, top_k
+FILTERS = [
+    (0, 1, 0, 0), (1, 1, 0, 0), (0.6, 0.95, 0, 20), (2, 0.5, 0, 0), (3, 1, 0, 2), (3, 1, 0.3, 0),
+    (5, 0.9, 0.01, 4500), (1e-5, 0.9, 0, 0), (1, 1e-9, 0, 0), (9, 1, 1, 0), (1e20, 1, 0, 5), (0, 0, 0, 0),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [HALF, F32])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_the_sampler_draws_what_the_reference_draws(dtype, filtered):
+    rows = FILTERS * (40 if DEVICE == "cuda" else 2)
+    logits, sampling = randn(len(rows), 5003, dtype=dtype) * 2, cases.sampling(rows)
+    logits[:, 7] = -torch.inf
+    assert (
+        kernels.sample(logits, sampling, filtered).tolist()
+        == reference.sample(logits, sampling, filtered).tolist()
+    )
+
+
+@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_the_sampler_flags_rows_that_are_not_finite(ops, filtered):
+    logits = randn(5, 5003, dtype=HALF)
+    logits[0], logits[1, 4000], logits[2, 5002], logits[3, 0], logits[4, 77] = (
+        *[torch.nan] * 2,
+        torch.inf,
+        torch.nan,
+        99,
+    )
+    sampling = cases.sampling([(1, 0.9, 0.1, 5)] * 3 + [(0, 1, 0, 0), (1, 0.9, 0, 0)])
+    assert ops.sample(logits, sampling, filtered).tolist() == [-1, -1, -1, -1, 77]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [HALF, *NARROW])
+def test_blocks_past_2_to_the_31_elements(kv_dtype):
+    cache = cases.empty_cache(131_200, 8, 16, 128, kv_dtype, kv_dtype)
+    qkv, rotary = randn(71, 32 * 128, dtype=HALF), cases.rotary(8, 128)
+
+    def prefill_then_decode(first_block):
+        tables, results = cases.block_tables([(0, 71)], 16, first_block=first_block), []
+        for start, count in (0, 70), (70, 1):
+            batch = cases.batch([(start, count)], tables, cache, 16)
+            q = kernels.rope_and_store(qkv[start : start + count], rotary, cache, batch)
+            results.append(kernels.attention(q, cache, batch))
+        return torch.cat(results)
+
+    last = prefill_then_decode(131_195)
+    assert last.isfinite().all()
+    assert torch.equal(last, prefill_then_decode(1))
+
+
+@pytest.mark.gpu
+def test_logits_past_2_to_the_31_elements():
+    logits = torch.empty(14_200, 151_936, dtype=HALF, device=DEVICE).normal_()
+    sampling = cases.sampling([(0.8, 0.9, 0, 50)] * len(logits))
+    last = type(sampling)(*(column[-4:] for column in sampling))
+    for filtered in False, True:
+        assert torch.equal(
+            kernels.sample(logits, sampling, filtered)[-4:], reference.sample(logits[-4:], last, filtered)
+        )
