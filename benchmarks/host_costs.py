@@ -23,6 +23,7 @@ from nanovllm.scheduling.scheduler import Counters, Scheduler
 from nanovllm.step import Limits
 
 LIMITS = Limits(256, 8192, 8192, 16, 16_384)
+FULL_POOL = LIMITS._replace(num_blocks=2048)  # or only the larger of two batches would pay for evictions
 COLUMNS = [
     Column("case", "case"),
     Column("requests", "requests", ","),
@@ -75,10 +76,10 @@ def planner(runs: int) -> list[Row]:
 
 
 def scheduling(
-    prompts: list[list[int]], max_tokens: list[int], cache_aware: bool = True
+    prompts: list[list[int]], max_tokens: list[int], limits: Limits, cache_aware: bool = True
 ) -> Callable[[], None]:
     """The scheduler's part in running these prompts, from queueing them all to the last one's end."""
-    params, scheduler = SamplingParams(), Scheduler(LIMITS, Counters(), True, cache_aware)
+    params, scheduler = SamplingParams(), Scheduler(limits, Counters(), True, cache_aware)
     requests = [Request(array("i", ids), params, len(ids) + n) for ids, n in zip(prompts, max_tokens)]
 
     def work() -> None:
@@ -107,7 +108,9 @@ def scaling(runs: int, counts: tuple[int, int] = (10_000, 100_000)) -> list[Row]
         batches = []
         for count in counts:
             prompts = [head for _ in range(count // sharing) for head in [draw(rng, 48)] * sharing]
-            batches.append(([head + draw(rng, 24) for head in rng.sample(prompts, count)], [1] * count))
+            batches.append(
+                ([head + draw(rng, 24) for head in rng.sample(prompts, count)], [1] * count, FULL_POOL)
+            )
         # The sizes take turns, so that a busy spell of the machine hits both.
         times = [[cpu_seconds(scheduling(*batch)) for batch in batches] for _ in range(runs)]
         small, large = (
@@ -134,7 +137,7 @@ def ordering(runs: int) -> list[Row]:
     rows = []
     for name in "offline", "short":
         work = make_workload(name)
-        prepare = partial(scheduling, work.prompts, work.max_tokens)
+        prepare = partial(scheduling, work.prompts, work.max_tokens, LIMITS)
         times = [[cpu_seconds(prepare(cache_aware)) for cache_aware in (False, True)] for _ in range(runs)]
         arrival, aware = map(median, zip(*times))
         rows.append({"case": name, "requests": len(work.prompts), "arrival_s": arrival, "seconds": aware})
