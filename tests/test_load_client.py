@@ -112,7 +112,8 @@ def test_gpu_readings_are_kept_even_if_one_is_missing(server, tmp_path, monkeypa
 
     answers = {
         "Init": None, "Shutdown": None, "DeviceGetCount": 1, "DeviceGetHandleByIndex": 0,
-        "DeviceGetName": "X", "DeviceGetUtilizationRates": SimpleNamespace(gpu=80), "DeviceGetTemperature": 61,
+        "DeviceGetName": "X", "DeviceGetTemperature": 61,
+        "DeviceGetUtilizationRates": SimpleNamespace(gpu=80),
     }  # fmt: skip
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)

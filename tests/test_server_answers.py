@@ -1,18 +1,22 @@
 """What a server says is what the model says: on real weights, and in a crowd."""
 
 import asyncio
+import json
 import random
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 import pytest
 
+from benchmarks import serving as benchmark
 from nanovllm import SamplingParams
 from nanovllm.serving.load import Target, run_load
 from nanovllm.serving.protocol import COMPLETIONS
+from nanovllm.tokenizer import Tokenizer
 from tests import scripted, support
-from tests.serving_support import serving, talking_model
+from tests.serving_support import CPU, serving, talking_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on /v1/completions
 QUESTION = "What is the capital of France?"
@@ -130,3 +134,29 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
         server.wait_until_idle()
         assert float(re.search(r'"cancelled"} (.*)', server.fetch("/metrics")[1])[1]) > 0
         assert "Traceback" not in server.log()
+
+
+def test_text_does_not_depend_on_where_chunks_end(smollm, tmp_path):
+    rng = random.Random(0)
+    for tokenizer in Tokenizer(Path(smollm)), Tokenizer(scripted.save(tmp_path)):
+        whole = tokenizer.encode(" big 😀中 world é")
+        for _ in range(200):
+            ids = [id_ for id_ in whole * 3 if rng.random() < 0.9]  # which breaks some characters
+            each, chunked = (tokenizer.detokenizer(whole, SamplingParams()) for _ in range(2))
+            while ids:
+                chunk, ids = ids[: (size := rng.randint(0, 7))], ids[size:]
+                for id_ in chunk:
+                    each.push(id_)
+                chunked.push_all(chunk)
+                assert chunked.take() == each.take()
+
+
+def test_the_serving_benchmark_runs_all_three_ways(tmp_path):
+    support.tiny_model(tmp_path, "Qwen3", vocab_size=12_000)
+    report = tmp_path / "report.json"
+    benchmark.main(
+        ["--model", str(tmp_path), "--size", "small", "--json", str(report), "--no-cache-aware", *CPU]
+    )
+    rows = json.loads(report.read_text())["rows"]
+    assert [row["through"] for row in rows] == ["generate", "run-batch", "server"]
+    assert rows[2]["of_generate"] == pytest.approx(rows[2]["output_tok_s"] / rows[0]["output_tok_s"])

@@ -15,7 +15,7 @@ from nanovllm.engine import Engine, logger
 from nanovllm.scheduling.request import Request
 from nanovllm.serving.api import Call
 
-CHUNKS_PER_SECOND = 1500  # over all streams: a lone one gets each token, and 256 get six chunks a second
+CHUNKS_PER_SECOND = 500  # shared by all streams. A lone one never pauses, so it gets each token
 
 
 class EngineThread:
@@ -59,7 +59,7 @@ class EngineThread:
                     request.streamed = False
                 news.set()
 
-        turn = self._loop.call_later(self._num_streamed / CHUNKS_PER_SECOND, listen)
+        turn = self._loop.call_later((self._num_streamed - 1) / CHUNKS_PER_SECOND, listen)
         try:
             await news.wait()
         finally:
