@@ -22,6 +22,7 @@ _BOMS = [
     (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
 ]  # fmt: skip
 _RECORD_START = b'{"id":"batch_req_'
+_ONE_A_LINE = "; a batch file has one whole object on each line, ended by LF or CRLF"
 _UNDECODABLE = "\udcff"  # no file decodes to a lone surrogate
 codecs.register_error("nanovllm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
@@ -103,7 +104,7 @@ def read_tasks(path: Path) -> Iterator[Task]:
             custom_id = _custom_id(entry, number)
             url, body = request_of(entry)
         except ValueError as cause:
-            error = str(cause)
+            error = str(cause) + (_ONE_A_LINE if "JSON" in str(cause) else "")
         name = f"text {line}" if custom_id is None else f"id {custom_id}"
         digest = xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
         seen[digest] += 1

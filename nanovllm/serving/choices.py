@@ -117,7 +117,11 @@ class Choice:
     def _echo(self) -> tuple[str, list[int]]:
         request, params = self.request, self._ask.params
         detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None))
-        offsets = _push_each(detokenizer, request.token_ids[: request.prompt_length], 0)[:-1]
+        ids, offsets = request.token_ids[: request.prompt_length], []
+        if params.logprobs is None:
+            detokenizer.push_all(ids)
+        else:
+            offsets = _push_each(detokenizer, ids, 0)[:-1]
         detokenizer.flush()
         typed = self._ask.prompts[request.index // params.n]
         text = typed if isinstance(typed, str) and not params.truncate_prompt_tokens else detokenizer.text
