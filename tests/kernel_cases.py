@@ -83,7 +83,7 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
     positions = np.concatenate([np.arange(start, start + count) for start, count in chunks])
     slots = tables[rows.repeat(counts), positions // block_size] * block_size + positions % block_size
     tiles = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options).tiles(
-        rows, starts, counts, tables
+        rows, counts, starts + counts, counts.cumsum() - 1, tables
     )
     arrays = {name: np.pad(array, ((0, padding), (0, 0))) for name, array in tiles.items()}
     arrays["chunks"] = tiles["chunks"]

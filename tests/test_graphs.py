@@ -24,8 +24,8 @@ def graphed(folder, device, **options):
             patch.setattr(graphs, "capture", lambda work, device: dict(work))
             runner.capture_graphs()
         replayed = set()
-        for shape, replay in runner._graphs.items():
-            runner._graphs[shape] = lambda shape=shape, replay=replay: (replayed.add(shape), replay())
+        for shape, replay in runner._graphs.replays.items():
+            runner._graphs.replays[shape] = lambda shape=shape, replay=replay: (replayed.add(shape), replay())
         yield llm
         assert replayed
 

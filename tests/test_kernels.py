@@ -35,6 +35,16 @@ def test_products(tokens, dtype, fp8):
     assert_near(actual, expected, dtype)
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(3, 512), (40, 1024), (130, 1024)])
+def test_fp8_products_that_are_split_along_their_depth(tokens, width):
+    x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8=True)
+    actual = randn(tokens, 74, dtype=HALF)
+    expected = actual.clone()
+    kernels.add_linear(actual, x, weight, 0.9)
+    reference.add_linear(expected, x, weight, 0.9)
+    assert_near(actual, expected, HALF)
+
+
 def test_every_fp8_weight_is_widened_exactly():
     codes = torch.tensor([c for c in range(256) if c % 128 != 127], dtype=torch.uint8, device=DEVICE).view(
         E4M3

@@ -75,7 +75,7 @@ class Sampling(NamedTuple):
     top_p: Tensor  # fp32
     min_p: Tensor  # fp32
     top_k: Tensor  # int32; 0 is off
-    noise_a: Tensor  # int32: with noise_b, a 64-bit hash of the request's seed, sample number and position
+    noise_a: Tensor  # int32: with noise_b, 64 bits that follow from the seed, sample number and position
     noise_b: Tensor
 
 

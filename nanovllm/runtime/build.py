@@ -25,10 +25,11 @@ from nanovllm.step import Limits
 logger = logging.getLogger("nanovllm")
 
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
-# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool.
-LARGE_STEPS, SMALL_STEPS, CPU_STEPS = (1024, 16_384), (256, 2048), (64, 1024)
+# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool,
+# so on a GPU the defaults go by the room that the weights leave.
+GPU_STEPS = {16 * GIB: (1024, 16_384), 2 * GIB: (256, 2048), 0: (64, 512)}
+CPU_STEPS = 64, 1024
 LARGEST_STEPS = 4096, 65_536  # larger options are cut to this: it gains nothing, and buffers grow with it
-ROOM_FOR_LARGE_STEPS = 16 * GIB
 
 
 def context_length(config: EngineConfig, model: ModelConfig) -> int:
@@ -42,39 +43,35 @@ def context_length(config: EngineConfig, model: ModelConfig) -> int:
 def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
     if device.type == "cpu":
         decoder = _load(config, checkpoint, device, ranks)
-        limits = _step_limits(config, decoder, CPU_STEPS)
-        return _with_pool(
-            config, decoder, limits, _blocks_in(memory.cpu_pool_bytes() // ranks.size, config, decoder)
-        )
+        num_blocks = _blocks_in(memory.cpu_pool_bytes() // ranks.size, config, decoder)
+        return _with_pool(config, decoder, _step_limits(config, decoder, CPU_STEPS), num_blocks)
 
     with torch.cuda.device(device):
         budget = GpuBudget(device, config.gpu_memory_utilization)
-        stage = "the weights"
+        needed = "the weights"
         try:
             decoder = _load(config, checkpoint, device, ranks)
             torch.cuda.empty_cache()
-            stage = f"the weights ({memory.tensor_bytes(decoder) / GIB:.2f} GiB)"
+            needed += f" ({memory.tensor_bytes(decoder) / GIB:.2f} GiB)"
             if (room := ranks.smallest(budget.left(), device)) < 0:
-                raise budget.exceeded(stage)
-            stage += ", one step's activations and a KV cache"
-            limits = _step_limits(
-                config, decoder, LARGE_STEPS if room > ROOM_FOR_LARGE_STEPS else SMALL_STEPS
-            )
+                raise budget.exceeded(needed)
+
+            needed += ", one step's activations and a KV cache"
+            limits = _step_limits(config, decoder, GPU_STEPS[max(size for size in GPU_STEPS if size <= room)])
             use_graphs = not config.enforce_eager and decoder.ops is not reference
-            num_blocks = _blocks_in(
-                _room_after_a_step(config, decoder, limits, use_graphs, budget.left), config, decoder
-            )
-            if num_blocks < 1:
-                raise budget.exceeded(stage)
+            room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
+            if (num_blocks := _blocks_in(room, config, decoder)) < 1:
+                raise budget.exceeded(needed)
             torch.cuda.empty_cache()
-            stage += f" of {num_blocks} blocks (num_kvcache_blocks)"
+
+            needed += f" of {num_blocks} blocks (num_kvcache_blocks)"
             runner = _with_pool(config, decoder, limits, num_blocks)
             if use_graphs:
                 runner.capture_graphs()
                 torch.cuda.empty_cache()
             return runner
         except torch.OutOfMemoryError:
-            raise budget.exceeded(stage) from None
+            raise budget.exceeded(needed) from None
 
 
 def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Decoder:
@@ -160,13 +157,6 @@ def _with_pool(config: EngineConfig, decoder: Decoder, limits: Limits, num_block
                 f"max_model_len={config.max_model_len} does not fit the KV cache, which holds {capacity} "
                 "tokens. Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
             )
-        logger.info(
-            "max_model_len is cut from %d to the %d tokens that the KV cache holds",
-            limits.max_model_len,
-            capacity,
-        )
-    return _runner(
-        config,
-        decoder,
-        limits._replace(num_blocks=num_blocks, max_model_len=min(limits.max_model_len, capacity)),
-    )
+        logger.info("max_model_len is cut to the %d tokens that the KV cache holds", capacity)
+        limits = limits._replace(max_model_len=capacity)
+    return _runner(config, decoder, limits._replace(num_blocks=num_blocks))

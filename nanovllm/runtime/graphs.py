@@ -1,12 +1,27 @@
-"""CUDA graphs. Launching a step's 300 kernels from Python takes longer than a small step runs."""
+"""CUDA graphs. Launching a step's 300 kernels from Python takes longer than a small step runs.
+
+A step is two graphs: a body, which is the model's layers, and a head, which is the logits and the sampler.
+So each count of tokens does not need a graph for each count of samples.
+"""
 
 import functools
 import gc
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
+
+from nanovllm.runtime.rows import HEAD_INPUTS, TOKEN_INPUTS
+from nanovllm.runtime.tiles import Tiler
+from nanovllm.runtime.transfer import Arrays, Layout, Upload, host_buffer
+from nanovllm.step import Limits
+
+Inputs = dict[str, Tensor]
+# ("body", tokens, whether it has prefill and shared-prefix tiles) or ("head", rows, whether it filters)
+Shape = tuple[str, int, bool]
 
 _SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 256)]
 _SIZES += range(4096, 8192, 512)
@@ -22,22 +37,76 @@ def graph_sizes(limit: int, hidden_size: int) -> list[int]:
     return [*(size for size in _SIZES if size < limit), limit]
 
 
-def round_up(count: int, sizes: list[int]) -> int:
+class StepGraphs:
+    """All graphs read one device buffer. Two host buffers take turns to feed it, for two steps in flight."""
+
+    def __init__(
+        self, limits: Limits, hidden_size: int, tiler: Tiler, like: Arrays, device: torch.device
+    ) -> None:
+        self._device = device
+        self._token_sizes = graph_sizes(limits.max_num_batched_tokens, hidden_size)
+        self._row_sizes = graph_sizes(limits.max_num_seqs, hidden_size)
+        bodies = [("body", size, True) for size in self._token_sizes if size > 1]
+        bodies += [("body", size, False) for size in self._row_sizes]
+        layouts = {}
+        for _, size, mixed in sorted(bodies, reverse=True):
+            # The head's inputs come first and have one length, so any head can follow any body.
+            lengths = dict.fromkeys(HEAD_INPUTS, self._row_sizes[-1]) | dict.fromkeys(TOKEN_INPUTS, size)
+            layouts["body", size, mixed] = Layout(
+                like, lengths | tiler.capacity(size, limits.max_num_seqs, mixed)
+            )
+        size = max(layout.size for layout in layouts.values())
+        buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self._uploads, self._other_uploads = (
+            {shape: Upload(layout, host, buffer) for shape, layout in layouts.items()}
+            for host in (host_buffer(size, device), host_buffer(size, device))
+        )
+        self.replays: dict[Shape, Callable[[], None]] = {}
+
+    def record(
+        self, body: Callable[[Inputs], None], head: Callable[[Inputs, int, bool], None], only_largest: bool
+    ) -> None:
+        """On all-zero inputs: nothing but padding, which touches no live block."""
+        inputs = next(iter(self._uploads.values())).tensors
+        heads = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
+        keep = slice(1 if only_largest else None)
+        work = {("head", *shape): partial(head, inputs, *shape) for shape in heads[keep]}
+        work |= {shape: partial(body, self._uploads[shape].tensors) for shape in list(self._uploads)[keep]}
+        self.replays = capture(work, self._device)
+
+    def run_body(self, arrays: Arrays) -> Inputs | None:
+        """Returns the padded inputs, or None, having run nothing, if the step fits no graph."""
+        mixed = len(arrays["prefill_tiles"]) + len(arrays["shared_tiles"]) > 0
+        shape = (
+            "body",
+            _round_up(len(arrays["token_ids"]), self._token_sizes if mixed else self._row_sizes),
+            mixed,
+        )
+        self._uploads, self._other_uploads = self._other_uploads, self._uploads
+        if not self._uploads[shape].send(arrays):
+            return None
+        self.replays[shape]()
+        return self._uploads[shape].tensors
+
+    def run_head(self, num_rows: int, filtered: bool) -> None:
+        self.replays["head", _round_up(num_rows, self._row_sizes), filtered]()
+
+
+def _round_up(count: int, sizes: list[int]) -> int:
     """The smallest size that holds `count`, or else the largest."""
     return sizes[bisect_left(sizes, count, hi=len(sizes) - 1)]
 
 
-def capture(
-    work: Mapping[Hashable, Callable[[], None]], device: torch.device
-) -> dict[Hashable, Callable[[], None]]:
+def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
     """Record each function, and return what replays it. They share memory, so give the largest first."""
-    stream, pool, replays = _capture_stream(device), torch.cuda.graph_pool_handle(), {}
+    stream, pool = _capture_stream(device), torch.cuda.graph_pool_handle()
+    replays: dict[Shape, Callable[[], None]] = {}
     stream.wait_stream(torch.cuda.current_stream(device))
     was_collecting = gc.isenabled()
     gc.disable()  # the collector might free another engine's graphs, which would spoil a capture
     try:
         with _CAPTURING, torch.cuda.stream(stream):
-            for key, run in work.items():
+            for shape, run in work.items():
                 run()  # compiles and loads kernels, which cannot be done while recording
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -45,7 +114,7 @@ def capture(
                     run()
                 finally:
                     graph.capture_end()
-                replays[key] = graph.replay
+                replays[shape] = graph.replay
             stream.synchronize()
     finally:
         if was_collecting:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanovllm.runtime.head import SLICE_ROWS
+from nanovllm.runtime.extras import slice_rows
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import Admission, Limits, Scoring, StepPlan
 
@@ -76,7 +76,7 @@ def trial_plans(limits: Limits) -> list[StepPlan]:
     """Steps that between them reach the peak of memory, and every form of the sampler. They own no blocks."""
     plain = _largest_plan(limits, SamplingParams(top_k=2))
     extras = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
-    extras.scored = [Scoring(0, [0] * min(len(extras.token_ids), 2 * SLICE_ROWS), 20)]
+    extras.scored = [Scoring(0, [0] * min(len(extras.token_ids), 2 * slice_rows(limits.max_num_seqs)), 20)]
     one_token = limits._replace(max_num_batched_tokens=1, max_model_len=1)
     return [plain, extras, _largest_plan(one_token, SamplingParams(logprobs=0))]
 

@@ -26,19 +26,22 @@ class Tiler:
     flash_from: float = math.inf  # in a step of so many tokens, flash-attn takes the chunks whole
 
     def tiles(
-        self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, tables: np.ndarray
+        self, rows: np.ndarray, counts: np.ndarray, ends: np.ndarray, lasts: np.ndarray, tables: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Chunk i is counts[i] tokens from position starts[i]. One of a single token counts as a decode."""
-        firsts, ends = counts.cumsum() - counts, starts + counts
-        prefill = {"prefill_tiles": _NO_TILES, "chunks": _NO_TILES[:, :4]}
-        if (long := counts > 1).any():
-            chunks = np.array([rows, firsts, counts, ends])[:, long]
-            if (num_tokens := counts.sum()) >= self.flash_from:
+        """Chunk i is counts[i] tokens up to position ends[i], the last of them the step's token lasts[i].
+
+        A chunk of one token counts as a decode.
+        """
+        prefill = {"prefill_tiles": _NO_TILES, "chunks": _NO_CHUNKS}
+        if len(rows) and (num_tokens := lasts[-1] + 1) > len(rows):
+            long = counts > 1
+            chunks = np.array([rows, lasts + 1 - counts, counts, ends])[:, long]
+            if num_tokens >= self.flash_from:
                 prefill["chunks"] = np.vstack([chunks.T, [0, num_tokens, 0, 0]])
             else:
                 prefill["prefill_tiles"] = self._prefill(*chunks)
-            rows, ends, firsts = rows[~long], ends[~long], firsts[~long]
-        return prefill | self._decode(rows, ends, firsts, tables)
+            rows, ends, lasts = rows[~long], ends[~long], lasts[~long]
+        return prefill | self._decode(rows, ends, lasts, tables)
 
     def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> dict[str, int]:
         """The lengths of `tiles()`'s arrays in a CUDA graph. The odd step that needs more runs eagerly."""
@@ -76,20 +79,18 @@ class Tiler:
     ) -> np.ndarray:
         chunk, offset, count = _cut(counts, self._tile_queries)
         kv_end = (ends - counts)[chunk] + offset + count
-        return _longest_first(rows[chunk], np.zeros_like(count), kv_end, firsts[chunk] + offset, count)
+        return _longest_first(rows[chunk], 0, kv_end, firsts[chunk] + offset, count)
 
     def _decode(
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
     ) -> dict[str, np.ndarray]:
         groups = find_groups(tables, rows, ends, self.block_size) if self.share_prefixes else []
-        starts = np.zeros_like(ends)
+        starts = np.zeros(len(ends), np.int64)
         for group in groups:  # outer groups come first, so the innermost has the last word
             starts[group.members] = group.end
         owner, offset, length = _split(ends - starts, self._own_pieces(len(rows)), PIECE_STEP)
-        places = np.arange(len(owner))
-        own_tiles = _longest_first(
-            rows[owner], starts[owner] + offset, starts[owner] + offset + length, places, 1
-        )
+        places, start = np.arange(len(owner)), starts[owner] + offset
+        own_tiles = _longest_first(rows[owner], start, length, places, 1)
         shared_tiles = _NO_TILES
         if groups:
             shared_tiles, members = self._shared(groups, rows, first_part=len(owner))
@@ -99,8 +100,8 @@ class Tiler:
         return {
             "own_tiles": own_tiles,
             "shared_tiles": shared_tiles,
-            "parts": np.array([tokens[owner], places], np.int32).T,
-            "merges": np.array([tokens, num_parts.cumsum() - num_parts, num_parts], np.int32).T,
+            "parts": np.array([tokens[owner], places]).T,
+            "merges": np.array([tokens, num_parts.cumsum() - num_parts, num_parts]).T,
         }
 
     def _shared(
@@ -118,11 +119,11 @@ class Tiler:
         ).T
         team, offset, length = _split(end - start, self._pieces(SHARED_PROGRAMS_PER_SM), MIN_SHARED_PIECE)
         start, count = start[team] + offset, count[team]
-        tiles = _longest_first(row[team], start, start + length, first_part + count.cumsum() - count, count)
+        tiles = _longest_first(row[team], start, length, first_part + count.cumsum() - count, count)
         return tiles, np.concatenate([teams[i].members for i in team])
 
 
-_NO_TILES = np.zeros((0, 5), np.int32)
+_NO_TILES, _NO_CHUNKS = np.zeros((0, 5), np.int32), np.zeros((0, 4), np.int32)
 
 
 def _cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -139,9 +140,9 @@ def _split(lengths: np.ndarray, num_pieces: int, min_size: int) -> tuple[np.ndar
 
 
 def _longest_first(
-    row: np.ndarray, start: np.ndarray, end: np.ndarray, first: np.ndarray, count: np.ndarray | int
+    row: np.ndarray, start: np.ndarray | int, length: np.ndarray, first: np.ndarray, count: np.ndarray | int
 ) -> np.ndarray:
     """The GPU starts programs in order. With the short ones last, all its SMs finish together."""
-    tiles = np.empty((len(row), 5), np.int32)
-    tiles[:, 0], tiles[:, 1], tiles[:, 2], tiles[:, 3], tiles[:, 4] = row, start, end, first, count
-    return tiles[(start - end).argsort(kind="stable")]
+    fields = np.empty((5, len(row)), np.int32)
+    fields[0], fields[1], fields[2], fields[3], fields[4] = row, start, start + length, first, count
+    return fields.take((-length).argsort(kind="stable"), axis=1).T

@@ -1,7 +1,4 @@
-"""Copies to the device that do not make the host wait.
-
-They go through pinned memory from torch's caching allocator, which reuses none before its copy has run.
-"""
+"""Copies to the device that do not make the host wait: they go through pinned memory."""
 
 import math
 from collections.abc import Mapping
@@ -10,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Arrays = Mapping[str, np.ndarray]  # int32 or float32
+Arrays = Mapping[str, np.ndarray]  # of integers, which travel as int32, or of float32
 
 
-def _host_buffer(size: int, device: torch.device) -> Tensor:
-    return torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+def host_buffer(size: int, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    """torch's allocator does not hand pinned memory out again before the copies from it have run."""
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -23,32 +21,47 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Layout:
-    """Where each of a step's arrays lies in one buffer, so that a single copy uploads them all."""
+    """Where each of a step's arrays lies in one int32 buffer, so that a single copy uploads them all."""
 
     def __init__(self, arrays: Arrays, lengths: Mapping[str, int] | None = None) -> None:
         """Room for arrays like these: for exactly these, or for `lengths` entries of each."""
         self.size = 0
-        self._places: dict[str, tuple[int, tuple[int, ...], bool]] = {}
+        self._places: dict[str, tuple[slice, tuple[int, ...], torch.dtype]] = {}
         for name, array in arrays.items():
             shape = (lengths[name] if lengths else len(array), *array.shape[1:])
-            self._places[name] = self.size, shape, array.dtype == np.float32
+            dtype = torch.float32 if array.dtype == np.float32 else torch.int32
+            self._places[name] = slice(self.size, self.size + math.prod(shape)), shape, dtype
             # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
             self.size += -(-math.prod(shape) // 4) * 4
 
-    def upload(self, arrays: Arrays, buffer: Tensor) -> None:
-        """What an array leaves of its room becomes zeros."""
-        host = _host_buffer(self.size, buffer.device)
-        words = host.numpy()
-        words.fill(0)
-        for name, array in arrays.items():
-            start, _, is_float = self._places[name]
-            words[start : start + array.size] = array.view(np.int32) if is_float else array.reshape(-1)
-        buffer[: self.size].copy_(host, non_blocking=True)
+    def views(self, buffer: Tensor) -> dict[str, Tensor]:
+        return {name: buffer[at].view(dtype).view(shape) for name, (at, shape, dtype) in self._places.items()}
 
-    def tensors(self, buffer: Tensor) -> dict[str, Tensor]:
-        return {
-            name: buffer[start : start + math.prod(shape)]
-            .view(torch.float32 if is_float else torch.int32)
-            .view(shape)
-            for name, (start, shape, is_float) in self._places.items()
-        }
+
+class Upload:
+    """A layout, bound to the start of a host buffer and of a device buffer."""
+
+    def __init__(self, layout: Layout, host: Tensor, device: Tensor) -> None:
+        self._host, self._device = host[: layout.size], device[: layout.size]
+        self._words = self._host.numpy()
+        self._rooms = {name: view.numpy() for name, view in layout.views(host).items()}
+        self.tensors = layout.views(device)
+
+    def send(self, arrays: Arrays) -> bool:
+        """Pad each array with zeros to fill its room, and start the copy. False if one does not fit."""
+        self._words.fill(0)
+        for name, array in arrays.items():
+            if length := len(array):
+                if length > len(room := self._rooms[name]):
+                    return False
+                room[:length] = array
+        self._device.copy_(self._host, non_blocking=True)
+        return True
+
+
+def upload_once(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    layout = Layout(arrays)
+    buffer = torch.empty(layout.size, dtype=torch.int32, device=device)
+    upload = Upload(layout, host_buffer(layout.size, device), buffer)
+    upload.send(arrays)
+    return upload.tensors

@@ -1,4 +1,4 @@
-"""The small kernels on either side of a cuBLAS product."""
+"""The small kernels on either side of a product."""
 
 import torch
 import triton
@@ -22,6 +22,13 @@ def silu_product(x: Tensor) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // 2)
     launch(_silu_product, (len(x), cdiv(out.shape[1], _CHUNK)), x, out, out.shape[1], _CHUNK)
     return out
+
+
+def add_rows(residual: Tensor, rows: Tensor, scale: float, shares: Tensor | None = None) -> None:
+    """Each token has the same number of `rows`, side by side. Add their sum, weighted by any `shares`."""
+    tokens, width = residual.shape
+    grid = tokens, cdiv(width, _CHUNK // 2)
+    launch(_add_rows, grid, residual, rows, shares, scale, width, len(rows) // tokens, _CHUNK // 2)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -50,6 +57,22 @@ def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: 
     gate = tl.load(x_ptr + 2 * row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(x_ptr + (2 * row + 1) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+
+
+@triton.jit
+def _add_rows(
+    residual_ptr, rows_ptr, shares_ptr, scale,
+    WIDTH: tl.constexpr, COUNT: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    await_inputs(SM)
+    total = tl.load(residual_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    for i in tl.static_range(COUNT):
+        row = tl.load(rows_ptr + (token * COUNT + i) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if shares_ptr is not None:
+            row *= tl.load(shares_ptr + token * COUNT + i)
+        total += scale * row
+    tl.store(residual_ptr + token * WIDTH + columns, total, columns < WIDTH)
 
 
 @triton.jit

@@ -6,12 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import Experts
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.elementwise import add_rows
+from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.kernels.linear import linear
 from nanovllm.ops.kernels.matmul import matmul
 from nanovllm.ops.kernels.matvec import matvec
-
-_CHUNK = 512
 
 
 def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> None:
@@ -36,9 +35,7 @@ def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> 
     else:
         matmul(inner, x, experts.gate_up, gated=True, counts=counts, members=members)
         matmul(outer, inner, experts.down, counts=counts, members=members)
-    launch(
-        _combine, (num_tokens, cdiv(hidden, _CHUNK)), residual, outer, shares, scale, hidden, top_k, _CHUNK
-    )
+    add_rows(residual, outer, scale, shares)
 
 
 @triton.jit
@@ -72,17 +69,3 @@ def _route(
     else:  # a list's order varies from run to run, but no row's result depends on its place
         places = tl.atomic_add(counts_ptr + chosen, 1, real, sem="relaxed")
         tl.store(members_ptr + chosen.to(tl.int64) * tl.num_programs(0) + places, choices, real)
-
-
-@triton.jit
-def _combine(
-    residual_ptr, results_ptr, shares_ptr, scale,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    await_inputs(SM)
-    total = tl.load(residual_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    for rank in tl.static_range(TOP_K):
-        result = tl.load(results_ptr + (token * TOP_K + rank) * WIDTH + columns, columns < WIDTH, 0.0)
-        total += scale * tl.load(shares_ptr + token * TOP_K + rank) * result.to(tl.float32)
-    tl.store(residual_ptr + token * WIDTH + columns, total, columns < WIDTH)

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
-from nanovllm.ops.kernels.elementwise import rms_norm
+from nanovllm.ops.kernels.elementwise import add_rows, rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.narrow import as_argument, widen
 
+_FULL_GPU = 132  # programs
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are scaled in fp16. Times this, a block whose largest weight is 0.002 to 4,000 is in its range.
 _BOOST = tl.constexpr(16.0)
@@ -26,19 +27,28 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, sm: int) -> Tile:
-    """`tokens` is how many meet each matrix, and `height` counts the rows of all matrices."""
+def choose_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, can_split: bool, sm: int) -> Tile:
+    """`tokens` is how many meet each matrix, and `height` counts the rows of all matrices.
+
+    A short matrix gets enough stages to fill half of an SM90's shared memory. With fewer, programs that
+    start early crowd onto the first SMs to fall idle.
+    """
+    is_short = height <= 8192
     if is_fp32:
         return Tile(16, 32, 64, 4, 2)
     if tokens <= 16:
-        return Tile(16, 64, 128, 4, 6 if is_fp8 else 4)
+        return Tile(16, 64, 128, 4, (2 if is_short and sm == 90 else 1) * (6 if is_fp8 else 4))
     if sm != 90:
         return Tile(64, 64, 64, 4, 4)
     if not is_fp8:
         return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
     if tokens <= 64:
-        return Tile(64, 64, 128, 4, 4)
-    return Tile(128, 128, 128, 8, 4) if tokens > 128 and height > 4096 else Tile(128, 64, 128, 4, 4)
+        return Tile(64, 64, 128, 4, 6)
+    return (
+        Tile(128, 64, 128, 4, 4)
+        if tokens <= 128 and is_short and not can_split
+        else Tile(128, 128, 128, 8, 4)
+    )
 
 
 def matmul(
@@ -53,25 +63,36 @@ def matmul(
     members: Tensor | None = None,
 ) -> None:
     """With experts, members[e, :counts[e]] are the rows of `out` that expert e computes."""
-    (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    x_scales = None
-    if weight.scales is not None:
+    (data, _), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
+    x_scales, is_fp8 = None, weight.scales is not None
+    if is_fp8:
         x, x_scales = _stage_for_fp8(x, norm)
     elif norm:
         x = rms_norm(x, norm)
     experts = 1 if counts is None else len(counts)
-    tokens = cdiv(len(out), experts)
-    tile = choose_tile(tokens, height * experts, form != "wide", x.itemsize == 4, capability(x.device))
+    can_split = is_fp8 and add_scale is not None and weight.bias is None
+    tokens, sm = cdiv(len(out), experts), capability(x.device)
+    tile = choose_tile(tokens, height * experts, is_fp8, x.itemsize == 4, can_split, sm)
     token_tiles = cdiv(len(out), tile.tokens) + min(experts, len(out)) - 1  # each expert's last has gaps
     row_tiles = cdiv(height, tile.rows)
+    splits = _count_splits(token_tiles * row_tiles, width) if can_split else 1
+    results = out if splits == 1 else out.new_empty(len(out) * splits, height, dtype=torch.float32)
     launch(
-        _matmul, (token_tiles, row_tiles) if counts is None else (token_tiles * row_tiles,),
-        x, x_scales, data, weight.scales, weight.bias, counts, members, out, add_scale,
-        len(out) if members is None else members.shape[1],
-        height, width, x.shape[1], len(out) // len(x),
+        _matmul, (token_tiles, row_tiles, splits) if counts is None else (token_tiles * row_tiles,),
+        x, x_scales, data, weight.scales, weight.bias, counts, members, results,
+        add_scale if splits == 1 else None, len(out) if members is None else members.shape[1],
+        height, width, x.shape[1], splits, len(out) // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+    if splits > 1 and add_scale is not None:
+        add_rows(out, results, add_scale)
+
+
+def _count_splits(num_tiles: int, width: int) -> int:
+    """Too few tiles to fill the GPU? Then several programs share each one's input channels."""
+    fits = (n for n in (4, 2) if n * num_tiles <= _FULL_GPU and width % (2 * FP8_BLOCK * n) == 0)
+    return next(fits, 1)
 
 
 def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
@@ -121,7 +142,7 @@ def _stage(
 def _matmul(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
     add_scale, num_tokens,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
     FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
@@ -148,17 +169,23 @@ def _matmul(
     # The weight is the left operand, which tensor cores can take from registers, where FP8 is widened.
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     columns, everywhere = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
-    x_ptrs, weight_ptrs = x_ptr + x_rows * X_WIDTH + columns, weight_ptr + rows * WIDTH + columns
-    for start in range(0, WIDTH, DEPTH):
+    first = tl.program_id(2) * (WIDTH // SPLITS) if SPLITS > 1 else 0
+    x_ptrs, weight_ptrs = (
+        x_ptr + x_rows * X_WIDTH + first + columns,
+        weight_ptr + rows * WIDTH + first + columns,
+    )
+    for start in range(0, WIDTH // SPLITS, DEPTH):
         x = tl.load(x_ptrs, start + columns < X_WIDTH if X_WIDTH % DEPTH else everywhere, 0.0)
         weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else everywhere, 0)
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
-            scales = tl.load(scales_ptr + rows * (X_WIDTH // _BLOCK) + start // _BLOCK)
+            scales = tl.load(scales_ptr + rows * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
             weight = widen(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)
     if scales_ptr is not None:
         y *= tl.load(x_scales_ptr + x_rows) / _BOOST
-    out_ptrs = out_ptr + out_rows.to(tl.int64)[:, None] * (HEIGHT // (1 + GATED))
+    out_ptrs = out_ptr + (out_rows.to(tl.int64) * SPLITS + tl.program_id(2))[:, None] * (
+        HEIGHT // (1 + GATED)
+    )
     finish(y, tile, bias_ptr, out_ptrs, real[:, None], add_scale, HEIGHT, GATED, ROWS)
