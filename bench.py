@@ -3,10 +3,14 @@
 python bench.py
 python bench.py offline single short --model Qwen/Qwen3-8B --load-format dummy
 python bench.py offline --engine vllm
+python bench.py --suite
 
 For `rag`, this engine plans the order of the documents, and that is timed too.
 """
 
+import sys
+
+from benchmarks import suite
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, table
@@ -34,10 +38,16 @@ COLUMNS = [
 
 
 def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if "--suite" in argv:  # it has flags of its own
+        return suite.main([each for each in argv if each != "--suite"])
     parser = make_parser(__doc__)
+    parser.add_argument("--suite", action="store_true", help="the whole speed table; see --suite --help")
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: offline")
     parser.add_argument("--engine", choices=ENGINES, default="nanovllm")
     args = parser.parse_intermixed_args(argv)
+    if args.suite:
+        parser.error("write --suite in full")
     names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads or ["offline"]]
     setup = Setup.from_args(args)
     report = Report("bench", setup, args.json, engine=args.engine)
