@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
+from nanovllm.ops.quantize import compact_scales
 from tests import kernel_cases as cases
 
 BF16 = torch.bfloat16
@@ -50,9 +51,11 @@ def products(dtype, fp8, token_counts):
         cases.weight(1024, 1024, dtype, fp8),
         cases.norm(1024),
     )
+    tall = compact_scales(tall)
     for tokens in token_counts:
         x = cases.randn(tokens, 1024, dtype=dtype)
         kernels.linear(x, tall, norm, gated=True)
+        kernels.linear(x, short)
         kernels.add_linear(x, x, short, 1.0)
 
 
@@ -68,7 +71,7 @@ def every_kernel():
         attention(BF16, kv_dtype)
     attention(torch.float32, torch.float32)
     products(BF16, False, [1, 8, 32])
-    products(BF16, True, [1, 8, 32, 64, 128, 256, 600])
+    products(BF16, True, [1, 8, 64, 128, 600])
     products(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])

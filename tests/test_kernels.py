@@ -5,7 +5,7 @@ import torch
 
 from nanovllm.ops import flash, kernels, reference
 from nanovllm.ops.interface import Weight
-from nanovllm.ops.quantize import TOP_CODE
+from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
 from tests.kernel_cases import DEVICE, HALF, NARROW, assert_near, randn
 
@@ -20,7 +20,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40, 130, 520])
+@pytest.mark.parametrize("tokens", [1, 3, 40, 130, 260])
 @pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False), (F32, True)])
 def test_products(tokens, dtype, fp8):
     width = 2200 if tokens == 1 else 200
@@ -43,6 +43,18 @@ def test_fp8_products_that_are_split_along_their_depth(tokens, width):
     kernels.add_linear(actual, x, weight, 0.9)
     reference.add_linear(expected, x, weight, 0.9)
     assert_near(actual, expected, HALF)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+def test_one_scale_for_each_block_gives_what_one_for_each_row_gives(tokens):
+    x, by_row = randn(tokens, 256, dtype=HALF), cases.weight(256, 256, HALF, fp8=True)
+    by_row.scales[128:] *= 3
+    by_block, expected = compact_scales(by_row), reference.linear(x, by_row, gated=True)
+    assert by_block.scales.shape == (2, 2)
+    assert torch.equal(reference.linear(x, by_block, gated=True), expected)
+    assert_near(kernels.linear(x, by_block, gated=True), expected, HALF, slack=2)
+    by_row.scales[5] *= 2
+    assert compact_scales(by_row) is by_row
 
 
 def test_every_fp8_weight_is_widened_exactly():

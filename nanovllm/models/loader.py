@@ -13,7 +13,7 @@ from nanovllm.models.outliers import protect_keys
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.tensors import RandomTensors, StoredTensors
 from nanovllm.ops.interface import FP8_BLOCK, Experts, Norm, Ops, Rotary, Weight
-from nanovllm.ops.quantize import quantize_matrix
+from nanovllm.ops.quantize import compact_scales, quantize_matrix
 
 ALL = slice(None)
 
@@ -47,73 +47,55 @@ class Loader:
 
     def _layer(self, index: int, rope_table: Tensor) -> Layer:
         config, name = self.config, f"model.layers.{index}"
-        hidden, head_dim = config.hidden_size, config.head_dim
+        hidden, head_dim, attention = config.hidden_size, config.head_dim, f"{name}.self_attn"
         q_width, kv_width = config.num_heads * head_dim, config.num_kv_heads * head_dim
-        kv_heads = self.ranks.kv_heads(config.num_kv_heads)
-        q_rows, kv_rows = (
-            self.ranks.share(q_width),
-            slice(kv_heads.start * head_dim, kv_heads.stop * head_dim),
-        )
+        q_rows, kv_heads = self.ranks.share(q_width), self.ranks.kv_heads(config.num_kv_heads)
+        kv_rows = slice(kv_heads.start * head_dim, kv_heads.stop * head_dim)
         qkv = _join(
-            self._projection(f"{name}.self_attn.{letter}_proj", (width, hidden), rows, ALL, config.qkv_bias)
-            for letter, width, rows in (
-                ("q", q_width, q_rows),
-                ("k", kv_width, kv_rows),
-                ("v", kv_width, kv_rows),
-            )
+            self._projection(f"{attention}.{letter}_proj", (width, hidden), rows, ALL, config.qkv_bias)
+            for letter, width, rows in zip("qkv", (q_width, kv_width, kv_width), (q_rows, kv_rows, kv_rows))
         )
-        q_norm, k_norm = (
-            self._norm(f"{name}.self_attn.{letter}_norm", head_dim) if config.qk_norm else None
-            for letter in "qk"
-        )
+        out = self._projection(f"{attention}.o_proj", (hidden, q_width), ALL, q_rows, config.out_bias)
+        q_norm = self._norm(f"{attention}.q_norm", head_dim) if config.qk_norm else None
+        k_norm = self._norm(f"{attention}.k_norm", head_dim) if config.qk_norm else None
+        mlp: MLP | Experts
+        if config.moe and index in config.moe.layers:
+            mlp = self._experts(f"{name}.mlp", config.moe)
+        else:
+            mlp = MLP(*map(compact_scales, self._mlp(f"{name}.mlp", config.mlp_width)))
         layer = Layer(
             attention_norm=self._norm(f"{name}.input_layernorm", hidden),
-            qkv=qkv,
+            qkv=compact_scales(qkv),
             rotary=Rotary(q_norm, k_norm, rope_table),
-            out=self._projection(f"{name}.self_attn.o_proj", (hidden, q_width), ALL, q_rows, config.out_bias),
+            out=compact_scales(out),
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
-            mlp=self._experts(f"{name}.mlp", config.moe)
-            if config.moe and index in config.moe.layers
-            else self._mlp(f"{name}.mlp", config.mlp_width),
+            mlp=mlp,
         )
         return protect_keys(layer, kv_heads.stop - kv_heads.start, self.ranks) if self.narrow_cache else layer
 
-    def _mlp(self, name: str, width: int) -> MLP:
+    def _mlp(self, name: str, width: int) -> tuple[Weight, Weight]:
         hidden, part, bias = self.config.hidden_size, self.ranks.share(width), self.config.mlp_bias
-        return MLP(
-            _join(
-                self._projection(f"{name}.{half}_proj", (width, hidden), part, ALL, bias)
-                for half in ("gate", "up")
-            ),
-            self._projection(f"{name}.down_proj", (hidden, width), ALL, part, bias),
+        halves = (
+            self._projection(f"{name}.{h}_proj", (width, hidden), part, ALL, bias) for h in ("gate", "up")
         )
+        return _join(halves), self._projection(f"{name}.down_proj", (hidden, width), ALL, part, bias)
 
     def _experts(self, name: str, moe: MoEConfig) -> Experts:
         """The hub's checkpoints have tensors for each expert; transformers 5 can also save them stacked."""
-        hidden, count = self.config.hidden_size, moe.num_experts
         if f"{name}.experts.gate_up_proj" in self.tensors:
-            gate = self.ranks.share(moe.width)
-            up = slice(gate.start + moe.width, gate.stop + moe.width)
-            mlps = [
-                MLP(
-                    _join(
-                        self._matrix(
-                            f"{name}.experts.gate_up_proj", (count, 2 * moe.width, hidden), rows, ALL, i
-                        )
-                        for rows in (gate, up)
-                    ),
-                    self._matrix(f"{name}.experts.down_proj", (count, hidden, moe.width), ALL, gate, i),
-                )
-                for i in range(count)
-            ]
+            mlps = [self._stacked_mlp(f"{name}.experts", moe, i) for i in range(moe.num_experts)]
         else:
-            mlps = [self._mlp(f"{name}.experts.{i}", moe.width) for i in range(count)]
-        router = Weight(self.tensors.read(f"{name}.gate.weight", (count, hidden), (), self.dtype))
-        gate_up, down = (
-            _join((m.gate_up for m in mlps), stack=True),
-            _join((m.down for m in mlps), stack=True),
-        )
+            mlps = [self._mlp(f"{name}.experts.{i}", moe.width) for i in range(moe.num_experts)]
+        gate_up, down = (compact_scales(_join(weights, stack=True)) for weights in zip(*mlps))
+        shape = moe.num_experts, self.config.hidden_size
+        router = Weight(self.tensors.read(f"{name}.gate.weight", shape, (), self.dtype))
         return Experts(router, gate_up, down, moe.top_k, moe.renormalize)
+
+    def _stacked_mlp(self, name: str, moe: MoEConfig, expert: int) -> tuple[Weight, Weight]:
+        hidden, count, gate = self.config.hidden_size, moe.num_experts, self.ranks.share(moe.width)
+        up, shape = slice(gate.start + moe.width, gate.stop + moe.width), (count, 2 * moe.width, hidden)
+        halves = (self._matrix(f"{name}.gate_up_proj", shape, rows, ALL, expert) for rows in (gate, up))
+        return _join(halves), self._matrix(f"{name}.down_proj", (count, hidden, moe.width), ALL, gate, expert)
 
     def _projection(
         self, name: str, shape: tuple[int, int], rows: slice, columns: slice, bias: bool

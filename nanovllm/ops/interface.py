@@ -11,8 +11,13 @@ PIECE_STEP = 64  # a tile starts at the edge of a block, plus a multiple of this
 
 class Weight(NamedTuple):
     data: Tensor  # [out, in], or [experts, out, in]; in the model's dtype or float8_e4m3fn
-    scales: Tensor | None = None  # FP8 only: [..., out, ceil(in / FP8_BLOCK)] fp32, to multiply by
+    scales: Tensor | None = None  # FP8 only: [..., out / rows_per_scale, ceil(in / FP8_BLOCK)] fp32 factors
     bias: Tensor | None = None  # [out]
+
+    @property
+    def rows_per_scale(self) -> int:
+        """1 or FP8_BLOCK."""
+        return 1 if self.scales is None else self.data.shape[-2] // self.scales.shape[-2]
 
 
 class Norm(NamedTuple):

@@ -34,8 +34,22 @@ def quantize_matrix(matrix: Tensor) -> Weight:
     return Weight(data, scales.repeat_interleave(FP8_BLOCK, 0)[:rows])
 
 
+def compact_scales(weight: Weight) -> Weight:
+    """A scale for each row can be cut and joined anywhere, but is 3% more to read than one for each block."""
+    if weight.scales is None or weight.scales.shape[-2] % FP8_BLOCK:
+        return weight
+    blocks = weight.scales.unflatten(-2, (-1, FP8_BLOCK))
+    is_uniform = (blocks == blocks[..., :1, :]).all()
+    return (
+        weight._replace(scales=blocks[..., 0, :].clone(memory_format=torch.contiguous_format))
+        if is_uniform
+        else weight
+    )
+
+
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.scales is None:
         return weight.data.to(dtype)
-    scales = weight.scales.repeat_interleave(FP8_BLOCK, -1)[..., : weight.data.shape[-1]]
-    return weight.data.float().mul_(scales).to(dtype)
+    height, width = weight.data.shape
+    scales = weight.scales.repeat_interleave(FP8_BLOCK, 1)[:, None, :width]
+    return weight.data.float().view(len(scales), -1, width).mul_(scales).view(height, width).to(dtype)

@@ -40,6 +40,10 @@ def context_length(config: EngineConfig, model: ModelConfig) -> int:
     return config.max_model_len or model.max_positions
 
 
+def gpu_steps(room: int) -> tuple[int, int]:
+    return GPU_STEPS[max(size for size in GPU_STEPS if size <= max(room, 0))]
+
+
 def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
     if device.type == "cpu":
         decoder = _load(config, checkpoint, device, ranks)
@@ -57,7 +61,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
                 raise budget.exceeded(needed)
 
             needed += ", one step's activations and a KV cache"
-            limits = _step_limits(config, decoder, GPU_STEPS[max(size for size in GPU_STEPS if size <= room)])
+            limits = _step_limits(config, decoder, gpu_steps(room))
             use_graphs = not config.enforce_eager and decoder.ops is not reference
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
             if (num_blocks := _blocks_in(room, config, decoder)) < 1:

@@ -31,7 +31,7 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     if device.type == "cuda":
         budget = GpuBudget(device, config.gpu_memory_utilization)
         room = budget.left() - weights
-        steps = build.LARGE_STEPS if room > build.ROOM_FOR_LARGE_STEPS else build.SMALL_STEPS
+        steps = build.gpu_steps(room)
         major, minor = torch.cuda.get_device_capability(device)
         check = (
             f"ok, {torch.cuda.get_device_name(device)} (SM{major}{minor}), {budget.size / GIB:.2f} GiB to use"

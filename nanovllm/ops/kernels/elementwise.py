@@ -36,7 +36,8 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
         return weight.data
     out = torch.empty_like(weight.data, dtype=dtype)
     grid = weight.scales.shape[1], cdiv(len(out), 32)
-    launch(_dequantize, grid, weight.data.view(torch.uint8), weight.scales, out, *out.shape, 32, FP8_BLOCK)
+    codes = weight.data.view(torch.uint8)
+    launch(_dequantize, grid, codes, weight.scales, out, *out.shape, weight.rows_per_scale, 32, FP8_BLOCK)
     return out
 
 
@@ -77,13 +78,13 @@ def _add_rows(
 
 @triton.jit
 def _dequantize(
-    codes_ptr, scales_ptr, out_ptr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+    codes_ptr, scales_ptr, out_ptr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    SHARING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     block, rows = tl.program_id(0), (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = (rows < HEIGHT) & (columns < WIDTH)
     codes = tl.load(codes_ptr + rows * WIDTH + columns, real, 0)
-    scales = tl.load(scales_ptr + rows * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
+    scales = tl.load(scales_ptr + rows // SHARING * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
     await_inputs(SM)
     tl.store(out_ptr + rows * WIDTH + columns, widen(codes, "e4m3", SM).to(tl.float32) * scales, real)

@@ -81,7 +81,7 @@ def matmul(
         _matmul, (token_tiles, row_tiles, splits) if counts is None else (token_tiles * row_tiles,),
         x, x_scales, data, weight.scales, weight.bias, counts, members, results,
         add_scale if splits == 1 else None, len(out) if members is None else members.shape[1],
-        height, width, x.shape[1], splits, len(out) // len(x),
+        height, width, x.shape[1], splits, weight.rows_per_scale, len(out) // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -143,8 +143,8 @@ def _matmul(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
     add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    SHARING: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     await_inputs(SM)
     if counts_ptr is None:
@@ -179,7 +179,7 @@ def _matmul(
         weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else everywhere, 0)
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
-            scales = tl.load(scales_ptr + rows * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
+            scales = tl.load(scales_ptr + rows // SHARING * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
             weight = widen(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)

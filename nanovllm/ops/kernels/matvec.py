@@ -27,7 +27,9 @@ def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:
     if width <= 1024:
         return Tile(8, whole, 2) if is_tall else Tile(4, whole, 4)
     if is_fp8:
-        return Tile(16, 1024, 4) if is_tall else Tile(4, whole, 4)
+        if width > 4096 or (width == 4096 and height > 8192):
+            return Tile(4, 4096, 4)
+        return Tile(16, 1024, 4) if is_tall else Tile(4, 1024, 2)
     if is_tall:
         return Tile(4, 2048, 4)
     return Tile(8, 1024, 4) if height > 2048 and width <= 4096 else Tile(4, 4096, 8)
@@ -50,12 +52,16 @@ def matvec(
     launch(
         _matvec, (cdiv(height, tile.rows), len(out)),
         x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, len(out) // len(x), form, gated, tile.rows, tile.depth, num_warps=tile.warps,
+        height, width, len(out) // len(x), form, weight.rows_per_scale, gated, tile.rows, tile.depth,
+        num_warps=tile.warps,
     )  # fmt: skip
 
 
 @triton.jit
-def _fetch(weight_ptr, scales_ptr, norm_ptr, rows, start, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+def _fetch(
+    weight_ptr, scales_ptr, norm_ptr, rows, start,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, SHARING: tl.constexpr,
+):  # fmt: skip
     """What DEPTH input channels need that does not depend on the kernel before."""
     columns = start + tl.arange(0, DEPTH)[None, :]
     # FP8 would get runs of 16, unlike x, and the two would have to meet through shared memory.
@@ -64,7 +70,8 @@ def _fetch(weight_ptr, scales_ptr, norm_ptr, rows, start, WIDTH: tl.constexpr, D
     scales, gains = 1.0, 1.0
     if scales_ptr is not None:
         blocks = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
-        scales = tl.load(scales_ptr + rows * tl.cdiv(WIDTH, _BLOCK) + blocks, blocks * _BLOCK < WIDTH, 0.0)
+        scales_ptrs = scales_ptr + rows // SHARING * tl.cdiv(WIDTH, _BLOCK) + blocks
+        scales = tl.load(scales_ptrs, blocks * _BLOCK < WIDTH, 0.0)
     if norm_ptr is not None:
         gains = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
     return weight, scales, gains
@@ -74,14 +81,14 @@ def _fetch(weight_ptr, scales_ptr, norm_ptr, rows, start, WIDTH: tl.constexpr, D
 def _matvec(
     x_ptr, weight_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, out_ptr, eps, add_scale,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    SHARING: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     tile, out_row = tl.program_id(0), tl.program_id(1)
     rows, columns = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     if chosen_ptr is not None:
         await_inputs(SM)
         rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
-    ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH)
+    ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING)
     if chosen_ptr is None:
         await_inputs(SM)
     x_ptrs = x_ptr + out_row // FAN_OUT * WIDTH + columns
@@ -92,7 +99,7 @@ def _matvec(
     for following in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # always loading a round ahead
         weight, scales, gains = ahead
         x = x_ahead.to(tl.float32)
-        ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, following, WIDTH, DEPTH)
+        ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, following, WIDTH, DEPTH, SHARING)
         x_ahead = tl.load(x_ptrs + following, following + columns < WIDTH, 0.0)
         if FORMAT != "wide":
             weight, scales = widen(weight, FORMAT, SM), scales[:, :, None]
