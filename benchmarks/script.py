@@ -44,7 +44,7 @@ def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse
     parser.add_argument("--model", help=MODEL_HELP)
     parser.add_argument("--size", choices=SIZES, help="default: full on a GPU, small on a CPU")
     parser.add_argument(
-        "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 9 s; 1 at the small size"
+        "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 3 s; 1 at the small size"
     )
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="default: a new file in results/; a chart goes beside it"

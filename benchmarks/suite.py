@@ -69,7 +69,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--runs",
         type=int,
         metavar="N",
-        help="default: 3, or 2 if a run takes over 9 s; 1 for costs and start-up",
+        help="default: 3, or 2 if a run takes over 3 s; 1 for costs and start-up",
     )
     add("--json", type=Path, metavar="FILE", help="default: a new file in results/")
     add(

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.workloads import Workload, make_workload
 from nanovllm import SamplingParams, plan_contexts
 
-LONG_RUN_SECONDS = 9  # such a run is steady enough to be timed twice, not three times
+LONG_RUN_SECONDS = 3  # such a run is steady enough to be timed twice, not three times
 FIRST_TOKEN_RUNS = 7  # they are short, so they are noisy
 
 
