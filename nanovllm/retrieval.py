@@ -24,8 +24,7 @@ _DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
 
 @dataclass
 class RetrievalPrompt:
-    head: list[int] = field(default_factory=list)  # the ids before the documents
-    documents: list[bytes] = field(default_factory=list)  # digests of their texts, as retrieved
+    documents: list[bytes] = field(default_factory=list)  # digests, as retrieved
     order: list[int] = field(default_factory=list)  # indices into `documents`
     ends: list[int] = field(default_factory=list)  # where each document ends in `ids`, in that order
     ids: list[int] = field(default_factory=list)
@@ -83,28 +82,28 @@ class PromptBuilder:
             except ValueError as error:
                 prompt.error = error
             else:
-                prompt.documents = [xxh3_128_digest(piece.encode()) for piece in pieces]
+                # Behind another head a document shares nothing, so there it counts as another document.
+                seed = hash(heads[index]) % 2**64
+                prompt.documents = [xxh3_128_digest(piece.encode(), seed) for piece in pieces]
+                prompt.order = list(range(len(pieces)))
                 texts.update(zip(prompt.documents, pieces))
         document_ids = dict(zip(texts, self._encode([self._as_plain(text) for text in texts.values()])))
         head_ids = {head: self._encode_head(head) for head in set(heads)}
-        for prompt, head in zip(prompts, heads):
-            prompt.head, prompt.order = head_ids[head], list(range(len(prompt.documents)))
 
         run_order = list(range(count))
         if reorder:
             lengths = {digest: len(ids) for digest, ids in document_ids.items()}
-            cached = memory.recall(list(head_ids.values()))
-            plan = plan_contexts([prompt.documents for prompt in prompts], lengths, cached=cached)
+            plan = plan_contexts([prompt.documents for prompt in prompts], lengths, cached=memory.recall())
             run_order = plan.order
             for prompt, planned in zip(prompts, plan.documents):
                 prompt.order = _positions(prompt.documents, planned)
         if self._annotate_order:
             lines = [_ranking(prompt.order, names) for prompt, names in zip(prompts, titles)]
             tails = [self._as_plain(line) + tail for line, tail in zip(lines, tails)]
-        for prompt, tail_ids in zip(prompts, self._encode(tails)):
+        for prompt, head, tail_ids in zip(prompts, heads, self._encode(tails)):
             body = [document_ids[prompt.documents[position]] for position in prompt.order]
-            prompt.ends = list(accumulate(map(len, body), initial=len(prompt.head)))[1:]
-            prompt.ids = list(chain(prompt.head, *body, tail_ids))
+            prompt.ends = list(accumulate(map(len, body), initial=len(head_ids[head])))[1:]
+            prompt.ids = list(chain(head_ids[head], *body, tail_ids))
         return prompts, run_order
 
     def _render(self, question: str) -> tuple[str, str]:
@@ -141,8 +140,8 @@ class OrderMemory:
 
     def __init__(self, block_size: int, is_cached: Callable[[bytes], bool]) -> None:
         self._block_size, self._is_cached = block_size, is_cached
-        # A prompt's head, and for each document in order, its digest and the key of its last full block.
-        self._prompts: deque[tuple[int, list[tuple[bytes, bytes]]]] = deque(maxlen=MAX_REMEMBERED)
+        # For each of a prompt's documents in order, its digest and the key of its last full block.
+        self._prompts: deque[list[tuple[bytes, bytes]]] = deque(maxlen=MAX_REMEMBERED)
 
     def remember(self, prompt: RetrievalPrompt, block_keys: list[bytes]) -> None:
         blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
@@ -152,15 +151,13 @@ class OrderMemory:
             if block < len(block_keys)
         ]
         if documents:
-            self._prompts.append((hash(tuple(prompt.head)), documents))
+            self._prompts.append(documents)
 
-    def recall(self, heads: list[list[int]]) -> list[list[bytes]]:
-        """The orders that followed one of these heads, each as far as the cache still holds it."""
-        wanted = {hash(tuple(head)) for head in heads}
+    def recall(self) -> list[list[bytes]]:
+        """Each order, as far as the cache still holds it."""
         return [
             [digest for digest, _ in takewhile(lambda entry: self._is_cached(entry[1]), documents)]
-            for head, documents in self._prompts.copy()  # another thread may be adding to it
-            if head in wanted
+            for documents in self._prompts.copy()  # another thread may be adding to it
         ]
 
     def clear(self) -> None:

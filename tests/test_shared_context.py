@@ -148,6 +148,11 @@ def test_each_question_is_answered_from_the_order_that_it_reports(llm, model, re
     json.dumps(outputs)
 
 
+def test_documents_keep_their_ranking_behind_questions_that_differ(llm):
+    outputs = ask(llm, ["q", "r", "q"], [[A, B], [C, B, A], [B, A]], template="{question}\n{documents}")
+    assert [output["document_order"] for output in outputs] == [[0, 1], [0, 1, 2], [1, 0]]
+
+
 def test_a_document_has_the_same_ids_wherever_it_stands(llm):
     texts = [" lead", "\n\nbreaks\n", "", "end ", "中"]
     first, second = ask(llm, ["q", "q"], [texts, texts[::-1]], reorder=False)
