@@ -5,6 +5,7 @@ import importlib.util
 import io
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,8 @@ from nanovllm.sampling_params import SamplingParams
 from nanovllm.serving.protocol import Defaults, without_nulls
 
 logger = logging.getLogger("nanovllm")
+
+_PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -113,8 +116,12 @@ def _defaults(args: argparse.Namespace) -> Defaults:
 
 
 def _require(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise ValueError(f"this command needs {', '.join(missing)}: pip install 'nanovllm[{extra}]'")
+    """The command names the packages themselves: PyPI does not have ours, and there may be no clone."""
+    if missing := [_PACKAGE_OF.get(name, name) for name in modules if importlib.util.find_spec(name) is None]:
+        raise ValueError(
+            f"this command needs the extra {extra!r}. In a clone, run: pip install '.[{extra}]'; "
+            f"elsewhere: {shlex.quote(sys.executable)} -m pip install {' '.join(missing)}"
+        )
 
 
 def _path(text: str) -> Path:

@@ -41,9 +41,9 @@ def test_help_and_the_package_import_no_extra_and_no_torch():
 @pytest.mark.parametrize(
     ("missing", "command", "cause"),
     [
-        ("fastapi", "serve m", "pip install 'nanovllm[serve]'"),
-        ("aiohttp", "bench-serve --base-url x", "pip install 'nanovllm[serve]'"),
-        ("ray", "run-batch m -i a -o b --ray local", "pip install 'nanovllm[ray]'"),
+        ("fastapi", "serve m", "pip install '.[serve]'"),
+        ("pynvml", "bench-serve --base-url x", "-m pip install nvidia-ml-py"),
+        ("ray", "run-batch m -i a -o b --ray local", "pip install '.[ray]'"),
         (None, "run-batch m -i a -o b --replicas 2", "needs --ray"),
         (None, "run-batch m -i /no/such/file -o b", "is not a file"),
         (None, "chat m --temperature -1", "temperature"),
@@ -94,6 +94,8 @@ def test_a_dry_run_needs_no_weights_and_foretells_the_memory(family, sizes, opti
 def test_a_dry_run_refuses_what_a_start_would(model, capsys, monkeypatch):
     assert main(["serve", model, "--dry-run", "--num-kvcache-blocks", "2", "--max-model-len", "64"]) == 2
     assert "does not fit" in capsys.readouterr().err
+    assert main(["serve", model, "--dry-run", *CPU, "--attention-backend", "flash_attn"]) == 2
+    assert "Hopper" in capsys.readouterr().err
     old_card = {
         "is_available": True,
         "device_count": 1,

@@ -9,7 +9,7 @@ from nanovllm.models.checkpoint import open_checkpoint
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.ranks import check_divisible
 from nanovllm.runtime import build
-from nanovllm.runtime.devices import choose_device, choose_dtype
+from nanovllm.runtime.devices import choose_device, choose_dtype, choose_ops
 from nanovllm.runtime.memory import GIB, GpuBudget, cpu_pool_bytes
 from nanovllm.runtime.workers import rank_devices
 from nanovllm.serving.protocol import Json
@@ -24,6 +24,7 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     check_divisible(model, size, is_fp8)
     device = rank_devices(choose_device(config.device), size)[0]
     dtype = choose_dtype(config.dtype, model, device)
+    choose_ops(config, model, device)  # for its errors and warnings
 
     weights = _weight_bytes(model, dtype.itemsize, 1 if is_fp8 else dtype.itemsize) // size
     per_head = model.head_dim + 4 if config.kv_cache_quant else model.head_dim * dtype.itemsize
