@@ -12,7 +12,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES
+from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults, read_body
 from tests import scripted
 from tests.serving_support import serving, wait_for
 
@@ -154,6 +154,25 @@ def test_echo_scores_the_prompt_too(server):
     assert list(scores["top_logprobs"][1]) == [".", "x"]
     entry = {"logprob": scores["token_logprobs"][1], "decoded_token": "x"}
     assert choice["prompt_logprobs"][:2] == [None, {str(scripted.ids("x")[0]): entry}]
+
+
+@pytest.mark.parametrize("prompt", ["x<note>y>", "<s>x<note>y>"])
+def test_offsets_point_into_an_echo_that_spells_special_tokens(server, prompt):
+    body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 1}
+    (choice,) = json.loads(server.fetch(COMPLETIONS, body)[1])["choices"]
+    assert choice["text"] == prompt + "ab"
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    assert offsets == [0, *map(choice["text"].rindex, tokens[1:])]
+
+
+def test_a_template_never_sees_a_null_field():
+    message = {"role": "assistant", "content": "hi"}
+    assert read_body(CHAT, {"messages": [{**message, "tool_calls": None}]}, {}).prompts == [[message]]
+
+
+def test_a_default_does_not_double_max_completion_tokens():
+    filled = Defaults({"max_tokens": 9, "top_p": 0.5}).fill({"max_completion_tokens": 2})
+    assert filled == {"max_completion_tokens": 2, "top_p": 0.5}
 
 
 def test_fields_that_change_nothing_are_taken(server):

@@ -116,17 +116,20 @@ class Choice:
 
     def _echo(self) -> tuple[str, list[int]]:
         request, params = self.request, self._ask.params
-        detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None))
+        typed = self._ask.prompts[request.index // params.n]
+        as_typed = isinstance(typed, str) and not params.truncate_prompt_tokens
+        hide = params.skip_special_tokens and not as_typed
+        detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None, skip_special_tokens=hide))
         ids, offsets = request.token_ids[: request.prompt_length], []
         if params.logprobs is None:
             detokenizer.push_all(ids)
         else:
             offsets = _push_each(detokenizer, ids, 0)[:-1]
         detokenizer.flush()
-        typed = self._ask.prompts[request.index // params.n]
-        text = typed if isinstance(typed, str) and not params.truncate_prompt_tokens else detokenizer.text
+        text = typed if as_typed else detokenizer.text
+        added = len(detokenizer.text) - len(text)  # a BOS that nobody typed
         self._echo_length = len(text)
-        return text, offsets
+        return text, [max(offset - added, 0) for offset in offsets]
 
     def _top(self, score: Logprobs, count: int | None) -> dict[int, float]:
         return {id_: _finite(value) for id_, value in alternatives(score, count or 0).items()}

@@ -59,7 +59,9 @@ class Defaults:
     system: str | None = None
 
     def fill(self, body: Json) -> Json:
-        body = {**self.sampling, **without_nulls(body)}
+        body = without_nulls(body)
+        own = {"max_tokens"} if "max_completion_tokens" in body else ()  # OpenAI refuses the two together
+        body = {name: value for name, value in self.sampling.items() if name not in own} | body
         messages = body.get("messages")
         if self.system is not None and messages and isinstance(messages, list):
             roles = [message.get("role") for message in messages if isinstance(message, dict)]
@@ -161,6 +163,8 @@ def _object(body: Json, name: str) -> Json:
 def _conversation(messages: Any) -> list[Json]:
     if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
         raise checks.refuse("messages", "a non-empty list of messages", messages)
+    # A reply that is sent back has "tool_calls": null, and Llama's template takes that for a call.
+    messages = map(without_nulls, messages)
     # "developer" is OpenAI's newer name for "system", and templates know only the older.
     return [{**each, "role": "system"} if each.get("role") == "developer" else each for each in messages]
 
