@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import math
 import random
+import re
 import resource
 import subprocess
 import tracemalloc
@@ -34,6 +36,7 @@ LINES = [
 ]
 GREEDY = "--temperature", 0, "--max-tokens", 6
 MANY = [{"custom_id": f"r{i}", "prompt": f"line {i}", "max_tokens": 5 + i % 20} for i in range(120)]
+SAMPLING = list(vars(SamplingParams()))
 SEEDED = "--seed", 1, "--max-num-seqs", 4
 
 
@@ -140,6 +143,49 @@ def test_a_bad_line_costs_only_itself_and_is_not_recorded_twice(model, files, ex
     files[0].write_bytes(b"\n".join(reversed(lines)))
     assert main(arguments("/no/model/is/needed", files)) == 1
     assert read_records(files[1]) == records
+
+
+def malformed_line(rng, number):
+    """A good line with one value replaced, or a few bytes."""
+    odd = [None, True, 0, -1, 2, 0.5, 10**30, math.nan, math.inf, "", "x", "\ud800", "\0", CHAT, COMPLETIONS]
+    odd += [[], [[]], [None], [3, "x"], [{}], {}, {"role": 1}, {"text": "x"}, CHINESE]
+    message = dict(CHINESE[0])
+    body = rng.choice([{"messages": [message]}, {"prompt": "x"}])
+    entry = {"custom_id": f"r{number}", "method": "POST", "body": body}
+    if rng.random() < 0.7:
+        names = "prompt messages echo stream_options chat_template_kwargs top_logprobs max_completion_tokens"
+        where, names = rng.choice(
+            [(entry, [*entry, "url"]), (message, [*message]), (body, names.split()), (body, SAMPLING)]
+        )
+        where[rng.choice(names)] = rng.choice(odd)
+        return json.dumps(entry).encode()
+    line = bytearray(json.dumps(entry).encode())
+    start = rng.randrange(1, len(line))
+    line[start : start + rng.choice([0, 1, 5, 1000])] = rng.randbytes(rng.randrange(3)).replace(b"\n", b"")
+    return bytes(line)
+
+
+def test_any_malformed_line_gets_one_record_that_answers_or_explains_it(model, files):
+    rng = random.Random(0)
+    lines = [malformed_line(rng, number) for number in range(1500)]
+    files[0].write_bytes(b"\n".join(lines))
+    assert main(arguments(model, files, "--max-tokens", 1, "--max-model-len", 48)) == 1
+    records = read_records(files[1])
+    assert len({record["id"] for record in records}) == len(records) == len(lines)
+    errors = [record["error"] for record in records if record["response"] is None]
+    assert len(lines) / 2 < len(errors) == len({error["line"] for error in errors}) < len(lines)
+    for error in errors:
+        assert error["code"] == "invalid_request" and re.match(rf"line {error['line']}: \S", error["message"])
+    assert main(arguments("/no/model/is/needed", files)) == 1
+    assert read_records(files[1]) == records
+
+
+@pytest.mark.parametrize("left", [b"", b"\r\n"])
+def test_an_output_that_an_editor_has_emptied_resumes(model, files, left):
+    write_lines(files[0], LINES)
+    files[1].write_bytes(codecs.BOM_UTF8 + left)
+    assert main(arguments(model, files, *GREEDY)) == 0
+    assert main(arguments("/no/model/is/needed", files)) == 0
 
 
 @pytest.mark.parametrize("keep", [1, 30, -1])

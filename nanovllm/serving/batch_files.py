@@ -177,7 +177,7 @@ class Output:
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    if line.strip():
+                    if line.removeprefix(codecs.BOM_UTF8).strip():  # an editor may have saved it
                         record = json.loads(line)
                         self._failed[_key(record["custom_id"], record["id"])] = record["response"] is None
                 except (ValueError, LookupError, TypeError, RecursionError):
