@@ -1,0 +1,128 @@
+"""The docs' examples run, their links lead somewhere, and what they say of the code can be counted in it."""
+
+import ast
+import re
+import textwrap
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+
+import nanovllm
+from nanovllm import LLM, SamplingParams
+from nanovllm.config import EngineConfig
+from nanovllm.outputs import Delta, Output, Result, Score
+from tests.serving_support import serving, talking_model
+from tests.support import engine
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"""\]\(<?([^)\s>]+)|^\[[^\]]+\]: +(\S+)|\b(?:src|srcset|href)="([^"]+)""", re.MULTILINE)
+SERVER_URL = re.compile(r"http://(127\.0\.0\.1|localhost):\d+")
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(page):
+    """Each Python block, pushed down to its own line so that a traceback points into the page."""
+    text = read(page)
+    blocks = [match for match in FENCE.finditer(text) if match[2] == "python"]
+    assert len(blocks) == text.count("```python"), f"{page} has a fence that is not closed"
+    return ["\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3]) for block in blocks]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
+    """A page's blocks run in order and share their names. SmolLM2 stands in for whatever model they name."""
+    blocks = examples(page)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nanovllm.models.config.FAMILIES", dict(nanovllm.models.config.FAMILIES))
+    with ExitStack() as stack:
+
+        def small_llm(model, **options):
+            is_split = options.get("tensor_parallel_size", 1) > 1  # SmolLM2's nine heads do not divide
+            options = {**options, "device": "cpu", "num_kvcache_blocks": 512, "max_model_len": 128}
+            return stack.enter_context(LLM(llama.folder if is_split else smollm, **options))
+
+        monkeypatch.setitem(vars(nanovllm), "LLM", small_llm)
+        if any(map(SERVER_URL.search, blocks)):
+            name = re.search(r'model="([^"]+)"', "".join(blocks))[1]
+            model = talking_model(tmp_path)
+            flags = "--served-model-name", name, "--max-model-len", 64
+            server = stack.enter_context(serving(model, tmp_path, *flags))
+            blocks = [SERVER_URL.sub(server.url, block) for block in blocks]
+            monkeypatch.setenv("no_proxy", "127.0.0.1")
+        names = {}
+        for block in blocks:
+            exec(compile(block, str(ROOT / page), "exec"), names)
+
+
+def anchors(path):
+    """As GitHub makes them from headings. A repeated one gets a number."""
+    found = []
+    for heading in re.findall(r"^#+ +(.*)", FENCE.sub("", read(path)), re.MULTILINE):
+        words = re.sub(r"\]\([^)]*\)", "", heading.strip().lower())
+        found.append(re.sub(r"[^\w -]", "", words).replace(" ", "-"))
+    return {f"{name}-{n}" if (n := found[:i].count(name)) else name for i, name in enumerate(found)}
+
+
+def resolves(page, link):
+    name, _, anchor = unquote(link).partition("#")
+    target = ((ROOT / page).parent / name).resolve() if name else ROOT / page
+    if not (target.exists() and target.is_relative_to(ROOT.resolve())):
+        return False
+    if lines := re.fullmatch(r"(?:L\d+-)?L(\d+)", anchor):
+        return int(lines[1]) <= len(read(target).splitlines())
+    return not anchor or (target.suffix == ".md" and anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "code", FENCE.sub("", read(page)))
+    links = ["".join(groups) for groups in LINK.findall(prose)]
+    assert [link for link in links if not re.match(r"\w+:", link) and not resolves(page, link)] == []
+
+
+def test_a_wrong_file_anchor_or_line_does_not_resolve():
+    assert resolves("docs/api.md", "#default-sizes") and resolves("docs/api.md", "../nanovllm/llm.py#L1-L9")
+    for link in "nowhere.md", "#nowhere", "models.md#options", "../nanovllm/llm.py#L9999", "../..":
+        assert not resolves("docs/api.md", link)
+
+
+def count_lines(paths):
+    return sum(len(read(path).splitlines()) for path in paths)
+
+
+def test_the_readme_gives_the_true_line_count():
+    package, outside = ROOT / "nanovllm", {"serving", "cli.py", "flags.py", "__main__.py"}
+    core = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in outside]
+    stated = re.search(r"(\d,\d{3})\s+lines", read("README.md"))
+    assert stated, "the README should say 'N,NNN lines'"
+    assert int(stated[1].replace(",", "")) == pytest.approx(count_lines(core), rel=0.03)
+
+
+def test_the_reading_path_is_about_1200_lines():
+    section = read("docs/architecture.md").partition("## A reading path")[2].partition("\n## ")[0]
+    files = re.findall(r"^\| \[.*?\]\(\.\./(.*?)\)", section, re.MULTILINE)
+    assert count_lines(files) == pytest.approx(1200, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", [EngineConfig, SamplingParams])
+def test_the_reference_gives_every_default(kind):
+    stated = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", read("docs/api.md"), re.MULTILINE))
+    defaults = {field.name: field.default for field in fields(kind) if field.name != "model"}
+    assert {name: ast.literal_eval(stated[name]) for name in defaults if name in stated} == defaults
+
+
+def test_the_reference_names_every_method_and_key(llama):
+    names = [name for name in vars(LLM) if not name.startswith("_")]
+    names += [key for kind in (Result, Output, Delta, Score) for key in kind.__annotations__]
+    with engine(llama.folder) as llm:
+        names += llm.stats()
+    reference = read("docs/api.md")
+    assert [name for name in names if not re.search(rf'[`"]{name}[`"(]', reference)] == []
