@@ -5,7 +5,8 @@ VENV ?= .venv
 TORCH ?=
 # For example.py or pytest, as in `make run ARGS="--model Qwen/Qwen3-1.7B"`.
 ARGS ?=
-WORKERS ?= 2
+# Some GPU tests take the whole card, so with one they run one at a time.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 .PHONY: run test lint
 
