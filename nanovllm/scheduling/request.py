@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from nanovllm.detokenizer import Detokenizer
 from nanovllm.sampling_params import SamplingParams
@@ -35,6 +36,7 @@ class Request:
     prompt_length: int = field(init=False)
     num_tokens: int = field(init=False)
     num_planned: int = 0
+    tree: Any = None  # the prefix tree that it waits in
     row: int = -1  # while it is running
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of the full blocks of `token_ids`

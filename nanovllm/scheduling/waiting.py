@@ -37,11 +37,11 @@ class PrefixOrder:
     def __init__(self) -> None:
         self.wanted: Counter[bytes] = Counter()  # for each block key, the trees that have it
         self._trees: deque[_Fork] = deque()
-        self._tree_of: dict[Request, _Fork] = {}
+        self._count = 0
         self._places_left = 0  # in the newest tree
 
     def __len__(self) -> int:
-        return len(self._tree_of)
+        return self._count
 
     def add(self, batch: list[Request], cache: Container[object]) -> None:
         self._places_left -= len(batch)
@@ -49,9 +49,10 @@ class PrefixOrder:
             self._trees.append(_Fork([]))
             self._places_left = MAX_OVERTAKES
         for request in batch:
-            num_shared = self._trees[-1].insert(request, cache)
-            self._tree_of[request] = self._trees[-1]
+            request.tree = self._trees[-1]
+            num_shared = request.tree.insert(request, cache)
             self.wanted.update(request.keys[num_shared:])
+        self._count += len(batch)
 
     def first(self) -> Request:
         while not self._trees[0].children:
@@ -62,11 +63,13 @@ class PrefixOrder:
         return node
 
     def remove(self, request: Request) -> None:
-        num_shared = self._tree_of.pop(request).remove(request)
+        num_shared = request.tree.remove(request)
+        request.tree = None
+        self._count -= 1
         for key in request.keys[num_shared:]:
             if (count := self.wanted.pop(key)) > 1:
                 self.wanted[key] = count - 1
-        if not self._tree_of:
+        if not self._count:
             self._trees.clear()
 
 
@@ -92,10 +95,11 @@ class _Fork:
             if label in cache:
                 node.children.move_to_end(label, last=False)
             if child is request:
+                request.keys[: len(node.keys)] = node.keys  # equal already: keep one copy in memory
                 return len(node.keys)
             shared = _count_shared(child.keys, request.keys)
             if isinstance(child, Request) or shared < len(child.keys):
-                fork = _Fork(request.keys[:shared])
+                fork = _Fork(child.keys[:shared])
                 fork.children[fork.label(child)] = child
                 node.children[label] = child = fork
             node = child
