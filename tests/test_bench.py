@@ -90,7 +90,7 @@ def scripted_engine(monkeypatch, durations):
 
 
 @pytest.mark.parametrize(
-    ("durations", "runs", "seconds"), [([8, 1, 2], None, 2), ([10, 12], None, 11), ([10, 1, 2, 4], 4, 3)]
+    ("durations", "runs", "seconds"), [([2, 9, 1], None, 2), ([4, 12], None, 8), ([10, 1, 2, 4], 4, 3)]
 )
 def test_a_figure_is_the_median_of_runs_on_an_empty_cache(monkeypatch, durations, runs, seconds):
     llm = scripted_engine(monkeypatch, list(durations))

@@ -174,8 +174,10 @@ def test_attention(ops, shape):
     q = randn(109, heads, head_dim, dtype=dtype) * 2
     batch = cases.batch(chunks, tables, cache, heads)
     assert batch.merges[:, 2].max() > 1, "the long context is meant to be split"
-    precision = F16 if dtype == F32 and value_dtype in NARROW else dtype
-    assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), precision)
+    # An 8-bit cache is read as fp16, and prefill rounds it twice: once the scale, and once the product.
+    precision, slack = (F16, 2) if value_dtype in NARROW and dtype != torch.bfloat16 else (dtype, 1)
+    expected = cases.dense_attention(q, cache, chunks, tables)
+    assert_near(ops.attention(q, cache, batch), expected, precision, slack)
 
 
 @pytest.mark.parametrize(("kv_dtype", "heads"), [(HALF, 4), (E4M3, 4), (INT8, 12)])

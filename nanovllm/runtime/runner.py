@@ -79,7 +79,8 @@ class Runner:
         self._graphs = graphs
 
     def _run_body(self, inputs: Inputs) -> None:
-        # A sample of NOT_FINITE becomes token 0. Its request ends as soon as the host sees it.
+        # The only negative input is IN_FLIGHT. The only negative sample is NOT_FINITE: that becomes token 0,
+        # and its request ends as soon as the host sees it.
         in_flight = self._sampled.index_select(0, inputs["in_flight"]).clamp_(min=0)
         token_ids = torch.where(inputs["token_ids"] < 0, in_flight, inputs["token_ids"])
         inputs = {**inputs, "block_tables": self._rows.device_block_tables}

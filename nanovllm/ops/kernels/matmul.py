@@ -44,11 +44,9 @@ def choose_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, can_split
         return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
     if tokens <= 64:
         return Tile(64, 64, 128, 4, 6)
-    return (
-        Tile(128, 64, 128, 4, 4)
-        if tokens <= 128 and is_short and not can_split
-        else Tile(128, 128, 128, 8, 4)
-    )
+    if tokens <= 128 and is_short and not can_split:
+        return Tile(128, 64, 128, 4, 4)
+    return Tile(128, 128, 128, 8, 4)
 
 
 def matmul(
