@@ -47,6 +47,16 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise refuse(name, "text", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a lone surrogate at character {error.start}") from None
+    return value
+
+
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     if not any(type(value) is type(option) and value == option for option in choices):
         raise refuse(name, f"one of {', '.join(map(repr, choices))}", value)

@@ -51,12 +51,12 @@ class PromptBuilder:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         self._annotate_order = checks.flag("annotate_order", annotate_order)
-        if _text("template", template).count("{documents}") != 1 or "{question}" not in template:
+        if checks.text("template", template).count("{documents}") != 1 or "{question}" not in template:
             raise checks.refuse("template", "text with {documents} once, and {question}", template)
         # Each document brings its own blank line, so that it ends alike wherever it stands.
         self._template = re.sub(r"\{documents\}(\r?\n){0,2}", _DOCUMENTS, template)
         self._special = _special_tokens(tokenizer)
-        self._system = [] if system is None else [self._message("system", _text("system", system))]
+        self._system = [] if system is None else [self._message("system", checks.text("system", system))]
         if tokenizer.transformers is None:
             raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
         self._render("?")  # what fails for any question is not one question's fault
@@ -78,7 +78,7 @@ class PromptBuilder:
         for index, prompt in enumerate(prompts):
             try:
                 pieces = _document_texts(documents[index], titles[index])
-                heads[index], tails[index] = self._render(_text("the question", questions[index]))
+                heads[index], tails[index] = self._render(checks.text("the question", questions[index]))
             except ValueError as error:
                 prompt.error = error
             else:
@@ -170,11 +170,11 @@ def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
 
 
 def _document_texts(documents: Any, titles: Any) -> list[str]:
-    texts = [f"{_text('a document', text)}\n\n" for text in _list("its documents", documents)]
+    texts = [f"{checks.text('a document', text)}\n\n" for text in _list("its documents", documents)]
     if titles is None:
         return texts
     titles = _list("its titles", titles, len(texts), "document")
-    return [f"[{_text('a title', title)}]\n{text}" for title, text in zip(titles, texts)]
+    return [f"[{checks.text('a title', title)}]\n{text}" for title, text in zip(titles, texts)]
 
 
 def _positions(retrieved: list[bytes], planned: list[bytes]) -> list[int]:
@@ -193,16 +193,6 @@ def _ranking(order: list[int], titles: Sequence[str] | None) -> str:
         return f"The documents above, most relevant first: {', '.join(f'[{title}]' for title in titles)}.\n\n"
     places = ", ".join(str(place + 1) for place in sorted(range(len(order)), key=order.__getitem__))
     return f"The documents above, counted from the top, most relevant first: {places}.\n\n"
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise checks.refuse(name, "text", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} has a lone surrogate at character {error.start}") from None
-    return value
 
 
 def _list(name: str, values: Any, count: int | None = None, each: str = "") -> Sequence[Any]:

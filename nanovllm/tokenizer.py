@@ -34,10 +34,7 @@ class Tokenizer:
         """As `tokenizer(texts)`, on all cores, except that a text that opens with BOS gets no second one."""
         tokenizer = self._require()
         for text in texts:
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
+            checks.text("the text", text)
         with self._lock:
             batch = tokenizer(
                 texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
