@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import io
-import logging
 import os
 import shlex
 import sys
@@ -14,10 +13,9 @@ from pathlib import Path
 from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.log import logger, show_log_unless_configured
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.serving.protocol import Defaults, without_nulls
-
-logger = logging.getLogger("nanovllm")
 
 _PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
 
@@ -26,10 +24,7 @@ def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the terminal cannot show
-    if not logger.hasHandlers():
-        logger.addHandler(handler := logging.StreamHandler())
-        handler.setFormatter(logging.Formatter("nanovllm: %(message)s"))
-        logger.setLevel(logging.INFO)
+    show_log_unless_configured()
     try:
         return args.run(args)
     except (ValueError, OSError) as error:

@@ -1,20 +1,18 @@
 """The loop: plan a step, launch it, and settle the one before while the device is busy."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 from nanovllm.config import EngineConfig
+from nanovllm.log import logger
 from nanovllm.models.checkpoint import open_checkpoint
 from nanovllm.runtime.executor import Executor
 from nanovllm.scheduling.request import Request
 from nanovllm.scheduling.scheduler import Counters, Scheduler, Step
 from nanovllm.step import NOT_FINITE, StepResult
 from nanovllm.tokenizer import Tokenizer
-
-logger = logging.getLogger("nanovllm")
 
 
 class Engine:

@@ -1,7 +1,6 @@
 """The Python interface."""
 
 import itertools
-import logging
 import os
 import time
 import weakref
@@ -13,7 +12,8 @@ from typing import Any
 from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.driver import Driver
-from nanovllm.engine import Engine, logger
+from nanovllm.engine import Engine
+from nanovllm.log import show_log_unless_configured
 from nanovllm.outputs import Delta, Output, Result, Score, make_delta, make_output, make_result, make_score
 from nanovllm.progress import Progress
 from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts, is_conversation, refused
@@ -32,7 +32,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model, **options)
-        _show_log_unless_configured()
+        show_log_unless_configured()
         self._engine = engine = Engine(config)
         self._driver = Driver(self._engine)
         self._factory = RequestFactory(self._engine)
@@ -291,13 +291,3 @@ class LLM:
         finally:
             self._cancel(unfinished)
             failure = None  # its traceback holds this frame, and that cycle would keep the model alive
-
-
-def _show_log_unless_configured() -> None:
-    """The start-up line should be seen by someone who has never set up logging."""
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("nanovllm: %(message)s"))
-        handler.addFilter(lambda record: not logging.root.handlers)  # or it would be printed twice
-        logger.addHandler(handler)
-        logger.setLevel(logger.level or logging.INFO)

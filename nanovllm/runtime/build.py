@@ -1,12 +1,12 @@
 """Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV pool."""
 
-import logging
 import math
 from collections.abc import Callable
 
 import torch
 
 from nanovllm.config import EngineConfig
+from nanovllm.log import logger
 from nanovllm.models.checkpoint import Checkpoint
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
@@ -21,8 +21,6 @@ from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.step import Limits
-
-logger = logging.getLogger("nanovllm")
 
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
 # (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool,

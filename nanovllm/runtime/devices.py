@@ -1,7 +1,6 @@
 """Which device, dtype and ops an engine gets."""
 
 import importlib.util
-import logging
 import os
 import shutil
 import warnings
@@ -9,11 +8,10 @@ import warnings
 import torch
 
 from nanovllm.config import EngineConfig
+from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops import flash, reference
 from nanovllm.ops.interface import TILE_ROWS, Ops
-
-logger = logging.getLogger("nanovllm")
 
 
 def choose_device(name: str) -> torch.device:

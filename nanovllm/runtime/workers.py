@@ -1,6 +1,5 @@
 """Tensor parallelism, from rank 0: start the other ranks, send them each plan, and notice when one dies."""
 
-import logging
 import os
 import pickle
 import shutil
@@ -24,14 +23,13 @@ import torch
 import torch.distributed as dist
 
 from nanovllm.config import EngineConfig
+from nanovllm.log import logger
 from nanovllm.models.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime.build import build_runner
 from nanovllm.runtime.runner import Runner
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import StepPlan, StepResult
-
-logger = logging.getLogger("nanovllm")
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow, as when it loads weights
 GRACE_SECONDS = 0.3

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from nanovllm.engine import Engine, logger
+from nanovllm.engine import Engine
+from nanovllm.log import logger
 from nanovllm.scheduling.request import Request
 from nanovllm.serving.api import Call
 

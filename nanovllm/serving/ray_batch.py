@@ -1,7 +1,6 @@
 """A batch job on Ray: one engine an actor. Only the job writes, so a line that runs twice is written once."""
 
 import gc
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -14,11 +13,10 @@ from unittest import mock
 from xxhash import xxh3_64_intdigest
 
 from nanovllm.config import EngineConfig
+from nanovllm.log import logger
 from nanovllm.serving.batch import Job, Replica, wants_more
 from nanovllm.serving.batch_files import Record, Task
 from nanovllm.serving.protocol import to_json
-
-logger = logging.getLogger("nanovllm")
 
 TURN_SECONDS = 0.25  # an actor reports this often
 MAX_LOSSES = 3  # of one replica, with no record from it in between

@@ -20,7 +20,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from nanovllm.config import EngineConfig
-from nanovllm.engine import Engine, logger
+from nanovllm.engine import Engine
+from nanovllm.log import logger
 from nanovllm.serving.api import Api, Call
 from nanovllm.serving.engine_thread import EngineThread
 from nanovllm.serving.metrics import Metrics
