@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests" / "released"  # files as version 0.1.0 wrote them: add to these, but change none
 CPU = ["--device", "cpu", "--num-kvcache-blocks", "256"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -130,6 +131,14 @@ def texts_of(path):
         name: each["message"]["content"] if "message" in each else each["text"]
         for name, each in choices.items()
     }
+
+
+def key_paths(value, path=()):
+    """Where each key stands in a JSON value. The entries of a list count as one."""
+    if isinstance(value, list):
+        return {found for each in value for found in key_paths(each, path)}
+    children = value.items() if isinstance(value, dict) else ()
+    return {path} | {found for key, child in children for found in key_paths(child, (*path, key))}
 
 
 def count_lines(path):

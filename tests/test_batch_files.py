@@ -6,6 +6,7 @@ import math
 import random
 import re
 import resource
+import shutil
 import subprocess
 import tracemalloc
 
@@ -19,7 +20,9 @@ from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Default
 from tests import support
 from tests.serving_support import (
     CPU,
+    RELEASED,
     count_lines,
+    key_paths,
     read_records,
     start,
     talking_model,
@@ -200,15 +203,22 @@ def test_a_cut_output_and_a_reordered_input_resume(model, files, uninterrupted, 
     assert texts_of(files[1]) == {f"r{i}": uninterrupted[f"r{i}"] for i in range(12)}
 
 
-def test_the_first_release_s_records_still_resume(files):
-    files[0].write_text('{"custom_id": "a", "prompt": "x"}\n[1]\n')
-    files[1].write_text(
-        stored
-        := '{"id":"batch_req_0","custom_id":"a","response":{"status_code":200,"body":{}},"error":null}\n'
-        '{"id":"batch_req_9b12a8f530e661cbf5e998ee3810d558","custom_id":null,"response":null,"error":{"line":2}}\n'
-    )
-    assert main(arguments("/no/model/is/needed", files)) == 1
-    assert files[1].read_text() == stored
+def test_a_released_output_resumes_with_nothing_left_to_do(files):
+    released = RELEASED / "batch_output.jsonl"
+    shutil.copy(released, files[1])
+    assert main(arguments("/no/model/is/needed", (RELEASED / "batch_input.jsonl", files[1]))) == 1
+    assert files[1].read_bytes() == released.read_bytes()
+
+
+def test_records_have_the_released_ids_and_keys(model, files):
+    assert main(arguments(model, (RELEASED / "batch_input.jsonl", files[1]), *GREEDY)) == 1
+    records = {record["id"]: record for record in read_records(files[1])}
+    for released in read_records(RELEASED / "batch_output.jsonl"):
+        record = records.pop(released["id"])
+        assert record["custom_id"] == released["custom_id"] and key_paths(record) >= key_paths(released)
+        if error := released["error"]:
+            assert (record["error"]["code"], record["error"]["line"]) == (error["code"], error["line"])
+    assert not records
 
 
 def test_a_seed_gives_each_custom_id_its_own_noise(model, files):

@@ -14,12 +14,14 @@ import torch
 
 import bench
 import bench_cache_aware
+import bench_contextpilot
 import bench_kv_quant
 import example
 from benchmarks import script, timing
 from benchmarks.tables import Column, table
 from benchmarks.workloads import Workload, make_workload
 from tests import support
+from tests.serving_support import ROOT, key_paths
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +144,20 @@ def test_bench_writes_version_1_of_the_format(run, capsys):
     assert rag["options"]["kv_cache_quant"] == "int8"
     assert (len(single["run_seconds"]), single["hit_rate"]) == (2, 0)
     assert pressure["pool_tokens"] == 256 < rag["pool_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "flags"),
+    [("vllm", bench, "single"), ("long_context", bench_contextpilot, "long_context --modes baseline")],
+)
+def test_a_published_report_is_replaced_by_one_with_all_its_keys(run, name, module, flags):
+    Path("results").mkdir()
+    path = Path(shutil.copy(ROOT / "docs" / "results" / f"{name}.json", "results"))
+    published = json.loads(path.read_bytes())
+    report = run(module, f"{flags} --json {path}")
+    assert report["created"] != published["created"]
+    assert [report[key] for key in ("format_version", "benchmark")] == [1, published["benchmark"]]
+    assert key_paths(report) >= key_paths(published)
 
 
 @pytest.mark.parametrize(

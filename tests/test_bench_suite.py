@@ -15,6 +15,8 @@ from benchmarks.workloads import make_workload
 from nanovllm import LLM
 from tests.support import TINY
 
+RESULTS = Path(__file__).parents[1] / "docs" / "results"
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -136,6 +138,18 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
         "1 / 7.00 s / - / - / 10% / needs the plain row",
     ]
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_published_reports_still_give_their_table(tmp_path, capsys):
+    ours, theirs = (RESULTS / name for name in ("suite.json", "vllm.json"))
+    files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
+    bench.main(["--suite", *map(str, files)])
+    table = cells(capsys.readouterr().out)
+    our_rows = {row["name"]: row for row in json.loads(ours.read_bytes())["rows"]}
+    (vllm_row,) = (row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] == "offline")
+    assert our_rows.keys() <= table.keys()
+    speed_up = vllm_row["seconds"] / our_rows["Qwen3-0.6B offline"]["seconds"]
+    assert table["Qwen3-0.6B offline"][3:5] == ["same machine", f"{speed_up:.2f}"]
 
 
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):

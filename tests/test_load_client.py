@@ -1,15 +1,18 @@
 """bench-serve, against a stand-in for someone else's OpenAI server."""
 
 import json
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from nanovllm.cli import main
+from tests.serving_support import RELEASED, key_paths
 
 PAUSE = 0.05
 
@@ -121,6 +124,16 @@ def test_gpu_readings_are_kept_even_if_one_is_missing(server, tmp_path, monkeypa
     (run,) = bench(server, tmp_path, "--concurrency", 1, "--num-requests", 1)[1]["runs"]
     gpu = {"name": "X", "utilization_percent": 80, "memory_bytes": None, "temperature_c": 61}
     assert run["samples"][0]["gpus"] == [gpu] and "GPU temperature" in capsys.readouterr().out
+
+
+def test_a_released_report_is_replaced_by_one_with_all_its_keys(server, tmp_path):
+    released = json.loads(
+        Path(shutil.copy(RELEASED / "bench_serve.json", tmp_path / "report.json")).read_text()
+    )
+    code, report = bench(server, tmp_path, "--concurrency", 1, "--num-requests", 1, "--temperature", 0)
+    assert (code, report["model"]) == (0, "listed")
+    assert (report["format"], report["format_version"]) == (released["format"], released["format_version"])
+    assert key_paths(report) >= key_paths(released)
 
 
 def test_only_a_report_is_overwritten(server, tmp_path):
