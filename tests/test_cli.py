@@ -91,6 +91,20 @@ def test_a_dry_run_needs_no_weights_and_foretells_the_memory(family, sizes, opti
     assert "sesame" not in text
 
 
+def test_a_dry_run_allows_for_layers_that_keep_wide_keys(tmp_path, capsys):
+    oracle = support.tiny_model(tmp_path, "Qwen2").oracle
+    assert main(["serve", str(tmp_path), "--dry-run", *CPU, "--kv-cache-quant", "int8"]) == 0
+    _, *foretold = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", capsys.readouterr().out))
+    found = []
+    for bias in 0, 300:
+        for layer in oracle.model.layers:
+            layer.self_attn.k_proj.bias[15] = bias
+        oracle.save_pretrained(tmp_path)
+        with support.engine(tmp_path, kv_cache_quant="int8") as llm:
+            found.append(llm.stats()["kv_bytes_per_token"])
+    assert foretold == found
+
+
 def test_a_dry_run_refuses_what_a_start_would(model, capsys, monkeypatch):
     assert main(["serve", model, "--dry-run", "--num-kvcache-blocks", "2", "--max-model-len", "64"]) == 2
     assert "does not fit" in capsys.readouterr().err

@@ -27,8 +27,10 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     choose_ops(config, model, device)  # for its errors and warnings
 
     weights = _weight_bytes(model, dtype.itemsize, 1 if is_fp8 else dtype.itemsize) // size
-    per_head = model.head_dim + 4 if config.kv_cache_quant else model.head_dim * dtype.itemsize
-    per_token = 2 * model.num_layers * max(model.num_kv_heads // size, 1) * per_head
+    num_keys = model.num_layers * max(model.num_kv_heads // size, 1)  # of one token, and as many values
+    wide = model.head_dim * dtype.itemsize
+    stored = model.head_dim + torch.float32.itemsize if config.kv_cache_quant else wide  # codes and a scale
+    per_token = num_keys * 2 * stored
     if device.type == "cuda":
         budget = GpuBudget(device, config.gpu_memory_utilization)
         room = budget.left() - weights
@@ -56,6 +58,11 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
         "weights": f"about {weights / GIB:.2f} GiB ({weights:,} bytes){each}",
         "KV cache": f"up to {tokens:,} tokens of {per_token:,} bytes ({pool / GIB:.2f} GiB){each}",
     }
+    if config.kv_cache_quant and model.qkv_bias:  # see models/outliers.py
+        rows["KV cache, at worst"] = (
+            f"{num_keys * (wide + stored):,} bytes a token: a layer with a huge key bias keeps its keys "
+            "unquantised, and only the weights show which do"
+        )
     print("\n".join(f"{name:<25}{value}" for name, value in rows.items()))
     if device.type == "cuda" and max(tokens, 1) * per_token > room:
         raise budget.exceeded("the weights and the KV cache")
