@@ -6,6 +6,7 @@ import io
 import os
 import shlex
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,9 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:  # left to Python, it would exit with 1, which says that the work ran to its end
+        traceback.print_exc()
+        return 2
 
 
 def _serve(args: argparse.Namespace) -> int:
