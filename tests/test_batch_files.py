@@ -114,6 +114,15 @@ def test_bare_bodies_go_by_line_number_and_flags_are_only_defaults(model, files)
     }
 
 
+def test_a_data_frame_s_nulls_and_floats_are_read_as_meant(model, files):
+    empty = {"messages": None, "prompt": "x", "max_tokens": None, "n": None, "ignore_eos": True}
+    write_lines(files[0], [empty, {**empty, "max_tokens": 3.0, "n": 3.0}, {**empty, "max_tokens": 2.5}])
+    assert main(arguments(model, files, *GREEDY)) == 1
+    records = {record["custom_id"]: record for record in read_records(files[1])}
+    assert [records[line]["response"]["body"]["usage"]["completion_tokens"] for line in "12"] == [6, 9]
+    assert "max_tokens must be an integer" in records["3"]["error"]["message"]
+
+
 BAD = {
     "not valid JSON": b'{"custom_id": "x"',
     "JSON object": b"[1]",
@@ -262,7 +271,8 @@ def test_an_output_that_is_not_ours_is_left_intact(model, files, tmp_path, capsy
     (tmp_path / "link").hardlink_to(files[0])
     (tmp_path / "copy").write_bytes(before)
     (tmp_path / "note").write_bytes(b"no newline")
-    for name in "in.jsonl", "link", "copy", "note":
+    (tmp_path / "CR").write_bytes(b"\r".join((RELEASED / "batch_output.jsonl").read_bytes().splitlines()))
+    for name in "in.jsonl", "link", "copy", "note", "CR":
         held = (tmp_path / name).read_bytes()
         assert main(arguments(model, (files[0], tmp_path / name))) == 2
         assert (tmp_path / name).read_bytes() == held

@@ -12,6 +12,7 @@ import pynvml
 import pytest
 
 from nanovllm.cli import main
+from nanovllm.serving.bench import read_prompts
 from tests.serving_support import RELEASED, key_paths
 
 PAUSE = 0.05
@@ -107,6 +108,20 @@ def test_failures_are_counted_and_named(server, tmp_path):
     assert uncounted["output_tokens_estimated"] and not raw["output_tokens_estimated"]
     assert [path for path, _, body in server.seen if "prompt" in body] == ["/v1/completions"]
     assert failures[1]["start_s"] > 0.02  # the seeded first gap is 37 ms
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_any_line_end_parts_prompts(tmp_path, line_end):
+    (tmp_path / "prompts.txt").write_bytes(f"[1] one{line_end}two{line_end}".encode())
+    texts = [body["messages"][0]["content"] for body in read_prompts(tmp_path / "prompts.txt")]
+    assert texts == ["[1] one", "two"]
+
+
+@pytest.mark.parametrize(("name", "lead"), [("a.json", ""), ("a.JSON", "\n"), ("a.jsonl", "")])
+def test_a_json_array_is_not_sent_as_one_prompt(tmp_path, name, lead):
+    (tmp_path / name).write_text(lead + '["one", "two"]')
+    with pytest.raises(ValueError, match="JSON array"):
+        read_prompts(tmp_path / name)
 
 
 def test_gpu_readings_are_kept_even_if_one_is_missing(server, tmp_path, monkeypatch, capsys):

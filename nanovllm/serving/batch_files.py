@@ -58,12 +58,15 @@ def _record(task: Task, response: Json | None, error: Json | None) -> Record:
     return Record(task.line, to_json(fields) + "\n", error is not None)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. One that is too long is cut just past the limit."""
+def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. One that is too long is cut just past the limit.
+
+    `newline` is as for open().
+    """
     with path.open("rb") as file:
         start = file.peek(4)
         encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8")
-        with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline="\n") as text:
+        with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline=newline) as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_BODY_BYTES + 2), ""), 1):
                 rest = line
                 while rest and not rest.endswith("\n"):
@@ -181,8 +184,7 @@ class Output:
                         record = json.loads(line)
                         self._failed[_key(record["custom_id"], record["id"])] = record["response"] is None
                 except (ValueError, LookupError, TypeError, RecursionError):
-                    start = line.rstrip(b"\0")[: len(_RECORD_START)]  # a power cut may leave zeros
-                    if line.endswith(b"\n") or not _RECORD_START.startswith(start):
+                    if not _is_cut_record(line):
                         raise ValueError(
                             f"line {number} of {self._path} is not a batch record, so the file is left as it "
                             "is: give another output, or remove that line"
@@ -192,6 +194,12 @@ class Output:
                 size += len(line)
         if not line.endswith(b"\n"):
             self.write("\n")
+
+
+def _is_cut_record(line: bytes) -> bool:
+    """With a CR in it, the line may be many whole records that an editor has saved."""
+    start = line.rstrip(b"\0")[: len(_RECORD_START)]  # a power cut may leave zeros
+    return _RECORD_START.startswith(start) and b"\n" not in line and b"\r" not in line
 
 
 def _key(custom_id: object, record_id: object) -> tuple[bool, str]:

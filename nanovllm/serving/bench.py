@@ -33,10 +33,10 @@ def api_root(url: str) -> str:
 
 def read_prompts(path: Path) -> list[Json]:
     """A line is a user's message, or a JSON object as run-batch takes it."""
-    bodies = []
-    for number, line in read_lines(path):
+    bodies: list[Json] = []
+    for number, line in read_lines(path, newline=None):
         try:
-            if number == 1 and path.suffix == ".json" and line.startswith("["):
+            if not bodies and path.suffix.lower() in (".json", ".jsonl") and line.startswith("["):
                 raise ValueError("this is a JSON array, and there must be one prompt on each line")
             is_json = check_line(line).startswith("{")
             bodies.append(without_nulls(request_of(parse_object(line))[1]) if is_json else _user_says(line))

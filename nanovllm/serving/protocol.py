@@ -100,7 +100,8 @@ def parse_object(text: str) -> Json:
 
 
 def read_body(url: str, body: Json, sampling_defaults: Mapping[str, Any]) -> Ask:
-    body, is_chat = without_nulls(body), url == CHAT
+    body = {name: _int_if_whole(value) for name, value in without_nulls(body).items()}
+    is_chat = url == CHAT
     needed = "messages" if is_chat else "prompt"
     if needed not in body:
         raise ValueError(f"{url} needs '{needed}'")
@@ -152,6 +153,11 @@ def _sampling_params(body: Json, is_chat: bool, echo: bool, defaults: Mapping[st
     longest_stop = max(map(len, params.stop_strings), default=0)
     checks.integer("the length of a stop string", longest_stop, 0, MAX_STOP_LENGTH)
     return params
+
+
+def _int_if_whole(value: Any) -> Any:
+    """JSON has one kind of number, and a data frame writes 8 as 8.0 in any column that has a gap."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _object(body: Json, name: str) -> Json:
