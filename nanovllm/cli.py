@@ -52,7 +52,8 @@ def _serve(args: argparse.Namespace) -> int:
         dry_run(config, {**shown, "api_key": "set" if key else None})
         return 0
     _require("serve", "fastapi", "uvicorn", "prometheus_client")
-    from nanovllm.serving.server import Settings, serve
+    from nanovllm.serving.routes import Settings
+    from nanovllm.serving.server import serve
 
     serve(config, Settings(args.host, args.port, name, key, args.max_queue))
     return 0

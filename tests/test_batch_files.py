@@ -15,7 +15,7 @@ import pytest
 from nanovllm import SamplingParams
 from nanovllm.cli import main
 from nanovllm.serving import batch
-from nanovllm.serving.batch_files import Output, failed
+from nanovllm.serving.batch_output import OutputFile, failed
 from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
 from tests import support
 from tests.serving_support import (
@@ -276,7 +276,7 @@ def test_an_output_that_is_not_ours_is_left_intact(model, files, tmp_path, capsy
         held = (tmp_path / name).read_bytes()
         assert main(arguments(model, (files[0], tmp_path / name))) == 2
         assert (tmp_path / name).read_bytes() == held
-    other_run = Output(files[1])
+    other_run = OutputFile(files[1])
     assert main(arguments(model, files)) == 2
     assert "another run" in capsys.readouterr().err
     other_run.close()

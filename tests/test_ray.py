@@ -11,7 +11,7 @@ import psutil
 from nanovllm.cli import main
 from nanovllm.serving.batch_files import Task
 from nanovllm.serving.protocol import COMPLETIONS
-from nanovllm.serving.ray_batch import Place, route
+from nanovllm.serving.ray_batch import RemoteReplica, route
 from tests.serving_support import CPU, count_lines, start, talking_model, texts_of, wait_for, write_lines
 
 
@@ -22,29 +22,32 @@ def tasks_of(families, first_line=0):
     return [Task(i, "", i, 1, COMPLETIONS, {"prompt": each}) for i, each in enumerate(prompts, first_line)]
 
 
-def families_of(place):
-    return Counter(task.body["prompt"].split("document ")[1][0] for task in place.tasks.values())
+def families_of(replica):
+    return Counter(task.body["prompt"].split("document ")[1][0] for task in replica.tasks.values())
 
 
 def test_a_prefix_stays_on_one_replica_where_balance_allows():
-    places = [Place() for _ in range(4)]
-    route(tasks_of("abcdefgh" * 10), places)
-    assert sum(len(place.tasks) for place in places) == 80 and max(len(p.tasks) for p in places) <= 21
-    assert sum(len(families_of(place)) for place in places) <= 8 + 3  # a split where each place fills up
-
-    before = [families_of(place).keys() for place in places]
-    for place in places:
-        place.tasks.clear()
-    route(tasks_of("aceh" * 10, 80), places)
+    replicas = [RemoteReplica() for _ in range(4)]
+    route(tasks_of("abcdefgh" * 10), replicas)
+    assert sum(len(replica.tasks) for replica in replicas) == 80 and max(len(r.tasks) for r in replicas) <= 21
     assert (
-        sum(n for place, had in zip(places, before) for f, n in families_of(place).items() if f in had) >= 36
+        sum(len(families_of(replica)) for replica in replicas) <= 8 + 3
+    )  # a split where each replica fills up
+
+    before = [families_of(replica).keys() for replica in replicas]
+    for replica in replicas:
+        replica.tasks.clear()
+    route(tasks_of("aceh" * 10, 80), replicas)
+    assert (
+        sum(n for replica, had in zip(replicas, before) for f, n in families_of(replica).items() if f in had)
+        >= 36
     )
 
 
 def test_one_prefix_does_not_leave_replicas_idle():
-    places = [Place() for _ in range(16)]
-    route(tasks_of("a" * 1600), places)
-    assert min(len(place.tasks) for place in places) >= 80
+    replicas = [RemoteReplica() for _ in range(16)]
+    route(tasks_of("a" * 1600), replicas)
+    assert min(len(replica.tasks) for replica in replicas) >= 80
 
 
 def test_a_killed_actor_s_lines_run_again_and_are_written_once(tmp_path):

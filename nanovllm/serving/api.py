@@ -7,8 +7,9 @@ from typing import Any
 from nanovllm import checks
 from nanovllm.engine import Engine
 from nanovllm.prompts import RequestFactory
-from nanovllm.serving.choices import Choice, Spelling
+from nanovllm.serving.choices import Choice
 from nanovllm.serving.protocol import Ask, Json, read_body
+from nanovllm.serving.spelling import Spelling
 
 # A text that could never fit is refused untokenised: it would keep the tokenizer from everyone for seconds.
 MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT = 32, 1 << 18

@@ -14,7 +14,8 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from nanovllm.config import EngineConfig
-from nanovllm.serving.batch_files import Output, Record, Task, answered, failed, read_lines, read_tasks
+from nanovllm.serving.batch_files import Task, read_lines, read_tasks
+from nanovllm.serving.batch_output import OutputFile, Record, answered, failed
 from nanovllm.serving.protocol import Defaults
 
 if TYPE_CHECKING:  # torch takes seconds to import, and a job on Ray has no use for it
@@ -35,7 +36,9 @@ class Tally:
 
 
 class Job:
-    def __init__(self, source: Path, output: Output, defaults: Defaults, seed: int | None) -> None:
+    """Hands out the lines that have no record yet, and writes the records that come back."""
+
+    def __init__(self, source: Path, output: OutputFile, defaults: Defaults, seed: int | None) -> None:
         self.tally = Tally()
         self._source, self._output, self._defaults, self._seed = source, output, defaults, seed
         self._tasks = self._to_run()
@@ -92,7 +95,7 @@ def run_batch(
         raise FileNotFoundError(f"the input {source} is not a file")
     if source.is_file() and target.exists() and target.samefile(source):
         raise ValueError(f"the output must not be the input, {source}")
-    with closing(Output(target)) as output, closing(Job(source, output, defaults, seed)) as job:
+    with closing(OutputFile(target)) as output, closing(Job(source, output, defaults, seed)) as job:
         if job.upcoming:  # else no model is needed
             run(job)
     return job.tally
@@ -118,6 +121,8 @@ def run_here(config: EngineConfig, model_name: str, job: Job) -> None:
 
 
 class Replica:
+    """An engine that turns tasks into records, in the job's process or in a Ray actor."""
+
     def __init__(self, engine: "Engine", model_name: str) -> None:
         from nanovllm.serving.api import Api
 
@@ -125,7 +130,7 @@ class Replica:
         self._unread: deque[Task] = deque()
         self._staged: list[Request] = []  # they join the engine together, so that it can order them by prefix
         self._calls: dict[int, tuple[Task, Call]] = {}  # by line
-        self._heard: list[int] = []
+        self._heard: deque[int] = deque()  # lines of which a request has ended
 
     @classmethod
     def load(cls, config: EngineConfig, model_name: str) -> "Replica":
@@ -187,7 +192,7 @@ class Replica:
 
     def _collect(self, records: list[Record]) -> None:
         while self._heard:
-            line = self._heard.pop(0)
+            line = self._heard.popleft()
             if line in self._calls and self._calls[line][1].has_ended:
                 task, call = self._calls.pop(line)
                 self._engine.cancel(call.requests)  # the others, if one has failed

@@ -1,48 +1,17 @@
 """One request's tokens as an entry of a reply's `choices`. A plain reply is a stream of one piece."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from nanovllm.detokenizer import UNFINISHED, Detokenizer
+from nanovllm.detokenizer import Detokenizer
 from nanovllm.outputs import alternatives
 from nanovllm.scheduling.request import Request
 from nanovllm.serving.protocol import Ask, Json
+from nanovllm.serving.spelling import Spelling
 from nanovllm.step import Logprobs
 from nanovllm.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 up.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
-
-
-class Spelling(dict[int, tuple[str, bytes]]):
-    """For a token id, its name in log-probabilities and the bytes that it stands for."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend: Any = getattr(tokenizer.transformers, "backend_tokenizer", None)
-        # Tokens are decoded behind this one, since SentencePiece drops the space of the first.
-        self._lead = tokenizer.encode("a", False) if self._backend else []
-
-    def __missing__(self, id_: int) -> tuple[str, bytes]:
-        if (piece := self._backend.id_to_token(id_) if self._backend else None) is None:
-            return f"token_id:{id_}", b""
-        lead, both = (self._backend.decode(ids, False) for ids in (self._lead, [*self._lead, id_]))
-        name = both[len(lead) :]
-        raw = name.encode()
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            raw = bytes.fromhex(byte[1])
-        elif UNFINISHED in name and set(piece) <= _BYTE_OF.keys():
-            raw = bytes(_BYTE_OF[character] for character in piece)
-        try:
-            name = raw.decode()
-        except UnicodeDecodeError:
-            name = "bytes:" + "".join(f"\\x{each:02x}" for each in raw)
-        return self.setdefault(id_, (name, raw))
 
 
 class Choice:
@@ -68,42 +37,53 @@ class Choice:
         if request.error:
             return None
         ids = request.token_ids[self._num_taken :].tolist()
-        done = self._num_taken - request.prompt_length
+        num_before = self._num_taken - request.prompt_length
+        is_first = num_before == 0
         self._num_taken += len(ids)
-        offsets = self._push(ids, done)
+        offsets = self._push(ids, num_before)
         if reason:
             self._detokenizer.flush()
             self.is_closed = True
         text = self._detokenizer.take()
-        if done and not (text or reason or ask.return_token_ids or params.logprobs is not None):
+        if not (is_first or text or reason or ask.return_token_ids or params.logprobs is not None):
             return None
 
         choice: Json = {"index": request.index, "finish_reason": reason, "logprobs": None}
         if ask.return_token_ids:
             choice["token_ids"] = ids
-        if ask.prompt_logprobs is not None and not done:
+        if ask.prompt_logprobs is not None and is_first:
             choice["prompt_logprobs"] = self._prompt_logprobs()
-        scores: list[Any] = request.logprobs[done : done + len(ids)]
+        scores = request.logprobs[num_before : num_before + len(ids)]
         if ask.is_chat:
-            message = {"content": text} if done else {"role": "assistant", "content": text, "refusal": None}
-            choice["delta" if streamed else "message"] = message
-            if params.logprobs is not None:
-                choice["logprobs"] = {"content": list(map(self._chat_entry, ids, scores)), "refusal": None}
-            return choice
+            return choice | self._chat_fields(text, ids, scores, is_first, streamed)
+        return choice | self._completion_fields(text, ids, scores, offsets, is_first)
 
-        echo, echo_offsets = self._echo() if ask.echo and not done else ("", [])
-        choice["text"] = echo + text
-        if params.logprobs is not None:
+    def _chat_fields(
+        self, text: str, ids: list[int], scores: list[Logprobs], is_first: bool, streamed: bool
+    ) -> Json:
+        message = {"role": "assistant", "content": text, "refusal": None} if is_first else {"content": text}
+        fields: Json = {"delta" if streamed else "message": message}
+        if self._ask.params.logprobs is not None:
+            fields["logprobs"] = {"content": list(map(self._chat_entry, ids, scores)), "refusal": None}
+        return fields
+
+    def _completion_fields(
+        self, text: str, ids: list[int], scores: Sequence[Logprobs | None], offsets: list[int], is_first: bool
+    ) -> Json:
+        request = self.request
+        echo, echo_offsets = self._echo() if self._ask.echo and is_first else ("", [])
+        fields: Json = {"text": echo + text}
+        if self._ask.params.logprobs is not None:
             if echo_offsets:
                 ids = request.token_ids[: request.prompt_length].tolist() + ids
-                scores = [None, *request.prompt_logprobs, *scores]
-            choice["logprobs"] = {
+                scores = [None, *request.prompt_logprobs, *scores]  # nothing predicts the first token
+            fields["logprobs"] = {
                 "tokens": [self._spelling[id_][0] for id_ in ids],
                 "token_logprobs": [score and _finite(score.own) for score in scores],
                 "top_logprobs": [score and self._by_name(id_, score) for id_, score in zip(ids, scores)],
                 "text_offset": echo_offsets + [self._echo_length + offset for offset in offsets],
             }
-        return choice
+        return fields
 
     def _push(self, ids: list[int], num_before: int) -> list[int]:
         """Detokenise as the engine would. Returns where each token starts, if log-probabilities need it."""
@@ -115,6 +95,7 @@ class Choice:
         return _push_each(detokenizer, shown, params.min_tokens - num_before)[: len(ids)]
 
     def _echo(self) -> tuple[str, list[int]]:
+        """The prompt as text, and where each of its tokens starts if log-probabilities need that."""
         request, params = self.request, self._ask.params
         typed = self._ask.prompts[request.index // params.n]
         as_typed = isinstance(typed, str) and not params.truncate_prompt_tokens

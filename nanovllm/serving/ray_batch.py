@@ -15,48 +15,53 @@ from xxhash import xxh3_64_intdigest
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.serving.batch import Job, Replica, wants_more
-from nanovllm.serving.batch_files import Record, Task
+from nanovllm.serving.batch_files import Task
+from nanovllm.serving.batch_output import Record
 from nanovllm.serving.protocol import to_json
 
 TURN_SECONDS = 0.25  # an actor reports this often
 MAX_LOSSES = 3  # of one replica, with no record from it in between
-MARK_CHARS = 128  # prefixes are compared in steps of this length
-MAX_MARKS = 1 << 18  # that are remembered for a replica
+PREFIX_STEP_CHARS = 128  # prefixes are compared in steps of this length
+MAX_PREFIXES = 1 << 18  # that are remembered for a replica
 SLACK = 0.2  # of an even share: how much less a replica may get, so that the others keep their prefixes
 
 
 @dataclass(eq=False)
-class Place:
-    """The job's view of a replica."""
+class RemoteReplica:
+    """What the job knows of an actor's Replica."""
 
     actor: Any = None
     is_ready: bool = False
     losses: int = 0
     tasks: dict[int, Task] = field(default_factory=dict)  # by line: all that it owes a record for
     unsent: list[Task] = field(default_factory=list)
-    marks: set[int] = field(default_factory=set)  # hashes of the prefixes that it has been given
+    prefixes: set[int] = field(default_factory=set)  # hashes of those that it has been given
+
+    def wants_more(self) -> bool:
+        return wants_more(len(self.tasks), sum(task.size for task in self.tasks.values()))
 
 
-def route(tasks: list[Task], places: list[Place]) -> None:
-    """Give each task to the place that has seen its longest prefix, among those with room in their share.
+def route(tasks: list[Task], replicas: list[RemoteReplica]) -> None:
+    """Give each task to the replica that has seen its longest prefix, among those with room in their share.
 
-    Sorting puts prompts with a prefix in common in a row, so a place that fills up splits few families.
+    Sorting puts prompts with a prefix in common in a row, so a replica that fills up splits few families.
     """
-    even = (len(tasks) + sum(len(place.tasks) for place in places)) / len(places)
-    share = max(math.ceil(even), int(even * (1 + SLACK / len(places))))  # one may lack all that others gain
+    even = (len(tasks) + sum(len(replica.tasks) for replica in replicas)) / len(replicas)
+    # SLACK is divided, since one replica may lack all that the others gain.
+    share = max(math.ceil(even), int(even * (1 + SLACK / len(replicas))))
     for text, task in sorted((_prompt_text(task), task) for task in tasks):
-        marks = [0]
-        for end in range(MARK_CHARS, len(text) + 1, MARK_CHARS):
-            marks.append(xxh3_64_intdigest(text[end - MARK_CHARS : end], marks[-1]))
-        place = max(
-            (place for place in places if len(place.tasks) < share),
-            key=lambda place: (len(place.marks.intersection(marks[1:])), -len(place.tasks)),
+        prefixes = [0]
+        for end in range(PREFIX_STEP_CHARS, len(text) + 1, PREFIX_STEP_CHARS):
+            prefixes.append(xxh3_64_intdigest(text[end - PREFIX_STEP_CHARS : end], prefixes[-1]))
+        replica = max(
+            (replica for replica in replicas if len(replica.tasks) < share),
+            key=lambda replica: (len(replica.prefixes.intersection(prefixes[1:])), -len(replica.tasks)),
         )
-        if len(place.marks) > MAX_MARKS:
-            place.marks.clear()
-        place.marks.update(marks)
-        place.tasks[task.line] = task
-        place.unsent.append(task)
+        if len(replica.prefixes) > MAX_PREFIXES:
+            replica.prefixes.clear()
+        replica.prefixes.update(prefixes)
+        replica.tasks[task.line] = task
+        replica.unsent.append(task)
 
 
 def _prompt_text(task: Task) -> bytes:
@@ -81,53 +86,53 @@ def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas
         config = replace(config, model=folder.resolve())
     with _connected(address) as ray:
         actors = ray.remote(_Actor).options(**_resources(ray, config, num_replicas))
-        places = [Place() for _ in range(num_replicas)]
-        pending: dict[Any, Place] = {}  # at most one call to each
+        replicas = [RemoteReplica() for _ in range(num_replicas)]
+        pending: dict[Any, RemoteReplica] = {}  # at most one call to each
         orphans: list[Task] = []
 
-        def start(place: Place) -> None:
-            place.actor = actors.remote()
-            pending[place.actor.load.remote(config, model_name)] = place
+        def start(replica: RemoteReplica) -> None:
+            replica.actor = actors.remote()
+            pending[replica.actor.load.remote(config, model_name)] = replica
 
-        for place in places:
-            start(place)
+        for replica in replicas:
+            start(replica)
         ray.wait(list(pending), num_returns=len(pending))  # or the first to load would get every prefix
-        while job.upcoming or orphans or any(place.tasks for place in places):
+        while job.upcoming or orphans or any(replica.tasks for replica in replicas):
             ray.wait(list(pending))
             for call in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:
-                place = pending.pop(call)
+                replica = pending.pop(call)
                 try:
                     records = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    orphans += _lose(place, error)
-                    ray.kill(place.actor)
-                    start(place)
+                    orphans += _lose(replica, error)
+                    ray.kill(replica.actor)
+                    start(replica)
                     continue
-                place.is_ready = True
+                replica.is_ready = True
                 for record in records:
                     job.write(record)
-                    del place.tasks[record.line]
-                    place.losses = 0
-            ready = [place for place in places if place.is_ready]
-            if any(wants_more(len(p.tasks), sum(task.size for task in p.tasks.values())) for p in ready):
+                    del replica.tasks[record.line]
+                    replica.losses = 0
+            ready = [replica for replica in replicas if replica.is_ready]
+            if any(replica.wants_more() for replica in ready):
                 route(orphans or job.window(len(ready)), ready)
                 orphans = []
-            for place in ready:
-                if place.tasks and place not in pending.values():
-                    pending[place.actor.work.remote(place.unsent)], place.unsent = place, []
+            for replica in ready:
+                if replica.tasks and replica not in pending.values():
+                    pending[replica.actor.work.remote(replica.unsent)], replica.unsent = replica, []
 
 
-def _lose(place: Place, error: Exception) -> list[Task]:
+def _lose(replica: RemoteReplica, error: Exception) -> list[Task]:
     """Returns the tasks that must run again."""
     cause = getattr(error, "cause", None) or error
-    if not place.is_ready and isinstance(cause, ValueError | FileNotFoundError):
+    if not replica.is_ready and isinstance(cause, ValueError | FileNotFoundError):
         raise ValueError(str(cause)) from None  # the model or an option is wrong, and would be again
-    place.losses += 1
-    if place.losses > MAX_LOSSES:
-        raise OSError(f"a replica was lost {place.losses} times in a row, the last time to this: {cause}")
-    tasks = list(place.tasks.values())
+    replica.losses += 1
+    if replica.losses > MAX_LOSSES:
+        raise OSError(f"a replica was lost {replica.losses} times in a row, the last time to this: {cause}")
+    tasks = list(replica.tasks.values())
     logger.warning("a replica was lost, and its %d requests will run again: %s", len(tasks), cause)
-    place.is_ready, place.tasks, place.unsent, place.marks = False, {}, [], set()
+    replica.is_ready, replica.tasks, replica.unsent, replica.prefixes = False, {}, [], set()
     return tasks
 
 
