@@ -18,7 +18,6 @@ modes:
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,7 +29,6 @@ from benchmarks.retrieval_cases import Texts, long_context, package_planner, sub
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
 from benchmarks.timing import Planner, measure, our_plan
-from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import Workload, make_workload
 from nanovllm import checks
 
@@ -68,9 +66,7 @@ def main(argv: list[str] | None = None) -> None:
             max_tokens = checks.integer("--max-tokens", args.max_tokens, 1)
             cases: dict[str, Case] = {"input": (texts.workload(setup.tokenizer(), max_tokens), texts.submit)}
         else:
-            checkpoint = setup.checkpoint
-            folder = with_word_tokenizer(checkpoint.folder, Path(scratch), checkpoint.model.vocab_size)
-            setup = replace(setup, checkpoint=replace(checkpoint, folder=folder))
+            setup = setup.with_word_tokenizer(Path(scratch))
             cases = {name: make_case(name, setup) for name in names}
         compare(setup, cases, planners, report)
 

@@ -1,11 +1,22 @@
 """Rows of a report as bars: a panel for each column, and a bar for each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.tables import Column, Row
 
 MAX_PANELS_ACROSS = 4
+
+
+def try_chart(draw: Callable[..., None], path: Path, *content: Any) -> None:
+    """matplotlib is optional, and the figures are saved by now."""
+    try:
+        draw(path, *content)
+    except ImportError:
+        print("There is no chart: that needs matplotlib (pip install matplotlib).")
+    else:
+        print(f"Wrote {path}")
 
 
 def bar_chart(

@@ -57,14 +57,15 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def planner(runs: int) -> list[Row]:
-    seed, generator, (_, *shape), _ = WORKLOADS["rag"]
+    seed, generator, (_, topics, per_topic, picks, *_), _ = WORKLOADS["rag"]
+    full = make_workload("rag").retrieval
+    assert full is not None
+    lengths = [*map(len, full.documents), 500]  # the last is for the document that every request gets
     rows = []
     for count in 256, 2000, 20_000:
         # Only `retrieved` is needed, so spare the workload its long prompts.
-        parts = generator(Random(seed), count, *shape[:3], (1, 1), 1).retrieval
-        full = make_workload("rag").retrieval
-        assert parts and full
-        lengths = [*map(len, full.documents), 500]
+        parts = generator(Random(seed), count, topics, per_topic, picks, (1, 1), 1).retrieval
+        assert parts is not None
         plain = full.retrieved if count == len(full.retrieved) else parts.retrieved
         with_one = [[*ids, len(full.documents)] for ids in plain]
         for case, retrieved in ("rag", plain), ("rag, one more document in every request", with_one):

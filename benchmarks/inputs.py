@@ -67,7 +67,7 @@ def text_field(record: dict[str, Any], *names: str) -> str:
     value = field(record, *names)
     if not isinstance(value, str) or not value.strip():
         raise checks.refuse(repr(names[0]), "text that is not empty", value)
-    return value
+    return checks.text(repr(names[0]), value)  # JSON can spell a lone surrogate
 
 
 def _unify_line_ends(text: str) -> str:

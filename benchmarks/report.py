@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.charts import bar_chart
+from benchmarks.charts import bar_chart, try_chart
 from benchmarks.script import Setup
 from benchmarks.tables import Column, Row
 
@@ -60,12 +60,7 @@ class Report:
         groups: dict[str, list[Row]] = {}
         for row in self.rows:
             groups.setdefault(row[group] if group else "", []).append(row)
-        try:
-            bar_chart(path, self.title, groups, label, columns)
-        except ImportError:
-            print("There is no chart: that needs matplotlib (pip install matplotlib).")
-        else:
-            print(f"Wrote {path}")
+        try_chart(bar_chart, path, self.title, groups, label, columns)
 
 
 def _check_writable(path: Path) -> None:

@@ -79,9 +79,7 @@ def _question(record: dict[str, Any]) -> tuple[str, list[str]]:
     if not isinstance(documents, list):
         raise checks.refuse("'documents'", "a list of texts", documents)
     texts = [text_field(each if isinstance(each, dict) else {"text": each}, "text") for each in documents]
-    question = text_field(record, "question", "query")
-    "".join([question, *texts]).encode()  # JSON can spell a lone surrogate, and this is a ValueError
-    return question, texts
+    return text_field(record, "question", "query"), texts
 
 
 def package_planner() -> Planner:

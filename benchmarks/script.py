@@ -6,13 +6,14 @@ import io
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.timing import warm_up
+from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import SIZES
 from nanovllm import LLM, checks
 from nanovllm.config import EngineConfig
@@ -101,6 +102,11 @@ class Setup:
         with closing(kind(str(self.checkpoint.folder), **options)) as llm:
             warm_up(llm, self.size)
             yield llm
+
+    def with_word_tokenizer(self, folder: Path) -> "Setup":
+        """The same model, set up in the empty `folder` with a tokenizer that has a word for each id."""
+        with_word_tokenizer(self.checkpoint.folder, folder, self.checkpoint.model.vocab_size)
+        return replace(self, checkpoint=replace(self.checkpoint, folder=folder))
 
     def tokenizer(self) -> Tokenizer:
         """The one that the engines will use, so that bad input is found before any of them has loaded."""

@@ -25,7 +25,6 @@ from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, table
 from benchmarks.timing import run_once
-from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
 from nanovllm.serving.batch import Replica, frozen_heap, run_batch
@@ -142,8 +141,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{name}: {row['seconds']:.3f} s", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = setup.checkpoint
-        model = with_word_tokenizer(checkpoint.folder, Path(scratch), checkpoint.model.vocab_size)
+        model = setup.with_word_tokenizer(Path(scratch)).checkpoint.folder
         with LLM(model, **options) as llm:
             measure("generate", lambda work: {"seconds": run_once(llm, work).seconds})
             measure("run-batch", lambda work: through_batch(llm, Path(scratch), work))

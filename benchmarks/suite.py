@@ -17,7 +17,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory, mkdtemp
@@ -27,12 +26,13 @@ import torch
 
 import nanovllm
 from benchmarks import suite_table
+from benchmarks.charts import try_chart
 from benchmarks.report import Report
 from benchmarks.script import Setup
 from benchmarks.suite_table import CASES, FACTS, NOT_INSTALLED, Case
 from benchmarks.tables import Row
 from benchmarks.timing import Submit, as_given, as_planned, measure, run_once
-from benchmarks.word_tokenizer import as_text, with_word_tokenizer
+from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, Workload, make_workload
 from nanovllm import LLM, SamplingParams
 from nanovllm.flags import add_engine_flags
@@ -132,12 +132,7 @@ def show(lines: list[Row], chart: Path) -> None:
     path.write_text(text, encoding="utf-8")
     print(f"Wrote {path}")
     if compared := [line for line in lines if "ratio" in line]:
-        try:
-            suite_table.draw_chart(chart, compared)
-        except ImportError:
-            print("There is no chart: that needs matplotlib (pip install matplotlib).")
-        else:
-            print(f"Wrote {chart}")
+        try_chart(suite_table.draw_chart, chart, compared)
 
 
 def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], scratch: Path) -> Report:
@@ -225,11 +220,7 @@ def time_workloads(
     setup: Setup, options: dict[str, Any], cases: list[Case], workloads: dict[str, Workload], scratch: Path
 ) -> Iterator[Row]:
     if cases[0].text:
-        checkpoint = setup.checkpoint
-        folder = with_word_tokenizer(
-            checkpoint.folder, Path(mkdtemp(dir=scratch)), checkpoint.model.vocab_size
-        )
-        setup = replace(setup, checkpoint=replace(checkpoint, folder=folder))
+        setup = setup.with_word_tokenizer(Path(mkdtemp(dir=scratch)))
     rows: dict[str, Row] = {}  # `single` gives two figures from one measurement
     with ExitStack() as stack:
         try:
