@@ -19,6 +19,11 @@ from nanovllm.sampling_params import SamplingParams
 from nanovllm.serving.protocol import Defaults, without_nulls
 
 _PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
+_VLLM_FLAGS = [
+    ("--kv-cache-dtype", "kv_cache_quant", str),
+    ("--block-size", "kvcache_block_size", int),
+    ("-tp", "tensor_parallel_size", int),
+]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -179,8 +184,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
         add_engine_flags(each)
         add = each.add_argument_group("vLLM's names").add_argument
-        add("--kv-cache-dtype", dest="kv_cache_quant", default=argparse.SUPPRESS, metavar="NAME")
-        add("--block-size", dest="kvcache_block_size", type=int, default=argparse.SUPPRESS, metavar="N")
-        add("-tp", dest="tensor_parallel_size", type=int, default=argparse.SUPPRESS, metavar="N")
+        for flag, option, kind in _VLLM_FLAGS:
+            summary = f"the same as --{option.replace('_', '-')}"
+            metavar = "N" if kind is int else "NAME"
+            add(flag, dest=option, type=kind, default=argparse.SUPPRESS, metavar=metavar, help=summary)
         add("--trust-remote-code", action="store_true", help="unused: a checkpoint's code is never run")
     return parser

@@ -105,6 +105,14 @@ def test_a_dry_run_allows_for_layers_that_keep_wide_keys(tmp_path, capsys):
     assert foretold == found
 
 
+def test_vllm_s_flags_set_our_options(model, capsys):
+    flags = "--kv-cache-dtype fp8 --block-size 32 -tp 2 --trust-remote-code"
+    assert main(["serve", model, "--dry-run", *CPU, *flags.split()]) == 0
+    shown = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for row in "kv_cache_quant fp8_e4m3fn", "kvcache_block_size 32", "tensor_parallel_size 2":
+        assert row.split() in shown
+
+
 def test_a_dry_run_refuses_what_a_start_would(model, capsys, monkeypatch):
     assert main(["serve", model, "--dry-run", "--num-kvcache-blocks", "2", "--max-model-len", "64"]) == 2
     assert "does not fit" in capsys.readouterr().err
