@@ -18,9 +18,11 @@ def refuse(name: str, expected: str, value: object) -> ValueError:
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise refuse(name, "an integer", value)
-    if not low <= int(value) <= high:
-        raise refuse(name, f"at least {low}" if int(value) < low else f"at most {high}", value)
-    return int(value)
+    return _within(name, int(value), low, high)
+
+
+def integer_or_none(name: str, value: Any, low: float = -math.inf) -> int | None:
+    return None if value is None else integer(name, value, low)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -30,9 +32,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
         finite = False
     if not finite:
         raise refuse(name, "a finite number", value)
-    if not low <= float(value) <= high:
-        raise refuse(name, f"at least {low}" if float(value) < low else f"at most {high}", value)
-    return float(value)
+    return float(_within(name, value, low, high))
 
 
 def positive(name: str, value: Any, high: float = math.inf) -> float:
@@ -58,6 +58,13 @@ def text(name: str, value: Any) -> str:
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    # Types must match too, or 1 would pass for True.
     if not any(type(value) is type(option) and value == option for option in choices):
         raise refuse(name, f"one of {', '.join(map(repr, choices))}", value)
+    return value
+
+
+def _within(name: str, value: Any, low: float, high: float) -> Any:
+    if not low <= value <= high:
+        raise refuse(name, f"at least {low}" if value < low else f"at most {high}", value)
     return value

@@ -50,9 +50,9 @@ class EngineConfig:
                 raise TypeError("kv_cache_dtype is another name for kv_cache_quant: give only one")
             options["kv_cache_quant"] = options.pop("kv_cache_dtype")
         names = [field.name for field in fields(cls)]
-        for name in sorted(options.keys() - names):
-            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-            raise TypeError(f"unknown option {name!r}; did you mean {nearest!r}?")
+        if unknown := sorted(options.keys() - names):
+            (nearest,) = difflib.get_close_matches(unknown[0], names, n=1, cutoff=0)
+            raise TypeError(f"unknown option {unknown[0]!r}; did you mean {nearest!r}?")
         return cls(model, **options)
 
     def __post_init__(self) -> None:
@@ -77,9 +77,7 @@ class EngineConfig:
         self.kvcache_block_size = checks.integer("kvcache_block_size", self.kvcache_block_size, 1, 65_536)
         self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_kvcache_blocks":
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), 1))
+            setattr(self, name, checks.integer_or_none(name, getattr(self, name), 1))
         for name in "enable_prefix_caching", "cache_aware", "enforce_eager", "shared_prefix_attention":
             checks.flag(name, getattr(self, name))
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed)
+        self.seed = checks.integer_or_none("seed", self.seed)

@@ -1,6 +1,6 @@
 """How one request chooses its tokens, and when it stops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,16 +44,11 @@ class SamplingParams:
         self.repetition_penalty = checks.positive("repetition_penalty", self.repetition_penalty)
         checks.flag("ignore_eos", self.ignore_eos)
         checks.flag("skip_special_tokens", self.skip_special_tokens)
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed)
-        for name, low in (
-            ("max_tokens", 0),
-            ("logprobs", 0),
-            ("prompt_logprobs", 0),
-            ("truncate_prompt_tokens", 1),
-        ):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), low))
+        self.seed = checks.integer_or_none("seed", self.seed)
+        for name in "max_tokens", "logprobs", "prompt_logprobs":
+            setattr(self, name, checks.integer_or_none(name, getattr(self, name), 0))
+        keep = self.truncate_prompt_tokens
+        self.truncate_prompt_tokens = checks.integer_or_none("truncate_prompt_tokens", keep, 1)
 
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise ValueError("max_tokens=0 generates nothing: set prompt_logprobs to score the prompt")
@@ -70,19 +65,6 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
-
-
-def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The sampling values that a generation_config.json sets."""
-    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
-    values = {name: generation_config[name] for name in names if generation_config.get(name) is not None}
-    if generation_config.get("do_sample") is False:
-        values["temperature"] = 0.0
-    try:
-        SamplingParams(**values)
-    except ValueError as error:
-        raise ValueError(f"generation_config.json: {error}") from None
-    return values
 
 
 def _as_list(name: str, values: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.models.config import ModelConfig, read_model_config
-from nanovllm.sampling_params import checkpoint_defaults
+from nanovllm.sampling_params import SamplingParams
 
 MAX_JSON_BYTES = 64 << 20
 _INDEX = "model.safetensors.index.json"
@@ -19,7 +19,7 @@ _SMALL_FILES = [
     "config.json", "generation_config.json", _INDEX, "*.jinja", "tokenizer.json", "tokenizer_config.json",
     "tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
 ]  # fmt: skip
-_QUIET_SECONDS = 2
+_QUIET_SECONDS = 2  # before a download shows its progress bar
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
     except ValueError as error:
         raise ValueError(f"{folder / 'config.json'}: {error}") from None
     eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
-    sampling_defaults = checkpoint_defaults(generation)
+    sampling_defaults = _sampling_defaults(generation)
 
     files = []
     if with_weights and config.load_format != "dummy":
@@ -98,20 +98,32 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _eos_ids(values: dict[str, Any], file: str) -> frozenset[int]:
-    ids = values.get("eos_token_id")
-    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if (given := values.get("eos_token_id")) is None:
+        return frozenset()
+    ids = given if isinstance(given, list) else [given]
     return frozenset(checks.integer(f"{file}: 'eos_token_id'", id_, 0) for id_ in ids)
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+    values = {name: generation[name] for name in names if generation.get(name) is not None}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        SamplingParams(**values)
+    except ValueError as error:
+        raise ValueError(f"generation_config.json: {error}") from None
+    return values
 
 
 def _shard_names(folder: Path) -> list[str]:
     if not (folder / _INDEX).exists():
         return []
-    shards = _read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(s, str) and Path(s).name == s for s in shards.values()
-    ):
+    weight_map = _read_json(folder / _INDEX).get("weight_map")
+    names = weight_map.values() if isinstance(weight_map, dict) else None
+    if names is None or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise ValueError(f"{folder / _INDEX}: 'weight_map' must map each tensor to a file in the same folder")
-    return sorted(set(shards.values()))
+    return sorted(set(names))
 
 
 def _weight_files(folder: Path, shards: list[str]) -> list[Path]:

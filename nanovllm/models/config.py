@@ -14,8 +14,8 @@ from nanovllm.models.rope import Rope, read_rope
 class MoEConfig:
     num_experts: int
     top_k: int
-    width: int
-    renormalize: bool
+    width: int  # of one expert's MLP
+    renormalize: bool  # the chosen experts' shares are scaled to add up to 1
     layers: frozenset[int]  # the others have a plain MLP
 
 
@@ -43,8 +43,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    has_remote_code: bool = False  # which we never run
-    chat_needs_bos: bool = False
+    has_remote_code: bool = False  # we never run it, so the tokenizer must load without config.json
+    chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
 
 
 def read_model_config(values: Mapping[str, Any]) -> ModelConfig:
@@ -89,6 +89,7 @@ def _llama(fields: Fields) -> ModelConfig:
 
 
 def _qwen(fields: Fields) -> ModelConfig:
+    """What all Qwen families have in common."""
     config = _llama(fields)
     if fields.flag("use_sliding_window") and fields.get("sliding_window") is not None:
         raise ValueError(

@@ -1,6 +1,6 @@
 """Builds a Decoder a tensor at a time: cut to this rank's part, quantised if asked, and fused."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 
 import torch
@@ -42,8 +42,10 @@ class Loader:
         if self.config.tied_embeddings:
             names = [name for name in names if name in self.tensors] or names[:1]
         matrices = [self._vocabulary(name) for name in names]
-        is_one = self.config.tied_embeddings and torch.equal(matrices[0], matrices[-1])
-        return matrices[0], matrices[0 if is_one else -1]
+        embedding, lm_head = matrices[0], matrices[-1]
+        if self.config.tied_embeddings and torch.equal(embedding, lm_head):
+            return embedding, embedding
+        return embedding, lm_head
 
     def _layer(self, index: int, rope_table: Tensor) -> Layer:
         config, name = self.config, f"model.layers.{index}"
@@ -52,8 +54,9 @@ class Loader:
         q_rows, kv_heads = self.ranks.share(q_width), self.ranks.kv_heads(config.num_kv_heads)
         kv_rows = slice(kv_heads.start * head_dim, kv_heads.stop * head_dim)
         qkv = _join(
-            self._projection(f"{attention}.{letter}_proj", (width, hidden), rows, ALL, config.qkv_bias)
-            for letter, width, rows in zip("qkv", (q_width, kv_width, kv_width), (q_rows, kv_rows, kv_rows))
+            self._projection(f"{attention}.q_proj", (q_width, hidden), q_rows, ALL, config.qkv_bias),
+            self._projection(f"{attention}.k_proj", (kv_width, hidden), kv_rows, ALL, config.qkv_bias),
+            self._projection(f"{attention}.v_proj", (kv_width, hidden), kv_rows, ALL, config.qkv_bias),
         )
         out = self._projection(f"{attention}.o_proj", (hidden, q_width), ALL, q_rows, config.out_bias)
         q_norm = self._norm(f"{attention}.q_norm", head_dim) if config.qk_norm else None
@@ -75,10 +78,11 @@ class Loader:
 
     def _mlp(self, name: str, width: int) -> tuple[Weight, Weight]:
         hidden, part, bias = self.config.hidden_size, self.ranks.share(width), self.config.mlp_bias
-        halves = (
-            self._projection(f"{name}.{h}_proj", (width, hidden), part, ALL, bias) for h in ("gate", "up")
+        gate_up = _join(
+            self._projection(f"{name}.gate_proj", (width, hidden), part, ALL, bias),
+            self._projection(f"{name}.up_proj", (width, hidden), part, ALL, bias),
         )
-        return _join(halves), self._projection(f"{name}.down_proj", (hidden, width), ALL, part, bias)
+        return gate_up, self._projection(f"{name}.down_proj", (hidden, width), ALL, part, bias)
 
     def _experts(self, name: str, moe: MoEConfig) -> Experts:
         """The hub's checkpoints have tensors for each expert; transformers 5 can also save them stacked."""
@@ -86,16 +90,20 @@ class Loader:
             mlps = [self._stacked_mlp(f"{name}.experts", moe, i) for i in range(moe.num_experts)]
         else:
             mlps = [self._mlp(f"{name}.experts.{i}", moe.width) for i in range(moe.num_experts)]
-        gate_up, down = (compact_scales(_join(weights, stack=True)) for weights in zip(*mlps))
+        gate_up, down = (compact_scales(_join(*weights, stack=True)) for weights in zip(*mlps))
         shape = moe.num_experts, self.config.hidden_size
         router = Weight(self.tensors.read(f"{name}.gate.weight", shape, (), self.dtype))
         return Experts(router, gate_up, down, moe.top_k, moe.renormalize)
 
     def _stacked_mlp(self, name: str, moe: MoEConfig, expert: int) -> tuple[Weight, Weight]:
-        hidden, count, gate = self.config.hidden_size, moe.num_experts, self.ranks.share(moe.width)
-        up, shape = slice(gate.start + moe.width, gate.stop + moe.width), (count, 2 * moe.width, hidden)
-        halves = (self._matrix(f"{name}.gate_up_proj", shape, rows, ALL, expert) for rows in (gate, up))
-        return _join(halves), self._matrix(f"{name}.down_proj", (count, hidden, moe.width), ALL, gate, expert)
+        count, width, hidden = moe.num_experts, moe.width, self.config.hidden_size
+        part = self.ranks.share(width)
+        up_part = slice(width + part.start, width + part.stop)  # up's rows follow the gate's
+        gate_up = _join(
+            self._matrix(f"{name}.gate_up_proj", (count, 2 * width, hidden), part, ALL, expert),
+            self._matrix(f"{name}.gate_up_proj", (count, 2 * width, hidden), up_part, ALL, expert),
+        )
+        return gate_up, self._matrix(f"{name}.down_proj", (count, hidden, width), ALL, part, expert)
 
     def _projection(
         self, name: str, shape: tuple[int, int], rows: slice, columns: slice, bias: bool
@@ -108,12 +116,16 @@ class Loader:
         return weight._replace(bias=None if is_added_elsewhere else values)
 
     def _matrix(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *expert: int) -> Weight:
-        """A checkpoint says that a matrix is FP8 by having a scale for it: for each block, or each row."""
+        """`tensor[rows, columns]`, or `tensor[expert, rows, columns]` if the experts are stacked.
+
+        A checkpoint says that a matrix is FP8 by having a scale for it: for each block, or each row.
+        Either way the result has one for each row and block of columns, so that it can be joined to others.
+        """
         *experts, height, width = shape
         (top, bottom, _), (left, right, _) = rows.indices(height), columns.indices(width)
-        blocks = slice(left // FP8_BLOCK, -(-right // FP8_BLOCK))
+        blocks = slice(left // FP8_BLOCK, math.ceil(right / FP8_BLOCK))
         if f"{name}_scale_inv" in self.tensors:  # despite its name, it multiplies
-            grid = (*experts, -(-height // FP8_BLOCK), -(-width // FP8_BLOCK))
+            grid = (*experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK))
             scales = self.tensors.read(f"{name}_scale_inv", grid, (*expert, ALL, blocks), torch.float32)
             scales = scales.repeat_interleave(FP8_BLOCK, 0)[top:bottom].clone()
         elif f"{name}_scale" in self.tensors:
@@ -121,19 +133,19 @@ class Loader:
             scales = scales.repeat(1, blocks.stop - blocks.start)
         elif self.quantize:
             # Whole blocks, even if this rank keeps only some rows, so that any cut has the same scales.
-            skip = top % FP8_BLOCK
-            whole = slice(top - skip, bottom + -bottom % FP8_BLOCK)
+            whole = slice(top - top % FP8_BLOCK, math.ceil(bottom / FP8_BLOCK) * FP8_BLOCK)
             weight = quantize_matrix(self.tensors.read(name, shape, (*expert, whole, columns), self.dtype))
-            return Weight(*(x[skip : skip + bottom - top] for x in weight if x is not None))
+            kept = slice(top - whole.start, bottom - whole.start)
+            return Weight._make(None if tensor is None else tensor[kept] for tensor in weight)
         else:
             return Weight(self.tensors.read(name, shape, (*expert, rows, columns), self.dtype))
         return Weight(self.tensors.read(name, shape, (*expert, rows, columns), torch.float8_e4m3fn), scales)
 
     def _vocabulary(self, name: str) -> Tensor:
+        """This rank's rows. The last ranks' may run past the end, and are padded with zeros."""
+        shape = self.config.vocab_size, self.config.hidden_size
         rows = self.ranks.share(self.config.vocab_size)
-        matrix = self.tensors.read(
-            name, (self.config.vocab_size, self.config.hidden_size), (rows,), self.dtype
-        )
+        matrix = self.tensors.read(name, shape, (rows,), self.dtype)
         missing = rows.stop - rows.start - len(matrix)
         return pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
@@ -141,13 +153,14 @@ class Loader:
         return Norm(self.tensors.read(f"{name}.weight", (size,), (), torch.float32), self.config.norm_eps)
 
 
-def _join(weights: Iterable[Weight], stack: bool = False) -> Weight:
+def _join(*weights: Weight, stack: bool = False) -> Weight:
     """One weight with the rows of all, or with a new first dimension."""
+    join = torch.stack if stack else torch.cat
     joined = []
-    for parts in zip(*weights):
+    for parts in zip(*weights):  # their data, then their scales, then their biases
         if len({part is None for part in parts}) > 1:
             raise ValueError(
                 "a layer's q, k and v, its gate and up, and its experts must all be FP8 or all not"
             )
-        joined.append(None if parts[0] is None else torch.stack(parts) if stack else torch.cat(parts))
+        joined.append(None if parts[0] is None else join(parts))
     return Weight._make(joined)

@@ -1,4 +1,4 @@
-"""Protects keys from an 8-bit cache, whose one scale a vector a single large channel can use up."""
+"""Protects keys in an 8-bit cache. A vector has one scale, so one large channel coarsens all the others."""
 
 from dataclasses import replace
 
@@ -22,9 +22,8 @@ def protect_keys(layer: Layer, num_kv_heads: int, ranks: Ranks) -> Layer:
     """
     rotary = layer.rotary
     head_dim = rotary.table.shape[1]
-    sizes = (
-        (dequantize(layer.qkv, torch.float32) * layer.attention_norm.weight).norm(dim=1).view(-1, head_dim)
-    )
+    matrix = dequantize(layer.qkv, torch.float32) * layer.attention_norm.weight
+    sizes = matrix.norm(dim=1).view(-1, head_dim)  # [q, k and v heads, head_dim]: each channel's RMS
     bias = torch.zeros_like(sizes) if layer.qkv.bias is None else layer.qkv.bias.float().view_as(sizes)
     queries, keys = slice(-2 * num_kv_heads), slice(-2 * num_kv_heads, -num_kv_heads)
 

@@ -63,11 +63,9 @@ def _yarn(plain: Rope, scaling: Fields) -> Rope:
     factor = scaling.positive("factor", plain.max_positions / original)
 
     def channel_that_turns(times: float) -> float:
-        return (
-            half
-            * (math.log(original / (2 * math.pi)) - math.log(times))
-            / math.log(scaling.positive("rope_theta"))
-        )
+        """The index, with a fraction, of the channel that turns so often in the original context."""
+        frequency = 2 * math.pi * times / original
+        return -half * math.log(frequency) / math.log(scaling.positive("rope_theta"))
 
     def sharpening(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -103,9 +101,8 @@ def _longrope(plain: Rope, scaling: Fields) -> Rope:
     factor = scaling.positive("factor", plain.max_positions / original)
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     magnitude = scaling.positive("attention_factor", magnitude)
-    return Rope(
-        divided_by("short_factor"), plain.max_positions, magnitude, divided_by("long_factor"), original
-    )
+    short, long = divided_by("short_factor"), divided_by("long_factor")
+    return Rope(short, plain.max_positions, magnitude, long_frequencies=long, long_after=original)
 
 
 _SCALINGS: dict[str, Callable[[Rope, Fields], Rope]] = {

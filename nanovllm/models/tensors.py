@@ -1,6 +1,5 @@
 """Where tensors come from: safetensors files, or a seeded generator."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -28,16 +27,15 @@ class StoredTensors:
         self._bytes_mapped = 0
         for file in files:
             for name in self._handle(file).keys():  # noqa: SIM118 (not a dict)
-                if self._file_of.setdefault(name, file) != file:
-                    raise ValueError(
-                        f"the tensor {name} is in both {self._file_of[name].name} and {file.name}"
-                    )
+                if (first := self._file_of.setdefault(name, file)) != file:
+                    raise ValueError(f"the tensor {name} is in both {first.name} and {file.name}")
         self._unread = set(self._file_of)
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+        """`tensor[index]` in `dtype`. `shape` is what the whole tensor must have."""
         if name not in self._file_of:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
         if self._bytes_mapped > _REMAP_AFTER:
@@ -45,22 +43,19 @@ class StoredTensors:
             self._open.clear()
             self._bytes_mapped = 0
         stored = self._handle(self._file_of[name]).get_slice(name)
-        kind = stored.get_dtype()
-        if tuple(stored.get_shape()) != shape:
-            raise ValueError(
-                f"the tensor {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}"
-            )
+        kind, found = stored.get_dtype(), stored.get_shape()
+        if tuple(found) != shape:
+            raise ValueError(f"the tensor {name} has shape {found}, but config.json implies {list(shape)}")
         if kind not in _FLOAT_TYPES:
-            raise ValueError(
-                f"the tensor {name} is stored as {kind}; supported are {', '.join(_FLOAT_TYPES)}"
-            )
+            supported = ", ".join(_FLOAT_TYPES)
+            raise ValueError(f"the tensor {name} is stored as {kind}; supported are {supported}")
         if kind == "F8_E4M3" and dtype != torch.float8_e4m3fn:
             raise ValueError(f"the FP8 tensor {name} has no scale: expected {name}_scale_inv or {name}_scale")
         if kind != "F8_E4M3" and dtype == torch.float8_e4m3fn:
             raise ValueError(f"the tensor {name} has an FP8 scale, but is stored as {kind}")
         self._unread.discard(name)
         part = stored[:][index]
-        self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # some columns touch whole rows
+        self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # whole rows, even for some columns
         # Always a copy: the model must outlive, and not change with, the file.
         return part.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -87,16 +82,15 @@ class RandomTensors:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        return False  # of the tensors that are optional
+        return False  # the loader asks only about optional tensors
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype, device=self._generator.device)
         if name.endswith("norm.weight"):
             return whole.fill_(1)
-        part = whole.normal_(0, 0.02, generator=self._generator.manual_seed(xxh32_intdigest(name.encode())))[
-            index
-        ]
-        return part if part.numel() == math.prod(shape) else part.clone(memory_format=torch.contiguous_format)
+        self._generator.manual_seed(xxh32_intdigest(name.encode()))
+        part = whole.normal_(0, 0.02, generator=self._generator)[index]
+        return part if part.numel() == whole.numel() else part.clone(memory_format=torch.contiguous_format)
 
     def check_all_read(self) -> None:
         """Nothing is stored, so nothing is left over."""
