@@ -28,11 +28,11 @@ class RetrievalPrompt:
     order: list[int] = field(default_factory=list)  # indices into `documents`
     ends: list[int] = field(default_factory=list)  # where each document ends in `ids`, in that order
     ids: list[int] = field(default_factory=list)
-    error: ValueError | None = None
+    error: str | None = None  # not the exception, whose traceback would keep the caller's LLM alive
 
     def token_ids(self) -> list[int]:
         if self.error:
-            raise self.error
+            raise ValueError(self.error)
         return self.ids
 
 
@@ -80,7 +80,7 @@ class PromptBuilder:
                 pieces = _document_texts(documents[index], titles[index])
                 heads[index], tails[index] = self._render(checks.text("the question", questions[index]))
             except ValueError as error:
-                prompt.error = error
+                prompt.error = str(error)
             else:
                 # Behind another head a document shares nothing, so there it counts as another document.
                 seed = hash(heads[index]) % 2**64

@@ -5,6 +5,7 @@ import itertools
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from nanovllm.runtime.runner import Launched
 from nanovllm.scheduling.blocks import BlockPool
 from nanovllm.scheduling.request import Request
 from nanovllm.scheduling.scheduler import Scheduler
+from tests import scripted
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
 
 PROMPTS = random_prompts(40, 20, 33)
@@ -199,6 +201,15 @@ def test_closing_or_dropping_frees_the_tensors_at_once(qwen3, storages, close):
         else:
             del llm
         assert all(reference() is None for reference in storages)
+
+
+@pytest.mark.parametrize("skip_invalid", [True, False])
+def test_a_bad_document_does_not_keep_a_dropped_model_alive(tmp_path, storages, skip_invalid):
+    llm = LLM(scripted.save(tmp_path), device="cpu", num_kvcache_blocks=64)
+    with nullcontext() if skip_invalid else pytest.raises(ValueError, match="a document must be text"):
+        llm.generate_with_context("q", [7], greedy(1), use_tqdm=False, skip_invalid=skip_invalid)
+    del llm
+    assert storages and all(reference() is None for reference in storages)
 
 
 def test_a_failed_constructor_keeps_no_tensors(qwen3, storages):
