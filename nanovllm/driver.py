@@ -3,17 +3,19 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from nanovllm.engine import Engine
+from nanovllm.scheduling.request import Request
 
 T = TypeVar("T")
 
 
 class _InsideStep(RuntimeError):
-    pass
+    """Waiting for a step is impossible: this thread is in the middle of one."""
 
 
 class Driver:
@@ -31,6 +33,17 @@ class Driver:
     def post(self, command: Callable[[], object]) -> None:
         """Have `command` run before the next step. It never blocks, so even a finaliser may call it."""
         self._commands.append(command)
+
+    def submit(self, requests: list[Request], listener: Callable[[Request], None]) -> None:
+        """Those that have ended already, as invalid ones have, go straight to the listener."""
+        for request in requests:
+            request.listener = listener
+            if request.finish_reason:
+                listener(request)
+        self.post(partial(self._engine.add, [r for r in requests if not r.finish_reason]))
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        self.post(partial(self._engine.cancel, [r for r in requests if not r.finish_reason]))
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps, and return its result."""

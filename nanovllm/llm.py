@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from nanovllm.engine import Engine
 from nanovllm.log import show_log_unless_configured
 from nanovllm.outputs import Delta, Output, Result, Score, make_delta, make_output, make_result, make_score
 from nanovllm.progress import Progress
-from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts, is_conversation, refused
+from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts
 from nanovllm.retrieval import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.scheduling.request import Request
@@ -34,8 +34,8 @@ class LLM:
         config = EngineConfig.from_options(model, **options)
         show_log_unless_configured()
         self._engine = engine = Engine(config)
-        self._driver = Driver(self._engine)
-        self._factory = RequestFactory(self._engine)
+        self._driver = Driver(engine)
+        self._factory = RequestFactory(engine)
         self._orders = OrderMemory(engine.limits.block_size, lambda key: key in engine.scheduler.pool)
         self._finalizer = weakref.finalize(self, self._driver.close)
         self._finalizer.atexit = False  # the process's end frees everything, and workers follow their parent
@@ -49,7 +49,10 @@ class LLM:
         skip_invalid: bool = False,
     ) -> Result:
         """Complete one prompt or many. Each is text, a list of ids or {"prompt_token_ids": [...]}."""
-        return self._run(self._check_all(as_prompts(prompts), sampling_params, skip_invalid), use_tqdm)
+        self._driver.check_open()
+        return self._run(
+            self._factory.for_batch(as_prompts(prompts), sampling_params, skip_invalid), use_tqdm
+        )
 
     def chat(
         self,
@@ -61,19 +64,21 @@ class LLM:
         skip_invalid: bool = False,
     ) -> Result:
         """Answer one conversation or many."""
+        self._driver.check_open()
         if not isinstance(messages, list | tuple):
             raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
         encode = partial(self._engine.tokenizer.encode_chat, template_kwargs=chat_template_kwargs)
-        return self._run(
-            self._check_all(list(conversations), sampling_params, skip_invalid, encode), use_tqdm
-        )
+        samples = self._factory.for_batch(list(conversations), sampling_params, skip_invalid, encode)
+        return self._run(samples, use_tqdm)
 
     def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Iterator[Delta]:
         """Yield each token and its text as it comes. Leaving the loop cancels the rest."""
-        return self._stream(self._check_all(as_prompts(prompts), sampling_params, streamed=True))
+        self._driver.check_open()
+        samples = self._factory.for_batch(as_prompts(prompts), sampling_params)
+        return self._stream([request for each in samples for request in each])
 
     def generate_iter(
         self,
@@ -87,7 +92,7 @@ class LLM:
         If a prompt is invalid, or reading one fails, those before it are still yielded before the error.
         """
         self._driver.check_open()
-        return self._iterate(self._read(prompts, sampling_params, skip_invalid))
+        return self._iterate(self._factory.for_iterable(prompts, sampling_params, skip_invalid))
 
     def generate_with_context(
         self,
@@ -111,17 +116,11 @@ class LLM:
         """
         start = time.perf_counter()
         self._driver.check_open()
-        builder = PromptBuilder(
-            self._engine.tokenizer, system, template, annotate_order, chat_template_kwargs
-        )
+        tokenizer = self._engine.tokenizer
+        builder = PromptBuilder(tokenizer, system, template, annotate_order, chat_template_kwargs)
         prompts, run_order = builder.build(questions, documents, titles, reorder, self._orders)
-        all_params = self._factory.params_for(sampling_params, len(prompts))
-        samples = [
-            self._check(index, prompt, all_params[index], skip_invalid, RetrievalPrompt.token_ids)
-            for index, prompt in enumerate(prompts)
-        ]
-        queue = [request for index in run_order for request in samples[index]]
-        result = self._run([request for each in samples for request in each], use_tqdm, start, queue)
+        samples = self._factory.for_batch(prompts, sampling_params, skip_invalid, RetrievalPrompt.token_ids)
+        result = self._run(samples, use_tqdm, start, run_order)
         orders = (prompt.order for prompt, each in zip(prompts, samples) for _ in each)
         for output, order in zip(result["outputs"], orders):
             output["document_order"] = order.copy()
@@ -134,13 +133,13 @@ class LLM:
     ) -> list[Score]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
         self._driver.check_open()
-        requests = scoring_requests(self._factory, self._engine, contexts, continuations)
+        requests = scoring_requests(self._factory, contexts, continuations)
         ended: list[Request] = []
         try:
-            self._submit(requests, ended.append)
+            self._driver.submit(requests, ended.append)
             self._driver.run_until(lambda: len(ended) == len(requests))
         finally:
-            self._cancel(requests)
+            self._driver.cancel(requests)
         return [make_score(request) for request in requests]
 
     @property
@@ -169,74 +168,22 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check(
-        self,
-        index: int,
-        prompt: Any,
-        params: SamplingParams,
-        skip_invalid: bool,
-        encode: Callable[[Any], list[int]] | None,
-        streamed: bool = False,
-    ) -> list[Request]:
-        try:
-            return self._factory.requests(encode(prompt) if encode else prompt, params, streamed)
-        except ValueError as error:
-            if skip_invalid:
-                return refused(error, params)
-            raise ValueError(f"prompt {index}: {error}") from None
-
-    def _check_all(
-        self,
-        prompts: list[Any],
-        params: Params,
-        skip_invalid: bool = False,
-        encode: Callable[[Any], list[int]] | None = None,
-        streamed: bool = False,
-    ) -> list[Request]:
-        self._driver.check_open()
-        all_params = self._factory.params_for(params, len(prompts))
-        requests = []
-        for index, prompt in enumerate(prompts if encode else self._factory.tokenize_texts(prompts)):
-            requests += self._check(index, prompt, all_params[index], skip_invalid, encode, streamed)
-        return requests
-
-    def _read(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
-        shared = None if isinstance(params, Iterable) else self._factory.own_params(params)
-        each = itertools.repeat(shared) if shared else map(self._factory.own_params, params)
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
-            if (own := next(each, None)) is None:
-                raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
-            encode = self._engine.tokenizer.encode_chat if is_conversation(prompt) else None
-            yield from self._check(index, prompt, own, skip_invalid, encode)
-        if not shared and next(each, None):
-            raise ValueError("there are more SamplingParams than prompts")
-
-    def _submit(
-        self, requests: list[Request], listener: Callable[[Request], None], first_index: int = 0
-    ) -> None:
-        for index, request in enumerate(requests, first_index):
-            request.index, request.listener = index, listener
-            if request.finish_reason:
-                listener(request)
-        self._driver.post(partial(self._engine.add, [r for r in requests if not r.finish_reason]))
-
-    def _cancel(self, requests: Iterable[Request]) -> None:
-        self._driver.post(partial(self._engine.cancel, [r for r in requests if not r.finish_reason]))
-
     def _run(
         self,
-        requests: list[Request],
+        samples: list[list[Request]],
         use_tqdm: bool,
         start: float | None = None,
-        queue: list[Request] | None = None,
+        run_order: list[int] | None = None,
     ) -> Result:
-        """`queue` holds the same requests, in the order in which to submit them."""
+        """`samples[i]` are prompt i's requests. `run_order` changes the queue, not the outputs."""
+        requests = [request for each in samples for request in each]
+        queue = [request for index in run_order for request in samples[index]] if run_order else requests
         start = start or time.perf_counter()
         ended: deque[Request] = deque()
         outputs: dict[Request, Output] = {}
         progress = Progress(len(requests), self._engine.counters) if use_tqdm else None
         try:
-            self._submit(queue or requests, ended.append)
+            self._driver.submit(queue, ended.append)
             while len(outputs) < len(requests):
                 self._driver.run_until(lambda: ended or (progress and progress.is_due()))
                 num_ended = len(ended)
@@ -246,48 +193,51 @@ class LLM:
                 if progress:
                     progress.update(num_ended)
         finally:
-            self._cancel(requests)
+            self._driver.cancel(requests)
             if progress:
                 progress.close()
         return make_result(requests, [outputs[request] for request in requests], start)
 
     def _stream(self, requests: list[Request]) -> Iterator[Delta]:
+        for index, request in enumerate(requests):
+            request.index, request.streamed = index, True
+            if request.detokenizer is None:
+                request.detokenizer = self._engine.tokenizer.detokenizer(request.token_ids, request.params)
         deltas: deque[Delta] = deque()
         num_open = len(requests)
         try:
-            self._submit(requests, lambda request: deltas.append(make_delta(request)))
+            self._driver.submit(requests, lambda request: deltas.append(make_delta(request)))
             while num_open:
                 self._driver.check_open()
                 self._driver.run_until(lambda: deltas)
                 num_open -= deltas[0]["finish_reason"] is not None
                 yield deltas.popleft()
         finally:
-            self._cancel(requests)
+            self._driver.cancel(requests)
 
     def _iterate(self, source: Iterator[Request]) -> Iterator[tuple[int, Output]]:
         size = max(MIN_WINDOW, self._engine.limits.max_num_seqs)
         ended: deque[Request] = deque()
-        unfinished: set[Request] = set()
-        num_read, exhausted, failure = 0, False, None
+        unyielded: dict[Request, int] = {}  # with the index of its output
+        indices, exhausted, failure = itertools.count(), False, None
         try:
-            while unfinished or not exhausted:
+            while unyielded or not exhausted:
                 self._driver.check_open()
-                if len(unfinished) <= size and not exhausted:
+                if len(unyielded) <= size and not exhausted:
                     window: list[Request] = []
                     try:
                         window.extend(itertools.islice(source, size))
                     except Exception as error:
                         failure = error
-                    unfinished.update(window)
-                    self._submit(window, ended.append, num_read)
-                    num_read, exhausted = num_read + len(window), len(window) < size
+                    exhausted = len(window) < size
+                    unyielded.update(zip(window, indices))
+                    self._driver.submit(window, ended.append)
                 else:
                     self._driver.run_until(lambda: ended)
                     request = ended.popleft()
-                    unfinished.remove(request)
-                    yield request.index, make_output(request, self._engine.tokenizer)
+                    yield unyielded.pop(request), make_output(request, self._engine.tokenizer)
             if failure:
                 raise failure
         finally:
-            self._cancel(unfinished)
+            self._driver.cancel(unyielded)
             failure = None  # its traceback holds this frame, and that cycle would keep the model alive

@@ -3,8 +3,8 @@
 import itertools
 import secrets
 from array import array
-from collections.abc import Iterable, Mapping, Set
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,15 @@ from nanovllm.scheduling.request import Request
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = list[dict[str, Any]]
+Encoder = Callable[[Any], list[int]]  # for what is not a Prompt, such as a conversation
 
 
-def is_conversation(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and bool(value)
-        and isinstance(value[0], Mapping)
-        and "role" in value[0]
-    )
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and _is_message(value[0])
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -41,9 +41,11 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 
 class RequestFactory:
+    """It touches nothing that a step changes, so any thread may call it."""
+
     def __init__(self, engine: Engine) -> None:
-        self._tokenizer, self._checkpoint = engine.tokenizer, engine.checkpoint
-        self._max_model_len = engine.limits.max_model_len
+        self.tokenizer, self._checkpoint = engine.tokenizer, engine.checkpoint
+        self.max_model_len = engine.limits.max_model_len
         self._vocab_size = engine.checkpoint.model.vocab_size
         eos_ids = engine.checkpoint.eos_ids | engine.tokenizer.eos_ids
         self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
@@ -53,41 +55,43 @@ class RequestFactory:
     def default_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
 
-    def own_params(self, params: Any) -> SamplingParams:
-        """A checked copy, so that the caller may go on changing theirs."""
-        if params is None:
-            return self.default_params()
-        if not isinstance(params, SamplingParams):
-            raise checks.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
-        return replace(params)
-
-    def params_for(self, params: Any, num_prompts: int) -> list[SamplingParams]:
+    def for_batch(
+        self, prompts: list[Any], params: Any, skip_invalid: bool = False, encode: Encoder | None = None
+    ) -> list[list[Request]]:
+        """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None."""
         if not isinstance(params, list | tuple):
-            return [self.own_params(params)] * num_prompts
-        if len(params) != num_prompts:
-            raise ValueError(
-                f"got {len(params)} SamplingParams for {num_prompts} prompts: give one, or one each"
-            )
-        return [self.own_params(each) for each in params]
+            all_params = [self._own_params(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            all_params = [self._own_params(each) for each in params]
+        else:
+            counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
+            raise ValueError(f"got {counts}: give one, or one each")
+        return [
+            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode)
+            for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
+        ]
 
-    def tokenize_texts(self, prompts: list[Any]) -> list[Any]:
-        """Replace the texts among `prompts` by their ids. One call uses all cores, unlike one for each."""
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        try:
-            encoded = iter(self._tokenizer.encode_batch(texts) if texts else ())
-        except ValueError:
-            return prompts  # requests() will find out whose fault it is
-        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+    def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
+        """The requests of prompts or conversations, which are read only as needed. So are `params`."""
+        shared = None if isinstance(params, Iterable) else self._own_params(params)
+        all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
+        for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
+            if (own := next(all_params, None)) is None:
+                raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
+            encode = self.tokenizer.encode_chat if _is_conversation(prompt) else None
+            yield from self._for_prompt(index, prompt, own, skip_invalid, encode)
+        if not shared and next(all_params, None):
+            raise ValueError("there are more SamplingParams than prompts")
 
-    def requests(self, prompt: Any, params: SamplingParams, streamed: bool = False) -> list[Request]:
+    def requests(self, prompt: Any, params: SamplingParams) -> list[Request]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
         ids = self.token_ids(prompt)
         if params.truncate_prompt_tokens:
             ids = ids[-params.truncate_prompt_tokens :]
-        room = self._max_model_len - len(ids)
+        room = self.max_model_len - len(ids)
         if room < (0 if params.max_tokens == 0 else 1):
             raise ValueError(
-                f"its {len(ids)} tokens leave no room to generate in max_model_len={self._max_model_len}; "
+                f"its {len(ids)} tokens leave no room to generate in max_model_len={self.max_model_len}; "
                 "shorten it, or set truncate_prompt_tokens"
             )
         # A request that only scores samples a token like any other, and the engine drops it.
@@ -98,6 +102,7 @@ class RequestFactory:
             stop_ids |= frozenset(params.stop_token_ids)
         if params.min_tokens and len(stop_ids) == self._vocab_size:
             raise ValueError("min_tokens leaves nothing to generate, since every token is a stop token")
+        # In hex, since Python will not print every int in decimal.
         seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
         return [
             Request(
@@ -107,20 +112,19 @@ class RequestFactory:
                 stop_ids,
                 noise_key=xxh3_64_intdigest(f"{seed}#{sample}".encode()),
                 next_scored=1 if params.prompt_logprobs is not None and len(ids) > 1 else None,
-                streamed=streamed,
-                detokenizer=self._tokenizer.detokenizer(ids, params) if streamed or params.stop else None,
+                detokenizer=self.tokenizer.detokenizer(ids, params) if params.stop else None,
             )
             for sample in range(params.n)
         ]
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):
-            prompt = self._tokenizer.encode(prompt)
+            prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             prompt = prompt["prompt_token_ids"]
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
-        if is_conversation(prompt) or is_conversation([prompt]):
+        if _is_message(prompt) or _is_conversation(prompt):
             raise ValueError("it is a chat message or a conversation, which chat() takes")
         if not isinstance(prompt, list | tuple | range):
             raise checks.refuse("it", "text, a list of token ids or {'prompt_token_ids': [...]}", prompt)
@@ -137,7 +141,34 @@ class RequestFactory:
                 checks.integer(f"the token id at position {position}", id_, 0, self._vocab_size - 1)
         return ids
 
+    def _for_prompt(
+        self, index: int, prompt: Any, params: SamplingParams, skip_invalid: bool, encode: Encoder | None
+    ) -> list[Request]:
+        try:
+            return self.requests(encode(prompt) if encode else prompt, params)
+        except ValueError as error:
+            cause = str(error)
+        if not skip_invalid:
+            raise ValueError(f"prompt {index}: {cause}")
+        # Stand-ins keep the prompt's places among the outputs.
+        return [Request(array("i"), params, 0, finish_reason="error", error=cause) for _ in range(params.n)]
 
-def refused(error: ValueError, params: SamplingParams) -> list[Request]:
-    """Stand-ins that keep an invalid prompt's places among the outputs."""
-    return [Request(array("i"), params, 0, finish_reason="error", error=str(error)) for _ in range(params.n)]
+    def _own_params(self, params: Any) -> SamplingParams:
+        """A checked copy, so that the caller may go on changing theirs.
+
+        It is never of a subclass, which a tensor-parallel worker could not import from the caller's script.
+        """
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
+        return SamplingParams(**{field.name: getattr(params, field.name) for field in fields(SamplingParams)})
+
+    def _tokenize_texts(self, prompts: list[Any]) -> list[Any]:
+        """Replace the texts among `prompts` by their ids. One call uses all cores, unlike one for each."""
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        try:
+            encoded = iter(self.tokenizer.encode_batch(texts) if texts else ())
+        except ValueError:
+            return prompts  # requests() will find out whose fault it is
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]

@@ -12,7 +12,6 @@ from xxhash import xxh3_128_digest
 
 from nanovllm import checks
 from nanovllm.scheduling.context_planner import plan_contexts
-from nanovllm.splicing import encode_inner
 from nanovllm.tokenizer import Tokenizer
 
 DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
@@ -24,8 +23,11 @@ _DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
 
 @dataclass
 class RetrievalPrompt:
-    documents: list[bytes] = field(default_factory=list)  # digests, as retrieved
-    order: list[int] = field(default_factory=list)  # indices into `documents`
+    head: str = ""  # the chat template's text before the documents
+    tail: str = ""  # and after them
+    titles: Sequence[str] | None = None
+    digests: list[bytes] = field(default_factory=list)  # of the documents, as retrieved
+    order: list[int] = field(default_factory=list)  # indices into `digests`
     ends: list[int] = field(default_factory=list)  # where each document ends in `ids`, in that order
     ids: list[int] = field(default_factory=list)
     error: str | None = None  # not the exception, whose traceback would keep the caller's LLM alive
@@ -55,8 +57,10 @@ class PromptBuilder:
             raise checks.refuse("template", "text with {documents} once, and {question}", template)
         # Each document brings its own blank line, so that it ends alike wherever it stands.
         self._template = re.sub(r"\{documents\}(\r?\n){0,2}", _DOCUMENTS, template)
-        self._special = _special_tokens(tokenizer)
+        spellings = "|".join(map(re.escape, tokenizer.special_tokens.values()))
+        self._special = re.compile(spellings or "(?!)")  # with no special tokens it matches nothing
         self._system = [] if system is None else [self._message("system", checks.text("system", system))]
+        self._texts: dict[bytes, str] = {}  # of the distinct documents, by digest
         if tokenizer.transformers is None:
             raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
         self._render("?")  # what fails for any question is not one question's fault
@@ -72,46 +76,49 @@ class PromptBuilder:
         _list("documents", documents, count, "question")
         titles = [None] * count if titles is None else _list("titles", titles, count, "question")
 
-        prompts = [RetrievalPrompt() for _ in range(count)]
-        heads, tails = [""] * count, [""] * count
-        texts: dict[bytes, str] = {}
-        for index, prompt in enumerate(prompts):
-            try:
-                pieces = _document_texts(documents[index], titles[index])
-                heads[index], tails[index] = self._render(checks.text("the question", questions[index]))
-            except ValueError as error:
-                prompt.error = str(error)
-            else:
-                # Behind another head a document shares nothing, so there it counts as another document.
-                seed = hash(heads[index]) % 2**64
-                prompt.documents = [xxh3_128_digest(piece.encode(), seed) for piece in pieces]
-                prompt.order = list(range(len(pieces)))
-                texts.update(zip(prompt.documents, pieces))
-        document_ids = dict(zip(texts, self._encode([self._as_plain(text) for text in texts.values()])))
-        head_ids = {head: self._encode_head(head) for head in set(heads)}
-
+        prompts = list(map(self._read, questions, documents, titles))
+        texts = [self._as_plain(text) for text in self._texts.values()]
+        document_ids = dict(zip(self._texts, self._encode(texts)))
         run_order = list(range(count))
         if reorder:
             lengths = {digest: len(ids) for digest, ids in document_ids.items()}
-            plan = plan_contexts([prompt.documents for prompt in prompts], lengths, cached=memory.recall())
+            plan = plan_contexts([prompt.digests for prompt in prompts], lengths, cached=memory.recall())
             run_order = plan.order
             for prompt, planned in zip(prompts, plan.documents):
-                prompt.order = _positions(prompt.documents, planned)
-        if self._annotate_order:
-            lines = [_ranking(prompt.order, names) for prompt, names in zip(prompts, titles)]
-            tails = [self._as_plain(line) + tail for line, tail in zip(lines, tails)]
-        for prompt, head, tail_ids in zip(prompts, heads, self._encode(tails)):
-            body = [document_ids[prompt.documents[position]] for position in prompt.order]
-            prompt.ends = list(accumulate(map(len, body), initial=len(head_ids[head])))[1:]
-            prompt.ids = list(chain(head_ids[head], *body, tail_ids))
+                prompt.order = _positions(prompt.digests, planned)
+        self._splice(prompts, document_ids)
         return prompts, run_order
+
+    def _read(self, question: Any, documents: Any, titles: Any) -> RetrievalPrompt:
+        """Check one question and its documents. A fault is kept for later, since it may be skipped."""
+        try:
+            texts = _document_texts(documents, titles)
+            head, tail = self._render(checks.text("the question", question))
+        except ValueError as error:
+            return RetrievalPrompt(error=str(error))
+        # Behind another head a document shares nothing, so there it counts as another document.
+        digests = [xxh3_128_digest(text.encode(), seed=hash(head) % 2**64) for text in texts]
+        self._texts.update(zip(digests, texts))
+        return RetrievalPrompt(head, tail, titles, digests, order=list(range(len(digests))))
+
+    def _splice(self, prompts: list[RetrievalPrompt], document_ids: dict[bytes, list[int]]) -> None:
+        """Give each prompt its `ids` and `ends`, now that its order is settled."""
+        head_ids = {head: self._encode_head(head) for head in {prompt.head for prompt in prompts}}
+        tails = [prompt.tail for prompt in prompts]
+        if self._annotate_order:
+            tails = [
+                self._as_plain(_ranking(prompt.order, prompt.titles)) + prompt.tail for prompt in prompts
+            ]
+        for prompt, tail_ids in zip(prompts, self._encode(tails)):
+            body = [document_ids[prompt.digests[position]] for position in prompt.order]
+            prompt.ends = list(accumulate(map(len, body), initial=len(head_ids[prompt.head])))[1:]
+            prompt.ids = list(chain(head_ids[prompt.head], *body, tail_ids))
 
     def _render(self, question: str) -> tuple[str, str]:
         """The chat template's text before the documents, and after them."""
         user = self._message("user", self._template.replace("{question}", question))
-        parts = self._tokenizer.render_chat([*self._system, user], self._chat_template_kwargs).split(
-            _DOCUMENTS
-        )
+        text = self._tokenizer.render_chat([*self._system, user], self._chat_template_kwargs)
+        parts = text.split(_DOCUMENTS)
         if len(parts) != 2:
             raise ValueError("the chat template must write the user's message exactly once")
         return parts[0], parts[1]
@@ -126,12 +133,12 @@ class PromptBuilder:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         cut = [text.split(_CUT) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(cut)))
-        ids = dict(zip(distinct, encode_inner(self._tokenizer, distinct)))
+        ids = dict(zip(distinct, self._tokenizer.encode_inner(distinct)))
         return [list(chain.from_iterable(map(ids.__getitem__, pieces))) for pieces in cut]
 
     def _encode_head(self, text: str) -> list[int]:
         first, *others = text.split(_CUT)
-        ids = self._tokenizer.with_chat_bos(self._tokenizer.encode(first, False))
+        ids = self._tokenizer.with_chat_bos(self._tokenizer.encode(first, add_special_tokens=False))
         return list(chain(ids, *self._encode(others)))
 
 
@@ -146,7 +153,7 @@ class OrderMemory:
     def remember(self, prompt: RetrievalPrompt, block_keys: list[bytes]) -> None:
         blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
         documents = [
-            (prompt.documents[position], block_keys[block])
+            (prompt.digests[position], block_keys[block])
             for position, block in zip(prompt.order, blocks)
             if block < len(block_keys)
         ]
@@ -162,11 +169,6 @@ class OrderMemory:
 
     def clear(self) -> None:
         self._prompts.clear()
-
-
-def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
-    added = tokenizer.transformers.added_tokens_decoder.values() if tokenizer.transformers else ()
-    return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
 
 def _document_texts(documents: Any, titles: Any) -> list[str]:

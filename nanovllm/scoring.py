@@ -3,45 +3,41 @@
 from typing import Any
 
 from nanovllm import checks
-from nanovllm.engine import Engine
 from nanovllm.prompts import RequestFactory, as_prompts
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.scheduling.request import Request
-from nanovllm.splicing import encode_inner, split_pair
 
+# The one alternative is the likeliest token, which tells whether a continuation is the greedy one.
 _PARAMS = SamplingParams(temperature=0, seed=0, max_tokens=0, prompt_logprobs=1)
 
 
-def scoring_requests(
-    factory: RequestFactory, engine: Engine, contexts: Any, continuations: Any
-) -> list[Request]:
+def scoring_requests(factory: RequestFactory, contexts: Any, continuations: Any) -> list[Request]:
     contexts, continuations = as_prompts(contexts), as_prompts(continuations)
     if len(contexts) != len(continuations):
-        raise checks.refuse(
-            "the number of continuations", f"{len(contexts)}, one a context", len(continuations)
-        )
+        expected = f"{len(contexts)}, one a context"
+        raise checks.refuse("the number of continuations", expected, len(continuations))
     requests = []
     for index, (context, continuation) in enumerate(zip(contexts, continuations)):
         try:
-            requests.append(_request(factory, engine, context, continuation))
+            requests.append(_request(factory, context, continuation))
         except ValueError as error:
             raise ValueError(f"pair {index}: {error}") from None
     return requests
 
 
-def _request(factory: RequestFactory, engine: Engine, context: Any, continuation: Any) -> Request:
+def _request(factory: RequestFactory, context: Any, continuation: Any) -> Request:
     if isinstance(continuation, str):
         if isinstance(context, str) and continuation:
-            context, continuation = split_pair(engine.tokenizer, context, continuation)
+            context, continuation = factory.tokenizer.encode_pair(context, continuation)
         else:
-            (continuation,) = encode_inner(engine.tokenizer, [continuation])
+            (continuation,) = factory.tokenizer.encode_inner([continuation])
     parts = []
     for name, part in ("context", context), ("continuation", continuation):
         try:
             parts.append(factory.token_ids(part))
         except ValueError as error:
             raise ValueError(f"the {name}: {error}") from None
-    ids, limit = parts[0] + parts[1], engine.limits.max_model_len
+    ids, limit = parts[0] + parts[1], factory.max_model_len
     if len(ids) > limit:
         raise ValueError(f"its {len(ids)} tokens exceed max_model_len={limit}")
     (request,) = factory.requests(ids, _PARAMS)

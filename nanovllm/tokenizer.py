@@ -19,13 +19,14 @@ class Tokenizer:
     def __init__(self, folder: Path, *, has_remote_code: bool = False, chat_needs_bos: bool = False) -> None:
         self.transformers: Any = None
         self.eos_ids: frozenset[int] = frozenset()
+        self.special_tokens: dict[int, str] = {}
         self._chat_needs_bos = chat_needs_bos
         self._lock = threading.Lock()  # transformers reconfigures its backend as it encodes
         if any((folder / name).exists() for name in _TOKENIZER_FILES):
             self.transformers = _load(folder, has_remote_code)
             self.eos_ids = frozenset({self.transformers.eos_token_id} - {None})
             added = self.transformers.added_tokens_decoder
-            self._special_ids = {id_ for id_, token in added.items() if token.special}
+            self.special_tokens = {id_: token.content for id_, token in added.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
@@ -39,9 +40,36 @@ class Tokenizer:
             batch = tokenizer(
                 texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
             )["input_ids"]
-            if add_special_tokens and tokenizer.bos_token and tokenizer("")["input_ids"][:1] == self._bos():
-                return [ids[1:] if ids[1:2] == self._bos() else ids for ids in batch]
-        return batch
+            bos = self._bos()
+            added_bos = add_special_tokens and bos and tokenizer("")["input_ids"][:1] == bos
+        return [ids[1:] if ids[1:2] == bos else ids for ids in batch] if added_bos else batch
+
+    def encode_inner(self, texts: list[str]) -> list[list[int]]:
+        """The ids of texts that will be spliced into the middle of a prompt.
+
+        Some tokenizers put a space before whatever they are given. A line break in front takes that space,
+        and is dropped with it, unless it has merged with the text.
+        """
+        if not texts:
+            return []
+        lead, *batch = self.encode_batch(["\n", *("\n" + text for text in texts)], add_special_tokens=False)
+        return [
+            ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+            for text, ids in zip(texts, batch)
+        ]
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The ids of a context and of its continuation, as in the joined text if a token ends between them.
+
+        Space at the context's end may go to the continuation, as in "Answer: " + "yes". Inside any other
+        token the two are tokenised apart: the context's characters must not be scored.
+        """
+        joined = self.encode(context + continuation)
+        for head in dict.fromkeys([context, context.rstrip(" "), context.rstrip()]):
+            ids = self.encode(head)
+            if 0 < len(ids) < len(joined) and joined[: len(ids)] == ids:
+                return ids, joined[len(ids) :]
+        return self.encode(context), self.encode_inner([continuation])[0]
 
     def render_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> str:
         """A conversation as the model's chat template writes it, ready for the assistant's turn."""
@@ -60,7 +88,8 @@ class Tokenizer:
             raise ValueError(f"the chat template refused the conversation: {error}") from None
 
     def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        return self.with_chat_bos(self.encode(self.render_chat(messages, template_kwargs), False))
+        text = self.render_chat(messages, template_kwargs)
+        return self.with_chat_bos(self.encode(text, add_special_tokens=False))
 
     def with_chat_bos(self, ids: list[int]) -> list[int]:
         """Add the BOS that some models expect although their template leaves it out."""
@@ -72,7 +101,7 @@ class Tokenizer:
                 raise ValueError("stop strings need a tokenizer, and this checkpoint has none")
             return Detokenizer(lambda ids: "", lambda id_: False, (), ())
         backend = self.transformers.backend_tokenizer
-        hidden = self._special_ids if params.skip_special_tokens else ()
+        hidden = self.special_tokens if params.skip_special_tokens else ()
         return Detokenizer(
             partial(backend.decode, skip_special_tokens=False),
             # A model's vocabulary may be padded beyond its tokenizer's.

@@ -16,7 +16,6 @@ from benchmarks.retrieval_cases import Texts
 from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import make_workload
 from nanovllm import retrieval
-from nanovllm.splicing import encode_inner, split_pair
 from nanovllm.tokenizer import Tokenizer
 from tests import scripted
 from tests.support import assert_matches, engine, greedy, oracle_logprobs, random_prompts, run, tiny_model
@@ -118,8 +117,8 @@ def test_pieces_gain_no_space_from_a_tokenizer_that_prepends_one(tmp_path):
     tokenizer.transformers.backend_tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
-    assert encode_inner(tokenizer, ["x", " y"]) == [scripted.ids("x"), scripted.ids("▁", "y")]
-    assert split_pair(tokenizer, "x", "y") == (scripted.ids("<s>", "▁", "x"), scripted.ids("y"))
+    assert tokenizer.encode_inner(["x", " y"]) == [scripted.ids("x"), scripted.ids("▁", "y")]
+    assert tokenizer.encode_pair("x", "y") == (scripted.ids("<s>", "▁", "x"), scripted.ids("y"))
 
 
 def ask(llm, questions, documents, params=None, **options):

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -28,7 +28,6 @@ from nanovllm.models.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime.build import build_runner
 from nanovllm.runtime.runner import Runner
-from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import StepPlan, StepResult
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow, as when it loads weights
@@ -94,8 +93,7 @@ class Workers:
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         self._check()
-        admitted = [admission._replace(params=_plain(admission.params)) for admission in plan.admitted]
-        message = pickle.dumps(replace(plan, admitted=admitted), pickle.HIGHEST_PROTOCOL)
+        message = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
         with self._stopping_on_error():
             for pipe in self._processes:
                 pipe.send_bytes(message)
@@ -219,13 +217,6 @@ class Workers:
             for pipe in self._processes:
                 pipe.close()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _plain(params: SamplingParams) -> SamplingParams:
-    """A worker could not import a subclass from the caller's script."""
-    if type(params) is SamplingParams:
-        return params
-    return SamplingParams(**{field.name: getattr(params, field.name) for field in fields(SamplingParams)})
 
 
 def _listen(pipes: list[Any]) -> dict[Connection, Any]:
