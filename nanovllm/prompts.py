@@ -72,16 +72,20 @@ class RequestFactory:
         ]
 
     def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
-        """The requests of prompts or conversations, which are read only as needed. So are `params`."""
-        shared = None if isinstance(params, Iterable) else self._own_params(params)
+        """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
+        shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
         all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
-            if (own := next(all_params, None)) is None:
-                raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
-            encode = self.tokenizer.encode_chat if _is_conversation(prompt) else None
-            yield from self._for_prompt(index, prompt, own, skip_invalid, encode)
-        if not shared and next(all_params, None):
-            raise ValueError("there are more SamplingParams than prompts")
+
+        def read() -> Iterator[Request]:
+            for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
+                if (own := next(all_params, None)) is None:
+                    raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
+                encode = self.tokenizer.encode_chat if _is_conversation(prompt) else None
+                yield from self._for_prompt(index, prompt, own, skip_invalid, encode)
+            if not shared and next(all_params, None):
+                raise ValueError("there are more SamplingParams than prompts")
+
+        return read()
 
     def requests(self, prompt: Any, params: SamplingParams) -> list[Request]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""

@@ -123,6 +123,14 @@ def test_generate_iter_yields_every_output_once(llm):
     assert [(index, output["token_ids"]) for index, output in pairs] == list(enumerate(expected))
 
 
+@pytest.mark.parametrize("method", ["generate_iter", "stream"])
+def test_a_lazy_call_copies_its_sampling_params_at_once(llm, method):
+    params = greedy(1)
+    items = getattr(llm, method)([[5]], params)
+    params.n = 3
+    assert len(list(items)) == 1
+
+
 def test_generate_iter_reads_an_endless_source_a_window_ahead(llm):
     counter = itertools.count()
     outputs = llm.generate_iter(([5, number % VOCAB] for number in counter), greedy(1))
