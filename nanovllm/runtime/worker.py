@@ -1,6 +1,6 @@
 """One of ranks 1 and up: `python -m nanovllm.runtime.worker PIPE PARENT FOLDER`, started by workers.py.
 
-It says None when it is about to connect, and after that speaks only to report an error.
+It reports "ready" when it is about to connect, and after that only "failed": see Report in workers.py.
 """
 
 import os
@@ -21,7 +21,7 @@ def main() -> None:
         _serve(pipe, folder)
     except BaseException as error:
         with suppress(OSError):
-            pipe.send((f"{type(error).__name__}: {error}", traceback.format_exc()))
+            pipe.send(("failed", f"{type(error).__name__}: {error}", traceback.format_exc()))
     # Wait to be stopped. Leaving would break the others' collectives, and their errors would hide this one.
     _follow(parent, folder)
 
@@ -37,7 +37,7 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
     device = devices[rank]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    pipe.send(None)
+    pipe.send(("ready",))
     ranks = connect(folder, rank, devices)
     runner = build_runner(config, checkpoint, device, ranks)
     ranks.barrier(device)

@@ -17,7 +17,7 @@ from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,14 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow,
 GRACE_SECONDS = 0.3
 # Left on, torch answers a lost rank by ending the whole process, and rank 0 is the user's.
 _NCCL_SWITCHES = "ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "BLOCKING_WAIT"
+
+
+class Report(NamedTuple):
+    """What a worker's pipe says. It comes as a plain tuple, since the failure may be in importing torch."""
+
+    state: Literal["ready", "failed", "died"]
+    error: str = ""
+    trace: str = ""
 
 
 def rank_devices(first: torch.device, size: int) -> list[torch.device]:
@@ -79,7 +87,8 @@ class Workers:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, devices: list[torch.device]) -> None:
         self._folder, self._device = tempfile.mkdtemp(prefix="nanovllm-"), devices[0]
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}  # in order of rank
-        self._ranks, self._num_ready = Ranks(), 0
+        self._ranks = Ranks()
+        self._num_ready = 0  # workers that are about to connect; the watcher counts them
         self._stopped = threading.Event()
         self._failure = ""  # set before _stopped
         self._watcher = threading.Thread(target=self._watch, name="nanovllm-watcher", daemon=True)
@@ -174,16 +183,16 @@ class Workers:
     def _watch(self) -> None:
         """Sleeps until a worker fails or is stopped. Then it frees rank 0 from whatever it is waiting in."""
         pipes = list(self._processes)
-        reports: dict[Connection, Any] = {}
+        reports: dict[Connection, Report] = {}  # of trouble
         while not reports:
             heard = _listen(wait(pipes))
-            reports = {pipe: report for pipe, report in heard.items() if report is not None}
+            reports = {pipe: report for pipe, report in heard.items() if report.state != "ready"}
             self._num_ready += len(heard) - len(reports)
         if not self._stopped.is_set():
             # A death makes the survivors' collectives fail too, and their reports may come first.
             time.sleep(GRACE_SECONDS)
             reports |= _listen(wait([pipe for pipe in pipes if pipe not in reports], 0))
-            dead = [pipe for pipe, report in reports.items() if report == ()]
+            dead = [pipe for pipe, report in reports.items() if report.state == "died"]
             culprit = (dead or list(reports))[0]
             self._fail(self._describe(culprit, reports[culprit]))
             time.sleep(GRACE_SECONDS)  # a collective that began before that must get past torch's lock
@@ -191,15 +200,16 @@ class Workers:
             # This frees NCCL's kernels at once, but returns only when the graphs that hold them are gone.
             self._ranks.group.abort()
 
-    def _describe(self, pipe: Connection, report: Any) -> str:
+    def _describe(self, pipe: Connection, report: Report) -> str:
         name = f"tensor-parallel rank {list(self._processes).index(pipe) + 1}"
-        if report:
-            logger.debug("%s failed:\n%s", name, report[1])
-            return f"{name} failed: {report[0]}"
+        if report.state == "failed":
+            logger.debug("%s failed:\n%s", name, report.trace)
+            return f"{name} failed: {report.error}"
         code = self._processes[pipe].wait()
         return f"{name} died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
 
     def _fail(self, reason: str) -> None:
+        """The part of _stop() that the watcher may do too: it waits for nothing."""
         self._failure = self._failure or reason
         self._stopped.set()
         for process in self._processes.values():
@@ -207,7 +217,7 @@ class Workers:
 
     def _stop(self, reason: str) -> None:
         self._fail(reason)
-        vars(self).pop("runner", None)
+        vars(self).pop("runner", None)  # if there is one: the watcher's abort waits for its graphs to go
         for process in self._processes.values():
             process.wait()
         if self._watcher.is_alive() and self._watcher is not threading.current_thread():
@@ -219,14 +229,13 @@ class Workers:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _listen(pipes: list[Any]) -> dict[Connection, Any]:
-    """What each has to say: None for ready, (error, traceback), or () if the worker is dead."""
+def _listen(pipes: list[Any]) -> dict[Connection, Report]:
     reports = {}
     for pipe in pipes:
         try:
-            reports[pipe] = pipe.recv()
+            reports[pipe] = Report(*pipe.recv())
         except (EOFError, OSError):
-            reports[pipe] = ()
+            reports[pipe] = Report("died")
     return reports
 
 
