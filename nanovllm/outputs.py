@@ -9,8 +9,11 @@ from nanovllm.step import Logprobs
 from nanovllm.tokenizer import Tokenizer
 
 
-class _OnRequest(TypedDict, total=False):
+class _IfFailed(TypedDict, total=False):
     error: str
+
+
+class _IfAskedFor(TypedDict, total=False):
     document_order: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
@@ -18,7 +21,7 @@ class _OnRequest(TypedDict, total=False):
     top_prompt_logprobs: list[dict[int, float] | None]
 
 
-class Output(_OnRequest):
+class Output(_IfFailed, _IfAskedFor):
     text: str
     token_ids: list[int]
     prompt_token_ids: list[int]
@@ -36,18 +39,14 @@ class Result(TypedDict):
     total_time: float
 
 
-class _OnError(TypedDict, total=False):
-    error: str
-
-
-class Delta(_OnError):
+class Delta(_IfFailed):
     index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None
 
 
-class Score(_OnError):
+class Score(_IfFailed):
     logprob: float
     is_greedy: bool
 
@@ -76,15 +75,13 @@ def make_output(request: Request, tokenizer: Tokenizer) -> Output:
     if params.prompt_logprobs is not None and prompt_ids:
         scores = request.prompt_logprobs
         output["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
-        output["top_prompt_logprobs"] = [
-            None,
-            *(alternatives(entry, params.prompt_logprobs) for entry in scores),
-        ]
+        tops = [alternatives(entry, params.prompt_logprobs) for entry in scores]
+        output["top_prompt_logprobs"] = [None, *tops]
     return output
 
 
 def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
-    """A step finds as many as any of its requests asks for."""
+    """The `count` likeliest tokens. An entry may hold more, if another request of its step asked for more."""
     return dict(zip(entry.top_ids[:count], entry.top_values))
 
 
@@ -115,15 +112,14 @@ def make_result(requests: list[Request], outputs: list[Output], start: float) ->
     def since_start(moment: float | None) -> float | None:
         return None if moment is None else moment - start
 
-    ttft = since_start(min(filter(None, (r.first_token_time for r in requests)), default=None))
+    first_token = min((r.first_token_time for r in requests if r.first_token_time), default=None)
+    second_token = min((r.second_token_time for r in requests if r.second_token_time), default=None)
     return Result(
         outputs=outputs,
-        ttft=ttft,
-        ttft_token=ttft,
+        ttft=since_start(first_token),
+        ttft_token=since_start(first_token),
         per_request_ttft=[since_start(r.first_token_time) for r in requests],
         per_request_completion_time=[since_start(r.finish_time) for r in requests],
-        ttfd_decode_step=since_start(
-            min(filter(None, (r.second_token_time for r in requests)), default=None)
-        ),
+        ttfd_decode_step=since_start(second_token),
         total_time=time.perf_counter() - start,
     )

@@ -27,9 +27,8 @@ def choose_device(name: str) -> torch.device:
     major, minor = torch.cuda.get_device_capability(index)
     if major >= 8:
         return torch.device("cuda", index)
-    problem = (
-        f"{torch.cuda.get_device_name(index)} is SM{major}{minor}, and a GPU must be SM80 (Ampere) or later"
-    )
+    card = torch.cuda.get_device_name(index)
+    problem = f"{card} is SM{major}{minor}, and a GPU must be SM80 (Ampere) or later"
     if name != "auto":
         raise ValueError(f"{problem}; try device='cpu'")
     logger.warning("%s: using the CPU", problem)
@@ -37,9 +36,11 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        name = "float32" if device.type == "cpu" else "float16" if model.dtype == "float16" else "bfloat16"
-    return getattr(torch, name)
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if model.dtype == "float16" else torch.bfloat16
 
 
 def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> bool:

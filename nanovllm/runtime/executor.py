@@ -19,7 +19,7 @@ from nanovllm.step import StepPlan, StepResult
 
 class Executor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        context_length(config, checkpoint.model)
+        context_length(config, checkpoint.model)  # for its error, before anything is loaded or started
         self._size = size = config.tensor_parallel_size
         check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
         self.device = choose_device(config.device)
@@ -66,7 +66,7 @@ class Executor:
     def close(self) -> None:
         if self._workers:
             self._close_workers()
-        if self.device.type == "cuda":
+        if self.device.type == "cuda":  # a step in flight still uses the runner's memory
             torch.cuda.default_stream(self.device).synchronize()
         self._runner = None
         if self.device.type == "cuda":

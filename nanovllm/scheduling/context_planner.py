@@ -35,7 +35,7 @@ def plan_contexts(
     `.documents`, whose prefixes are worth matching.
     """
     given = _as_lists("retrieved", retrieved)
-    numbers: dict[tuple[Hashable, int], int] = {}
+    numbers: dict[tuple[Hashable, int], int] = {}  # from here on a document is a small int
     requests = [[numbers.setdefault(key, len(numbers)) for key in _keys(ids)] for ids in given]
     weights = [1 if lengths is None else _length(lengths, id_) for id_, _ in numbers]
     trie: _Trie = {}
@@ -115,9 +115,11 @@ class _Forest:
             del queues[levels.pop()]
 
     def _find(self, group: int) -> int:
+        """The largest group that this one has become part of."""
         joined_to = self._joined_to
         while (above := joined_to[group]) != group:
-            joined_to[group] = group = joined_to[above]
+            joined_to[group] = joined_to[above]  # halves the path for the next search
+            group = joined_to[above]
         return group
 
     def _join(self, a: int, b: int) -> None:
