@@ -76,7 +76,7 @@ class Tokenizer:
         tokenizer = self._require()
         options = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
         if not (tokenizer.chat_template or options.get("chat_template")):
-            raise ValueError("this checkpoint has no chat template: give its prompts to generate() as text")
+            raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
         if options.get("continue_final_message"):
             options["add_generation_prompt"] = False
         if not isinstance(messages, list | tuple) or not messages:

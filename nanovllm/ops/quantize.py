@@ -39,12 +39,9 @@ def compact_scales(weight: Weight) -> Weight:
     if weight.scales is None or weight.scales.shape[-2] % FP8_BLOCK:
         return weight
     blocks = weight.scales.unflatten(-2, (-1, FP8_BLOCK))
-    is_uniform = (blocks == blocks[..., :1, :]).all()
-    return (
-        weight._replace(scales=blocks[..., 0, :].clone(memory_format=torch.contiguous_format))
-        if is_uniform
-        else weight
-    )
+    if not (blocks == blocks[..., :1, :]).all():
+        return weight
+    return weight._replace(scales=blocks[..., 0, :].clone(memory_format=torch.contiguous_format))
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

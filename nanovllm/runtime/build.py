@@ -1,5 +1,6 @@
 """Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV pool."""
 
+import gc
 import math
 from collections.abc import Callable
 
@@ -46,7 +47,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
     if device.type == "cpu":
         decoder = _load(config, checkpoint, device, ranks)
         num_blocks = _blocks_in(memory.cpu_pool_bytes() // ranks.size, config, decoder)
-        return _with_pool(config, decoder, _step_limits(config, decoder, CPU_STEPS), num_blocks)
+        return _with_pool(config, decoder, step_limits(config, decoder.config, CPU_STEPS), num_blocks)
 
     with torch.cuda.device(device):
         budget = GpuBudget(device, config.gpu_memory_utilization)
@@ -59,7 +60,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
                 raise budget.exceeded(needed)
 
             needed += ", one step's activations and a KV cache"
-            limits = _step_limits(config, decoder, gpu_steps(room))
+            limits = step_limits(config, decoder.config, gpu_steps(room))
             use_graphs = not config.enforce_eager and decoder.ops is not reference
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
             if (num_blocks := _blocks_in(room, config, decoder)) < 1:
@@ -71,6 +72,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
             if use_graphs:
                 runner.capture_graphs()
                 torch.cuda.empty_cache()
+            gc.collect()  # after so many new objects one is due, and it would stall a request by 0.1 s
             return runner
         except torch.OutOfMemoryError:
             raise budget.exceeded(needed) from None
@@ -91,9 +93,9 @@ def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ra
     )
 
 
-def _step_limits(config: EngineConfig, decoder: Decoder, defaults: tuple[int, int]) -> Limits:
+def step_limits(config: EngineConfig, model: ModelConfig, defaults: tuple[int, int]) -> Limits:
     """The limits before there is a pool."""
-    length = context_length(config, decoder.config)
+    length = context_length(config, model)
     num_seqs = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
     num_tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], num_seqs * length)
     return Limits(min(num_seqs, num_tokens), num_tokens, length, config.kvcache_block_size, num_blocks=0)

@@ -50,11 +50,8 @@ def cpu_pool_bytes() -> int:
         lines = Path("/proc/meminfo").read_text().splitlines()
         free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
     except (OSError, StopIteration):  # not Linux: assume that half is free
-        free = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-            if hasattr(os, "sysconf")
-            else 8 * GIB
-        )
+        has_sysconf = hasattr(os, "sysconf")
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if has_sysconf else 8 * GIB
     return min(CPU_POOL_BYTES, free // 4)
 
 

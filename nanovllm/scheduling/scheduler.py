@@ -197,10 +197,9 @@ class Scheduler:
         if self._prefix_caching:
             extend_keys(request.keys, request.token_ids, self.limits.block_size)
         first = request.num_published
-        end = request.num_published = (
-            min(request.num_planned, len(request.token_ids)) // self.limits.block_size
-        )
+        end = min(request.num_planned, len(request.token_ids)) // self.limits.block_size
         self.pool.publish(request.keys[first:end], request.blocks[first:end])
+        request.num_published = end
 
     def _vacate(self, request: Request) -> None:
         self._publish(request)

@@ -62,7 +62,7 @@ def _answer(engine: Engine, driver: Driver, call: Call) -> str:
         if not sys.stdin.isatty():
             raise
     finally:
-        driver.post(partial(engine.cancel, call.requests))
+        driver.cancel(call.requests)
         print(flush=True)
     if call.error:
         raise ValueError(call.error)

@@ -44,6 +44,7 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     blocks = min(max(room, 0) // (per_token * config.kvcache_block_size), build.MAX_DEFAULT_BLOCKS)
     tokens = (config.num_kvcache_blocks or blocks) * config.kvcache_block_size
 
+    limits = build.step_limits(config, model, steps)
     pool, each = tokens * per_token, " on each rank" if size > 1 else ""
     rows = {
         **settings,
@@ -51,8 +52,8 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
         "device": device,
         "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": config.max_model_len or min(length, tokens),
-        "max_num_seqs": config.max_num_seqs or steps[0],
-        "max_num_batched_tokens": config.max_num_batched_tokens or steps[1],
+        "max_num_seqs": limits.max_num_seqs,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
         "sampling defaults": checkpoint.sampling_defaults,
         "device check": check,
         "weights": f"about {weights / GIB:.2f} GiB ({weights:,} bytes){each}",

@@ -21,16 +21,9 @@ def weight_rows(tile, HEIGHT: tl.constexpr, GATED: tl.constexpr, ROWS: tl.conste
 
 @triton.jit
 def finish(
-    y,
-    tile,
-    bias_ptr,
-    out_ptrs,
-    real,
-    add_scale,
-    HEIGHT: tl.constexpr,
-    GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-):
+    y, tile, bias_ptr, out_ptrs, real, add_scale,
+    HEIGHT: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     """y is [tokens, rows] fp32; out_ptrs and real are [tokens, 1]."""
     if bias_ptr is not None:
         y += tl.load(bias_ptr + weight_rows(tile, HEIGHT, GATED, ROWS))[None, :].to(tl.float32)

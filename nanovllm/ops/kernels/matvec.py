@@ -103,10 +103,8 @@ def _matvec(
         x_ahead = tl.load(x_ptrs + following, following + columns < WIDTH, 0.0)
         if FORMAT != "wide":
             weight, scales = widen(weight, FORMAT, SM), scales[:, :, None]
-        products = tl.reshape(
-            weight.to(tl.float32) * (x * gains), (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)
-        )
-        sums += tl.sum(products, 3) * scales
+        products = weight.to(tl.float32) * (x * gains)
+        sums += tl.sum(tl.reshape(products, (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)), 3) * scales
         squares += x * x
     y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
     if norm_ptr is not None:  # the norm's divisor is one number, so it can come after the product

@@ -18,22 +18,12 @@ def sample(logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
     (rows, vocab), cutoffs = logits.shape, None
     if filtered:
         cutoffs = logits.new_empty(rows, dtype=torch.float32)
-        launch(
-            _find_cutoff,
-            (rows,),
-            logits,
-            *sampling[:4],
-            cutoffs,
-            vocab,
-            min(_LANES, power_of_2(vocab)),
-            num_warps=16,
-        )
+        lanes = min(_LANES, power_of_2(vocab))
+        launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=16)
     chunks = cdiv(vocab, _CHUNK)
     scores = logits.new_empty(rows, chunks, dtype=torch.float32)
-    finalists, ids = (
-        logits.new_empty(rows, chunks, dtype=torch.int32),
-        logits.new_empty(rows, dtype=torch.int32),
-    )
+    finalists = logits.new_empty(rows, chunks, dtype=torch.int32)
+    ids = logits.new_empty(rows, dtype=torch.int32)
     launch(
         _best_of_chunk, (rows, chunks),
         logits, sampling.temperature, sampling.noise_a, sampling.noise_b, cutoffs, scores, finalists,
@@ -60,10 +50,8 @@ def _weigh(
         x = _load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB)
         kept = x >= pivot
         weight += tl.where(kept, tl.exp2((x - best) * rate) if BY_MASS else 1.0, 0.0)
-        above, below = (
-            tl.where(kept, tl.minimum(above, x), above),
-            tl.where(kept, below, tl.maximum(below, x)),
-        )
+        above = tl.where(kept, tl.minimum(above, x), above)
+        below = tl.where(kept, below, tl.maximum(below, x))
     return tl.sum(weight), tl.min(above), tl.max(below)
 
 
