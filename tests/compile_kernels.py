@@ -56,21 +56,21 @@ def products(dtype, fp8, token_counts):
         x = cases.randn(tokens, 1024, dtype=dtype)
         kernels.linear(x, tall, norm, gated=True)
         kernels.linear(x, short)
-        kernels.add_linear(x, x, short, 1.0)
+        kernels.add_linear(x, x, short, 1.0, cases.norm(x.shape[1]))
 
 
 def experts(fp8, token_counts):
     weights = cases.experts(16, 2, 1024, 128, BF16, fp8)
     for tokens in token_counts:
         x = cases.randn(tokens, 1024, dtype=BF16)
-        kernels.add_experts(x, x, weights, 1.0)
+        kernels.add_experts(x, x, weights, 1.0, cases.norm(x.shape[1]))
 
 
 def every_kernel():
     for kv_dtype in BF16, *cases.NARROW:
         attention(BF16, kv_dtype)
     attention(torch.float32, torch.float32)
-    products(BF16, False, [1, 8, 32])
+    products(BF16, False, [1, 8, 64, 128])
     products(BF16, True, [1, 8, 64, 128, 600])
     products(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])

@@ -85,8 +85,8 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
     tiles = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options).tiles(
         rows, counts, starts + counts, counts.cumsum() - 1, tables
     )
-    arrays = {name: np.pad(array, ((0, padding), (0, 0))) for name, array in tiles.items()}
-    arrays["chunks"] = tiles["chunks"]
+    arrays = {"chunks": tiles.pop("chunks")}
+    arrays |= {name: np.pad(array, ((0, padding), (0, 0))) for name, array in tiles.items()}
     arrays |= {"positions": positions, "slots": slots, "block_tables": tables}
     return Batch(
         **{name: torch.tensor(np.ascontiguousarray(a, np.int32), device=DEVICE) for name, a in arrays.items()}

@@ -5,6 +5,7 @@ import torch
 
 from nanovllm.ops import flash, kernels, reference
 from nanovllm.ops.interface import Weight
+from nanovllm.ops.kernels.matmul_tiles import choose_tile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
 from tests.kernel_cases import DEVICE, HALF, NARROW, assert_near, randn
@@ -20,6 +21,16 @@ def seeded():
     torch.manual_seed(0)
 
 
+def assert_adds_alike(op, residual, x, weights, slack=1):
+    """Both the new residual and its norm, whoever is left to work that out."""
+    actual, expected, norm = residual.clone(), residual.clone(), cases.norm(residual.shape[1])
+    normed = getattr(kernels, op)(actual, x, weights, 0.7, norm)
+    getattr(reference, op)(expected, x, weights, 0.7, norm)
+    assert_near(actual, expected, x.dtype, slack)
+    actual = kernels.rms_norm(*normed) if normed.norm else normed.x
+    assert_near(actual, reference.rms_norm(expected, norm), x.dtype, slack)
+
+
 @pytest.mark.parametrize("tokens", [1, 3, 40, 130, 260])
 @pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False), (F32, True)])
 def test_products(tokens, dtype, fp8):
@@ -28,21 +39,27 @@ def test_products(tokens, dtype, fp8):
     plain, biased = cases.weight(74, width, dtype, fp8), cases.weight(74, width, dtype, fp8, bias=True)
     for arguments in (plain,), (biased, norm), (biased, norm, True):
         assert_near(kernels.linear(x, *arguments), reference.linear(x, *arguments), dtype, slack=2)
-    actual = randn(tokens, 74, dtype=dtype)
-    expected = actual.clone()
-    kernels.add_linear(actual, x, biased, 0.3)
-    reference.add_linear(expected, x, biased, 0.3)
-    assert_near(actual, expected, dtype)
+    assert_adds_alike("add_linear", randn(tokens, 74, dtype=dtype), x, biased)
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(3, 512), (40, 1024), (130, 1024)])
-def test_fp8_products_that_are_split_along_their_depth(tokens, width):
-    x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8=True)
-    actual = randn(tokens, 74, dtype=HALF)
-    expected = actual.clone()
-    kernels.add_linear(actual, x, weight, 0.9)
-    reference.add_linear(expected, x, weight, 0.9)
-    assert_near(actual, expected, HALF)
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("tokens", "width", "splits"), [(3, 512, 2), (40, 1024, 4), (130, 1024, 4)])
+def test_products_that_are_split_along_their_depth(tokens, width, splits, fp8):
+    x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8)
+    assert choose_tile(x, weight, may_split=True).splits == splits
+    assert_adds_alike("add_linear", randn(tokens, 74, dtype=HALF), x, weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [HALF, F16, F32])
+@pytest.mark.parametrize(("hidden", "width"), [(1024, 3072), (4096, 12_288)])
+def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype):
+    gate_up, down = cases.weight(2 * width, hidden, dtype), cases.weight(hidden, width, dtype)
+    for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257:
+        x, norm = randn(tokens, hidden, dtype=dtype), cases.norm(hidden)
+        inner = reference.linear(x, gate_up, norm, gated=True)
+        assert_near(kernels.linear(x, gate_up, norm, gated=True), inner, dtype, slack=2)
+        assert_adds_alike("add_linear", x, inner, down)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 300])
@@ -75,19 +92,15 @@ def test_experts(tokens, dtype, fp8, renormalize):
     # The router reads six channels that are far apart in every row, so rounding cannot change its choice.
     experts.router.data.copy_(torch.eye(6, 136))
     x[:, :6] = torch.rand(tokens, 6).argsort() / 2
-    actual = randn(tokens, 136, dtype=dtype) / 10
-    expected = actual.clone()
-    kernels.add_experts(actual, x, experts, 0.7)
-    reference.add_experts(expected, x, experts, 0.7)
-    assert_near(actual, expected, dtype, slack=2)
+    assert_adds_alike("add_experts", randn(tokens, 136, dtype=dtype) / 10, x, experts, slack=2)
 
 
 def test_a_row_of_nan_leaves_the_other_rows_experts_alone():
     experts, x = cases.experts(6, 3, 136, 24, F32, renormalize=False), randn(5, 136)
     actual, expected = torch.zeros_like(x), torch.zeros_like(x)
-    reference.add_experts(expected, x, experts, 1.0)
+    reference.add_experts(expected, x, experts, 1.0, cases.norm(expected.shape[1]))
     x[0] = torch.nan
-    kernels.add_experts(actual, x, experts, 1.0)
+    kernels.add_experts(actual, x, experts, 1.0, cases.norm(actual.shape[1]))
     assert actual[0].isnan().all()
     assert_near(actual[1:], expected[1:], F32)
 
@@ -270,3 +283,22 @@ def test_logits_past_2_to_the_31_elements():
         assert torch.equal(
             kernels.sample(logits, sampling, filtered)[-4:], reference.sample(logits[-4:], last, filtered)
         )
+
+
+@pytest.mark.gpu
+def test_activations_past_2_to_the_31_elements():
+    x, norm = torch.empty(66_000, 32_768, dtype=HALF, device=DEVICE).normal_(), cases.norm(32_768)
+    assert_near(kernels.rms_norm(x, norm)[-4:], reference.rms_norm(x[-4:], norm), HALF)
+    x, gate_up = randn(66_000, 64, dtype=HALF), cases.weight(32_768, 64, HALF)
+    expected = reference.linear(x[-4:], gate_up, gated=True)
+    assert_near(kernels.linear(x, gate_up, gated=True)[-4:], expected, HALF, slack=2)
+
+
+@pytest.mark.gpu
+def test_experts_results_past_2_to_the_31_elements():
+    x, norm = randn(66_000, 4096, dtype=HALF), cases.norm(4096)
+    experts = cases.experts(8, 8, 4096, 64, HALF)  # every token takes all, so rounding cannot change that
+    actual, expected = torch.zeros_like(x), torch.zeros_like(x[-4:])
+    kernels.add_experts(actual, x, experts, 1.0, norm)
+    reference.add_experts(expected, x[-4:], experts, 1.0, norm)
+    assert_near(actual[-4:], expected, HALF, slack=2)

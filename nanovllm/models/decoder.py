@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.ranks import Ranks
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Ops, Rotary, Weight
+from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Normed, Ops, Rotary, Weight
 
 
 @dataclass(frozen=True)
@@ -54,25 +54,27 @@ class Decoder:
     def forward(self, x: Tensor, batch: Batch, caches: list[KVCache]) -> None:
         """Take `x` through the layers, in place."""
         ops = self.ops
-        for layer, cache in zip(self.layers, caches):
-            qkv = ops.linear(x, layer.qkv, layer.attention_norm)
-            q = ops.rope_and_store(qkv, layer.rotary, cache, batch)
-            self._add(x, ops.add_linear, ops.attention(q, cache, batch), layer.out)
+        first_norm, *next_norms = [layer.attention_norm for layer in self.layers] + [self.final_norm]
+        h = Normed(x, first_norm)  # the input of the next branch
+        for layer, cache, next_norm in zip(self.layers, caches, next_norms):
+            q = ops.rope_and_store(ops.linear(h.x, layer.qkv, h.norm), layer.rotary, cache, batch)
+            h = self._add(x, ops.add_linear, ops.attention(q, cache, batch), layer.out, layer.mlp_norm)
             if isinstance(mlp := layer.mlp, MLP):
-                self._add(x, ops.add_linear, ops.linear(x, mlp.gate_up, layer.mlp_norm, gated=True), mlp.down)
+                inner = ops.linear(h.x, mlp.gate_up, h.norm, gated=True)
+                h = self._add(x, ops.add_linear, inner, mlp.down, next_norm)
             else:
-                self._add(x, ops.add_experts, ops.rms_norm(x, layer.mlp_norm), mlp)
+                h = self._add(
+                    x, ops.add_experts, ops.rms_norm(h.x, h.norm) if h.norm else h.x, mlp, next_norm
+                )
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.ranks.join_columns(
-            self.ops.linear(x, self.lm_head, self.final_norm), self.config.vocab_size
-        )
+        own_columns = self.ops.linear(x, self.lm_head, self.final_norm)
+        return self.ranks.join_columns(own_columns, self.config.vocab_size)
 
-    def _add(self, x: Tensor, op: Callable[..., None], inputs: Tensor, weights: Any) -> None:
+    def _add(self, x: Tensor, op: Callable[..., Normed], inputs: Tensor, weights: Any, norm: Norm) -> Normed:
         """End a branch. Each rank has only some of its heads or width, so their results add up."""
         if self.ranks.group is None:
-            op(x, inputs, weights, self.config.residual_scale)
-        else:
-            branch = torch.zeros_like(x)
-            op(branch, inputs, weights, self.config.residual_scale)
-            x += self.ranks.all_reduce(branch)
+            return op(x, inputs, weights, self.config.residual_scale, norm)
+        branch = torch.zeros_like(x)
+        op(branch, inputs, weights, self.config.residual_scale, norm)
+        return Normed(x.add_(self.ranks.all_reduce(branch)), norm)

@@ -27,7 +27,7 @@ def prefill(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     """[tokens, heads, head_dim], with only the rows of `batch.chunks` written."""
     from flash_attn.cute import flash_attn_varlen_func
 
-    rows, firsts, counts, ends = batch.chunks.T.contiguous()  # the last entry only closes `firsts`
+    rows, firsts, counts, ends = batch.chunks.view(4, -1)  # the last entry only closes `firsts`
     out, _ = flash_attn_varlen_func(
         q,
         cache.keys.transpose(1, 2),

@@ -5,8 +5,11 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 FP8_BLOCK = 128  # input channels that share a weight's scale
-TILE_ROWS = 64  # of a tile with several queries; a row is one query head of one token
+# The rows of a tile with several queries. A row is one query head of one token.
+PREFILL_ROWS = 128
+SHARED_ROWS = 64
 PIECE_STEP = 64  # a tile starts at the edge of a block, plus a multiple of this
+WHOLE = -1  # in Batch.parts: the token has no other part, so this one's result is final
 
 
 class Weight(NamedTuple):
@@ -23,6 +26,13 @@ class Weight(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor  # fp32
     eps: float
+
+
+class Normed(NamedTuple):
+    """Stands for rms_norm(x, norm). Whichever op can do so in passing works it out, and then drops `norm`."""
+
+    x: Tensor
+    norm: Norm | None = None
 
 
 class Experts(NamedTuple):
@@ -66,11 +76,11 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens] where each token's key and value go; block 0 takes the padding's
     block_tables: Tensor  # [rows, blocks of the longest request]
     prefill_tiles: Tensor  # [n, 5]
-    chunks: Tensor  # [n + 1, 4]: (row, first token, tokens, kv_end), in place of prefill tiles for flash-attn
+    chunks: Tensor  # [4 * (n + 1)]: rows, first tokens, counts and kv_ends. flash-attn's prefill tiles
     own_tiles: Tensor  # [n, 5], one query each
     shared_tiles: Tensor  # [n, 5]
-    parts: Tensor  # [n, 2]: (token, where its partial result goes)
-    merges: Tensor  # [decoding tokens, 3]: (token, its first partial result, how many it has)
+    parts: Tensor  # [n, 2]: (token, where its partial result goes, or WHOLE)
+    merges: Tensor  # [n, 3]: (a token with several parts, its first partial result, how many it has)
 
 
 class Sampling(NamedTuple):
@@ -90,11 +100,11 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
         """norm(x) @ weight.T + bias. If `gated`, silu(first half of that) * second half."""
 
-    def add_linear(self, residual: Tensor, x: Tensor, weight: Weight, scale: float) -> None:
-        """residual += scale * linear(x, weight)."""
+    def add_linear(self, residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
+        """residual += scale * linear(x, weight). Returns norm(residual), for the next branch."""
 
-    def add_experts(self, residual: Tensor, x: Tensor, experts: Experts, scale: float) -> None:
-        """residual += scale * the weighted sum of the MLPs that the router picks for each token."""
+    def add_experts(self, residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
+        """The same, with the weighted sum of the MLPs that the router picks for each token."""
 
     def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
         """Put the keys and values of `qkv` in the cache. Returns the queries, [tokens, heads, head_dim]."""

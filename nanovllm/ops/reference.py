@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Rotary, Sampling, Weight
+from nanovllm.ops.interface import WHOLE, Batch, Experts, KVCache, Norm, Normed, Rotary, Sampling, Weight
 from nanovllm.ops.quantize import dequantize, quantize_heads
 
 _SLICE_ELEMENTS = 1 << 22  # temporaries that grow with the batch are made in slices of about this size
@@ -22,11 +22,11 @@ def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = Fa
     return y
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float) -> None:
-    residual.add_(linear(x, weight), alpha=scale)
+def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
+    return Normed(residual.add_(linear(x, weight), alpha=scale), norm)
 
 
-def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> None:
+def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
     shares, chosen = linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
     if experts.renormalize:
         shares /= shares.sum(-1, keepdim=True)
@@ -38,7 +38,7 @@ def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> 
         )
         tokens, ranks = torch.where(chosen == expert)
         total[tokens] += shares[tokens, ranks, None] * linear(linear(x[tokens], gate_up, gated=True), down)
-    residual.add_(total, alpha=scale)
+    return Normed(residual.add_(total, alpha=scale), norm)
 
 
 def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
@@ -85,10 +85,10 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, KV head, group, dim
         scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
         scores.masked_fill_((kv_positions >= tiles[:, 2:3])[:, None, None, None], -torch.inf)
-        partial[places[real]] = torch.einsum("tqhgk,thkd->tqhgd", scores.softmax(-1), values).flatten(2, 3)[
-            real
-        ]
-        lse[places[real]] = scores.logsumexp(-1).flatten(2)[real]
+        result = torch.einsum("tqhgk,thkd->tqhgd", scores.softmax(-1), values).flatten(2, 3)
+        whole, part = real & (places == WHOLE), real & (places != WHOLE)
+        out[tokens[whole]] = result[whole].to(q.dtype)
+        partial[places[part]], lse[places[part]] = result[part], scores.logsumexp(-1).flatten(2)[part]
     if len(merges := batch.merges[batch.merges[:, 2] > 0]):
         places, real = _ranges(merges[:, 1], merges[:, 2])
         weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
@@ -97,10 +97,11 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
 
 
 def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
-    """Batches of tiles. They come longest first, so little goes to padding each batch to its longest."""
+    """Batches of tiles. They go by length, so little goes to padding each batch to its longest."""
     if not len(tiles):
         return []
     tiles = tiles[tiles[:, 4] > 0]
+    tiles = tiles[(tiles[:, 2] - tiles[:, 1]).argsort(descending=True, stable=True)]
     lengths, slices, start = (tiles[:, 2] - tiles[:, 1]).tolist(), [], 0
     while start < len(tiles):
         count = max(1, _SLICE_ELEMENTS // (lengths[start] * q[0].numel()))

@@ -11,7 +11,7 @@ from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops import flash, reference
-from nanovllm.ops.interface import TILE_ROWS, Ops
+from nanovllm.ops.interface import SHARED_ROWS, Ops
 
 
 def choose_device(name: str) -> torch.device:
@@ -76,6 +76,6 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:
             return "Triton needs a GPU"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "Triton needs a C compiler (gcc or clang), and there is none"
-    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > TILE_ROWS:
-        return f"the kernels take heads of up to 128 channels, and up to {TILE_ROWS} for each KV head"
+    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > SHARED_ROWS:
+        return f"the kernels take heads of up to 128 channels, and up to {SHARED_ROWS} for each KV head"
     return None

@@ -23,7 +23,20 @@ Inputs = dict[str, Tensor]
 # ("body", tokens, whether it has prefill and shared-prefix tiles) or ("head", rows, whether it filters)
 Shape = tuple[str, int, bool]
 
-_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 256)]
+_SIZES = [
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+    48,
+    64,
+    96,
+    *range(128, 256, 16),
+    *range(256, 1024, 64),
+    *range(1024, 4096, 256),
+]
 _SIZES += range(4096, 8192, 512)
 _CAPTURING = threading.Lock()
 
@@ -52,9 +65,8 @@ class StepGraphs:
         for _, size, mixed in sorted(bodies, reverse=True):
             # The head's inputs come first and have one length, so any head can follow any body.
             lengths = dict.fromkeys(HEAD_INPUTS, self._row_sizes[-1]) | dict.fromkeys(TOKEN_INPUTS, size)
-            layouts["body", size, mixed] = Layout(
-                like, lengths | tiler.capacity(size, limits.max_num_seqs, mixed)
-            )
+            lengths |= tiler.capacity(size, limits.max_num_seqs, mixed)
+            layouts["body", size, mixed] = Layout(like, lengths)
         size = max(layout.size for layout in layouts.values())
         buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._uploads, self._other_uploads = (
@@ -77,11 +89,8 @@ class StepGraphs:
     def run_body(self, arrays: Arrays) -> Inputs | None:
         """Returns the padded inputs, or None, having run nothing, if the step fits no graph."""
         mixed = len(arrays["prefill_tiles"]) + len(arrays["shared_tiles"]) > 0
-        shape = (
-            "body",
-            _round_up(len(arrays["token_ids"]), self._token_sizes if mixed else self._row_sizes),
-            mixed,
-        )
+        sizes = self._token_sizes if mixed else self._row_sizes
+        shape = "body", _round_up(len(arrays["token_ids"]), sizes), mixed
         self._uploads, self._other_uploads = self._other_uploads, self._uploads
         if not self._uploads[shape].send(arrays):
             return None

@@ -14,30 +14,33 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops import flash
-from nanovllm.ops.interface import PIECE_STEP, TILE_ROWS, Batch, KVCache
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE, Batch, KVCache
+from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.narrow import as_argument, widen, widen_pairs
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
 
-_KV_LIMIT = tl.constexpr(KV_LIMIT)
-FEW_TOKENS = 16
+_KV_LIMIT, _WHOLE = tl.constexpr(KV_LIMIT), tl.constexpr(WHOLE)
 
 
 class Walk(NamedTuple):
     step: int  # positions at a time
     warps: int
-    stages: int  # the block table's loads take half of them, so 3 is one buffer and 5 is two
+    stages: int  # of Triton's pipeline, which loads keys and values stages - 1 steps ahead
+    registers: int | None = None  # a cap, for each thread
 
 
 def choose_walk(rows: int, few: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> Walk:
     """SM90 has 227 KB of shared memory for a program; the others make do with SM86's 99 KB."""
+    warps = max(rows // 16, 4)
     if q_itemsize == 4:
-        return Walk(16, 4, 1)
-    if rows == TILE_ROWS:
-        return Walk(64, 4, 5 if sm == 90 else 3)
+        return Walk(16, warps, 1)
+    if rows >= SHARED_ROWS:
+        return Walk(64, warps, 3 if sm == 90 else 2)
     if kv_itemsize == 1:
-        return Walk(64, 2, 5) if few else Walk(32, 1, 5)
-    return Walk(64, 4, 3)
+        return Walk(64, 2, 3) if few else Walk(32, 1, 3)
+    # The cap fits four programs on an SM. A third stage gains nothing, and it slows the `matvec`s that follow
+    # by 7%, seemingly because shared memory, once taken from L1, stays taken while kernels overlap.
+    return Walk(64, 4, 2, 128 if rows == 16 else None)
 
 
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
@@ -48,31 +51,38 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     partial = q.new_empty(batch.parts.shape[0], heads, head_dim, dtype=torch.float32)
     lse = partial.new_empty(partial.shape[:2])
     group, padded_dim, few = heads // kv_heads, max(power_of_2(head_dim), 32), q.shape[0] <= FEW_TOKENS
-    for tiles, rows, destination in (
-        (batch.prefill_tiles, TILE_ROWS, (None, out, None)),
-        (batch.shared_tiles, TILE_ROWS, (batch.parts, partial, lse)),
-        (batch.own_tiles, max(power_of_2(group), 16), (batch.parts, partial, lse)),
+    for tiles, rows, destinations in (
+        (batch.prefill_tiles, PREFILL_ROWS, (None, out, None, None)),
+        (batch.shared_tiles, SHARED_ROWS, (batch.parts, None, partial, lse)),
+        (batch.own_tiles, max(power_of_2(group), 16), (batch.parts, out, partial, lse)),
     ):
         if tiles.shape[0]:
             walk = choose_walk(rows, few, q.itemsize, keys.itemsize, capability(q.device))
-            scale_late = value_format != "wide" and rows < TILE_ROWS
+            scale_late = value_format != "wide" and rows < SHARED_ROWS
             launch(
                 _attend, (tiles.shape[0] * kv_heads,),
-                q, keys, values, cache.key_scales, cache.value_scales, tiles, *destination,
+                q, keys, values, cache.key_scales, cache.value_scales, tiles, *destinations,
                 batch.block_tables, batch.block_tables.shape[1],
                 kv_heads, group, head_dim, padded_dim, block_size, math.log2(math.e) / math.sqrt(head_dim),
                 key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
                 rows, walk.step, min(walk.step, PIECE_STEP) % block_size == 0,
+                num_warps=walk.warps, num_stages=walk.stages, maxnreg=walk.registers,
                 # A fused multiply-add would let a huge score differ from its own maximum, and overflow.
-                num_warps=walk.warps, num_stages=walk.stages, enable_fp_fusion=value_format == "wide",
+                enable_fp_fusion=value_format == "wide",
             )  # fmt: skip
     if batch.merges.shape[0]:
-        span, step, warps = (1, 16, 4) if few else (4, 4, 1)  # few tokens have many parts each
-        launch(
-            _merge, (batch.merges.shape[0], cdiv(heads, span)),
-            partial, lse, batch.merges, out, heads, head_dim, padded_dim, span, step, num_warps=warps,
-        )  # fmt: skip
+        chunk, step = (128, 8) if few else (256, 4)  # few tokens have many parts each
+        grid = batch.merges.shape[0], cdiv(heads * head_dim, chunk)
+        launch(_merge, grid, partial, lse, batch.merges, out, heads, head_dim, chunk, step)
     return out.flatten(1)
+
+
+@triton.jit
+def _load_blocks(table_ptr, first, end, BLOCK: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr):
+    """The block of each of STEP positions. If ALIGNED, `first` is at the edge of a block."""
+    steps = tl.arange(0, STEP)
+    ptrs = table_ptr + first // BLOCK + steps // BLOCK if ALIGNED else table_ptr + (first + steps) // BLOCK
+    return tl.load(ptrs, first + steps < end, 0)
 
 
 @triton.jit
@@ -85,12 +95,15 @@ def _load_vectors(pool_ptr, pages, places, written, WIDTH: tl.constexpr, PADDED:
 
 @triton.jit
 def _walk(
-    state, q, last_visible, pools, table_ptr, head, start, end,
+    state, blocks, q, last_visible, pools, table_ptr, head, start, end,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
     SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr,
     STEP: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
+
+    `blocks` are those of the first step. Each step loads the next one's by hand: left to Triton, the table
+    would take half of the pipeline's stages.
 
     With many rows, an 8-bit vector is scaled as it is loaded. With few, that would be most of the work, so
     the codes enter the products as they are, and the scale is applied late, to the vector's one score or
@@ -102,10 +115,9 @@ def _walk(
     for first in range(start, end, STEP):
         positions = first + steps
         written = positions < end if MASKED else steps < STEP
-        # When steps are ALIGNED with blocks, `places` is the same in all of them.
-        base, offsets = first if ALIGNED else 0, steps if ALIGNED else positions
-        blocks = tl.load(table_ptr + base // BLOCK + offsets // BLOCK, written, 0)
-        pages, places = blocks.to(tl.int64) * (KV_HEADS * BLOCK), head * BLOCK + offsets % BLOCK
+        places = head * BLOCK + (steps if ALIGNED else positions) % BLOCK  # if ALIGNED, never changes
+        pages = blocks.to(tl.int64) * (KV_HEADS * BLOCK)
+        blocks = _load_blocks(table_ptr, first + STEP, end, BLOCK, STEP, ALIGNED)
 
         k = _load_vectors(keys_ptr, pages, places, written, DIM, PADDED_DIM)
         if KEY_FORMAT != "wide":
@@ -118,10 +130,8 @@ def _walk(
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1) * SCALE)
-        weights, fade = (
-            tl.exp2(scores * SCALE - new_highest[:, None]),
-            tl.exp2(highest - new_highest)[:, None],
-        )
+        weights = tl.exp2(scores * SCALE - new_highest[:, None])
+        fade = tl.exp2(highest - new_highest)[:, None]
         total, highest = total * fade + tl.sum(weights, 1, keep_dims=True), new_highest
 
         if VALUE_FORMAT != "wide":
@@ -144,8 +154,8 @@ def _walk(
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
-    q_ptr, keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, tiles_ptr, parts_ptr, out_ptr, lse_ptr,
-    tables_ptr, table_width,
+    q_ptr, keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, tiles_ptr, parts_ptr,
+    out_ptr, partial_ptr, lse_ptr, tables_ptr, table_width,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     BLOCK: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr,
     LATE_TOP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr,
@@ -159,12 +169,13 @@ def _attend(
     queries, q_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
     channels, real = tl.arange(0, PADDED_DIM)[None, :], queries < count
     if parts_ptr is None:
-        tokens, destinations = first + queries, first + queries
+        tokens, destinations = first + queries, tl.full((ROWS,), _WHOLE, tl.int32)
         last_visible = end - count + queries
     else:
         tokens = tl.load(parts_ptr + 2 * (first + queries), real, 0)
         destinations = tl.load(parts_ptr + 2 * (first + queries) + 1, real, 0)
         last_visible = tl.full((ROWS,), -1, tl.int32) + end
+    blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
     await_inputs(SM)
 
     q_rows = tokens.to(tl.int64) * (KV_HEADS * GROUP) + q_heads
@@ -181,44 +192,47 @@ def _attend(
     if parts_ptr is None:  # most of a prompt's context is seen by all of a tile's queries, and needs no mask
         start = (end - count) // STEP * STEP
         state = _walk(
-            state, q, last_visible, pools, table_ptr, head, 0, start, KV_HEADS, DIM, PADDED_DIM,
+            state, blocks, q, last_visible, pools, table_ptr, head, 0, start, KV_HEADS, DIM, PADDED_DIM,
             BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, SM,
         )  # fmt: skip
+        blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
     weighted, total, highest = _walk(
-        state, q, last_visible, pools, table_ptr, head, start, end, KV_HEADS, DIM, PADDED_DIM,
+        state, blocks, q, last_visible, pools, table_ptr, head, start, end, KV_HEADS, DIM, PADDED_DIM,
         BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, SM,
     )  # fmt: skip
     if LATE_TOP != 0:
         weighted = tl.interleave(weighted[0], weighted[1]) * (1 / LATE_TOP)
 
-    out_rows = (destinations.to(tl.int64) * (KV_HEADS * GROUP) + q_heads)[:, None]
-    tl.store(out_ptr + out_rows * DIM + channels, weighted * (1 / total), real[:, None] & (channels < DIM))
-    if lse_ptr is not None:
-        tl.store(lse_ptr + out_rows, highest[:, None] + tl.log2(total), real[:, None])
+    result = weighted * (1 / total)
+    if out_ptr is not None:
+        is_whole = (real & (destinations == _WHOLE))[:, None]
+        tl.store(out_ptr + q_rows[:, None] * DIM + channels, result, is_whole & (channels < DIM))
+    if partial_ptr is not None:
+        is_part = (real & (destinations != _WHOLE))[:, None]
+        rows = (destinations.to(tl.int64) * (KV_HEADS * GROUP) + q_heads)[:, None]
+        tl.store(partial_ptr + rows * DIM + channels, result, is_part & (channels < DIM))
+        tl.store(lse_ptr + rows, highest[:, None] + tl.log2(total), is_part)
 
 
 @triton.jit
 def _merge(
     partial_ptr, lse_ptr, merges_ptr, out_ptr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr,
-    SM: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, STEP: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """The same online softmax again, over a token's parts. Tensors are [parts, heads, channels]."""
+    """The same online softmax again, over a token's parts, for CHUNK of its heads * channels."""
     merge_ptr = merges_ptr + tl.program_id(0) * 3
     token, first, count = tl.load(merge_ptr).to(tl.int64), tl.load(merge_ptr + 1), tl.load(merge_ptr + 2)
-    heads = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :, None]
-    channels = tl.arange(0, PADDED_DIM)[None, None, :]
+    at = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     await_inputs(SM)
-    weighted, total = tl.zeros((1, SPAN, PADDED_DIM), tl.float32), tl.zeros((1, SPAN, 1), tl.float32)
-    highest = tl.full((1, SPAN, 1), -1e38, tl.float32)
+    weighted, total = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    highest = tl.full((CHUNK,), -1e38, tl.float32)
     for done in range(0, count, STEP):
-        parts = done + tl.arange(0, STEP)[:, None, None]
-        rows, real = (first + parts).to(tl.int64) * HEADS + heads, (parts < count) & (heads < HEADS)
-        lse = tl.load(lse_ptr + rows, real, float("-inf"))
-        partial = tl.load(partial_ptr + rows * DIM + channels, real & (channels < DIM), 0.0)
-        new_highest = tl.maximum(highest, tl.max(lse, 0, keep_dims=True))
-        weights, fade = tl.exp2(lse - new_highest), tl.exp2(highest - new_highest)
-        weighted = weighted * fade + tl.sum(weights * partial, 0, keep_dims=True)
-        total, highest = total * fade + tl.sum(weights, 0, keep_dims=True), new_highest
-    real = (heads < tl.where(count > 0, HEADS, 0)) & (channels < DIM)
-    tl.store(out_ptr + (token * HEADS + heads) * DIM + channels, weighted / total, real)
+        for i in tl.static_range(STEP):  # unrolled, so that their loads are in flight together
+            row = (first + done + i).to(tl.int64) * HEADS
+            real = at < tl.where(done + i < count, HEADS * DIM, 0)
+            lse = tl.load(lse_ptr + row + at // DIM, real, float("-inf"))
+            partial = tl.load(partial_ptr + row * DIM + at, real, 0.0)
+            new_highest = tl.maximum(highest, lse)
+            weight, fade = tl.exp2(lse - new_highest), tl.exp2(highest - new_highest)
+            weighted, total, highest = weighted * fade + weight * partial, total * fade + weight, new_highest
+    tl.store(out_ptr + token * (HEADS * DIM) + at, weighted / total, at < tl.where(count > 0, HEADS * DIM, 0))

@@ -13,8 +13,22 @@ _CHUNK = 1024
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[1]
-    launch(_rms_norm, (len(x),), x, norm.weight, out, norm.eps, width, power_of_2(width))
+    return add_and_norm(x, None, 0.0, norm)
+
+
+def add_and_norm(
+    x: Tensor, rows: Tensor | None, scale: float, norm: Norm, shares: Tensor | None = None
+) -> Tensor:
+    """x += scale * the sum of each token's `rows`, weighted by any `shares`. Returns norm(x).
+
+    Each token has the same number of rows, side by side.
+    """
+    out, (tokens, width) = torch.empty_like(x), x.shape
+    count = 0 if rows is None else len(rows) // tokens
+    launch(
+        _add_and_norm, (tokens,), x, rows, shares, norm.weight, out, scale, norm.eps,
+        width, power_of_2(width), count, num_warps=8 if count else 4,
+    )  # fmt: skip
     return out
 
 
@@ -22,13 +36,6 @@ def silu_product(x: Tensor) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // 2)
     launch(_silu_product, (len(x), cdiv(out.shape[1], _CHUNK)), x, out, out.shape[1], _CHUNK)
     return out
-
-
-def add_rows(residual: Tensor, rows: Tensor, scale: float, shares: Tensor | None = None) -> None:
-    """Each token has the same number of `rows`, side by side. Add their sum, weighted by any `shares`."""
-    tokens, width = residual.shape
-    grid = tokens, cdiv(width, _CHUNK // 2)
-    launch(_add_rows, grid, residual, rows, shares, scale, width, len(rows) // tokens, _CHUNK // 2)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -42,13 +49,23 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
-def _rms_norm(x_ptr, weight_ptr, out_ptr, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr):
-    columns = tl.arange(0, PADDED)
-    at, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    weight = tl.load(weight_ptr + columns, real)
+def _add_and_norm(
+    x_ptr, rows_ptr, shares_ptr, gains_ptr, out_ptr, scale, eps,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at, real = token * WIDTH + columns, columns < WIDTH
+    gains = tl.load(gains_ptr + columns, real)
     await_inputs(SM)
     x = tl.load(x_ptr + at, real, 0.0).to(tl.float32)
-    tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, real)
+    for i in tl.static_range(COUNT):
+        row = tl.load(rows_ptr + (token * COUNT + i) * WIDTH + columns, real, 0.0).to(tl.float32)
+        if shares_ptr is not None:
+            row *= tl.load(shares_ptr + token * COUNT + i)
+        x += scale * row
+    if COUNT > 0:
+        tl.store(x_ptr + at, x, real)
+    tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, real)
 
 
 @triton.jit
@@ -58,22 +75,6 @@ def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: 
     gate = tl.load(x_ptr + 2 * row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(x_ptr + (2 * row + 1) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
-
-
-@triton.jit
-def _add_rows(
-    residual_ptr, rows_ptr, shares_ptr, scale,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    await_inputs(SM)
-    total = tl.load(residual_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    for i in tl.static_range(COUNT):
-        row = tl.load(rows_ptr + (token * COUNT + i) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        if shares_ptr is not None:
-            row *= tl.load(shares_ptr + token * COUNT + i)
-        total += scale * row
-    tl.store(residual_ptr + token * WIDTH + columns, total, columns < WIDTH)
 
 
 @triton.jit

@@ -5,15 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.interface import Experts
-from nanovllm.ops.kernels.elementwise import add_rows
+from nanovllm.ops.interface import Experts, Norm, Normed
+from nanovllm.ops.kernels.elementwise import add_and_norm
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.kernels.linear import linear
 from nanovllm.ops.kernels.matmul import matmul
+from nanovllm.ops.kernels.matmul_tiles import expert_tile
 from nanovllm.ops.kernels.matvec import matvec
 
 
-def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> None:
+def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
     """Token t's choice j is row t * top_k + j of the intermediate results."""
     (num_tokens, hidden), top_k = x.shape, experts.top_k
     num_experts, _, width = experts.down.data.shape
@@ -33,9 +34,10 @@ def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float) -> 
         matvec(inner, x, experts.gate_up, gated=True, chosen=chosen)
         matvec(outer, inner, experts.down, chosen=chosen)
     else:
-        matmul(inner, x, experts.gate_up, gated=True, counts=counts, members=members)
-        matmul(outer, inner, experts.down, counts=counts, members=members)
-    add_rows(residual, outer, scale, shares)
+        tile = expert_tile(x, experts)
+        matmul(inner, x, experts.gate_up, tile, gated=True, counts=counts, members=members)
+        matmul(outer, inner, experts.down, tile, counts=counts, members=members)
+    return Normed(add_and_norm(residual, outer, scale, norm, shares))
 
 
 @triton.jit
@@ -56,10 +58,8 @@ def _route(
     for rank in tl.static_range(TOP_K):
         best, expert = tl.max(left, 0, return_indices=True)
         shares = tl.where(ranks == rank, tl.exp(best - highest) / total, shares)
-        chosen, left = (
-            tl.where(ranks == rank, expert, chosen),
-            tl.where(experts == expert, float("-inf"), left),
-        )
+        chosen = tl.where(ranks == rank, expert, chosen)
+        left = tl.where(experts == expert, float("-inf"), left)
     if RENORMALIZE:
         shares /= tl.sum(shares)
     choices, real = token * TOP_K + ranks, ranks < TOP_K

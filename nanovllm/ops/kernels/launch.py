@@ -13,12 +13,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+FEW_TOKENS = 16  # a step of up to so many waits on latency, not on bandwidth
+
 
 @functools.cache
 def capability(device: torch.device) -> int:
     """90 for SM90, and 0 for the interpreter."""
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     return 10 * major + minor
+
+
+@functools.cache
+def count_sms(device: torch.device) -> int:
+    """The interpreter poses as an H200."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:

@@ -1,35 +1,54 @@
-"""Who computes a product. Ours win where reading the weights is the whole cost; cuBLAS wins elsewhere."""
+"""Who computes a product. Ours win where latency or reading the weights is the cost, and cuBLAS elsewhere."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import Norm, Weight
-from nanovllm.ops.kernels.elementwise import dequantize, rms_norm, silu_product
+from nanovllm.ops.interface import Norm, Normed, Weight
+from nanovllm.ops.kernels.elementwise import add_and_norm, dequantize, rms_norm, silu_product
+from nanovllm.ops.kernels.launch import capability
 from nanovllm.ops.kernels.matmul import matmul
+from nanovllm.ops.kernels.matmul_tiles import MANY_TOKENS, choose_tile
 from nanovllm.ops.kernels.matvec import matvec
-
-MAX_ROWS = 16
-MAX_FP8_ROWS = 256  # beyond this, it pays to widen the whole matrix for cuBLAS
 
 
 def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    if _suits_cublas(x, weight):
+    shape = len(x), len(weight.data) // (2 if gated else 1)
+    if len(x) == 1:
+        matvec(out := x.new_empty(shape), x, weight, norm=norm, gated=gated)
+    elif tile := choose_tile(x, weight, gated):
+        matmul(out := x.new_empty(shape), x, weight, tile, norm=norm, gated=gated)
+    else:
         y = F.linear(rms_norm(x, norm) if norm else x, dequantize(weight, x.dtype), weight.bias)
-        return silu_product(y) if gated else y
-    out = x.new_empty(len(x), len(weight.data) // (2 if gated else 1))
-    (matvec if len(x) == 1 else matmul)(out, x, weight, norm=norm, gated=gated)
+        out = silu_product(y) if gated else y
     return out
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float) -> None:
-    if _suits_cublas(x, weight):
+def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
+    """These matrices have too few rows to fill the GPU, so their input channels are split if that helps.
+
+    Summing the splits takes no kernel of its own: the norm's does it.
+    """
+    (tokens, width), height, may_split = x.shape, residual.shape[1], weight.bias is None
+    sums = None
+    if tokens == 1:
+        matvec(residual, x, weight, add_scale=scale)
+    elif (tile := choose_tile(x, weight, may_split=may_split)) and tile.splits > 1:
+        matmul(sums := x.new_empty(tokens * tile.splits, height, dtype=torch.float32), x, weight, tile)
+    elif tile:
+        matmul(residual, x, weight, tile, add_scale=scale)
+    elif may_split and tokens <= MANY_TOKENS and width % 16 == 0 and x.is_cuda and capability(x.device) == 90:
+        sums = _cublas_in_halves(x, weight.data)
+    else:
         torch.addmm(residual, x, dequantize(weight, x.dtype).T, alpha=scale, out=residual)
         if weight.bias is not None:
             residual.add_(weight.bias, alpha=scale)
-    else:
-        (matvec if len(x) == 1 else matmul)(residual, x, weight, add_scale=scale)
+    return Normed(residual, norm) if sums is None else Normed(add_and_norm(residual, sums, scale, norm))
 
 
-def _suits_cublas(x: Tensor, weight: Weight) -> bool:
-    return x.shape[0] > (MAX_ROWS if weight.scales is None else MAX_FP8_ROWS)
+def _cublas_in_halves(x: Tensor, matrix: Tensor) -> Tensor:
+    """What `matmul` gives with two splits: [tokens * 2, height] in fp32."""
+    sums = x.new_empty(len(x), 2, len(matrix), dtype=torch.float32)
+    x, matrix = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, matrix))  # [2, rows, width / 2]
+    torch.bmm(x, matrix.mT, out_dtype=torch.float32, out=sums.transpose(0, 1))
+    return sums.flatten(0, 1)

@@ -1,58 +1,27 @@
 """Some tokens times a 16-bit or FP8 matrix, or each token times its own experts' matrices."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
-from nanovllm.ops.kernels.elementwise import add_rows, rms_norm
+from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.matmul_tiles import Tile
 from nanovllm.ops.kernels.narrow import as_argument, widen
 
-_FULL_GPU = 132  # programs
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are scaled in fp16. Times this, a block whose largest weight is 0.002 to 4,000 is in its range.
 _BOOST = tl.constexpr(16.0)
-
-
-class Tile(NamedTuple):
-    tokens: int
-    rows: int  # of the weight
-    depth: int  # input channels at a time
-    warps: int
-    stages: int
-
-
-def choose_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, can_split: bool, sm: int) -> Tile:
-    """`tokens` is how many meet each matrix, and `height` counts the rows of all matrices.
-
-    A short matrix gets enough stages to fill half of an SM90's shared memory. With fewer, programs that
-    start early crowd onto the first SMs to fall idle.
-    """
-    is_short = height <= 8192
-    if is_fp32:
-        return Tile(16, 32, 64, 4, 2)
-    if tokens <= 16:
-        return Tile(16, 64, 128, 4, (2 if is_short and sm == 90 else 1) * (6 if is_fp8 else 4))
-    if sm != 90:
-        return Tile(64, 64, 64, 4, 4)
-    if not is_fp8:
-        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
-    if tokens <= 64:
-        return Tile(64, 64, 128, 4, 6)
-    if tokens <= 128 and is_short and not can_split:
-        return Tile(128, 64, 128, 4, 4)
-    return Tile(128, 128, 128, 8, 4)
 
 
 def matmul(
     out: Tensor,
     x: Tensor,
     weight: Weight,
+    tile: Tile,
     *,
     norm: Norm | None = None,
     gated: bool = False,
@@ -60,37 +29,27 @@ def matmul(
     counts: Tensor | None = None,
     members: Tensor | None = None,
 ) -> None:
-    """With experts, members[e, :counts[e]] are the rows of `out` that expert e computes."""
+    """If the tile has splits, `out` has that many rows for each token, side by side, which are to be summed.
+
+    With experts, members[e, :counts[e]] are the rows of `out` that expert e computes.
+    """
     (data, _), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    x_scales, is_fp8 = None, weight.scales is not None
-    if is_fp8:
+    x_scales = None
+    if weight.scales is not None:
         x, x_scales = _stage_for_fp8(x, norm)
     elif norm:
         x = rms_norm(x, norm)
-    experts = 1 if counts is None else len(counts)
-    can_split = is_fp8 and add_scale is not None and weight.bias is None
-    tokens, sm = cdiv(len(out), experts), capability(x.device)
-    tile = choose_tile(tokens, height * experts, is_fp8, x.itemsize == 4, can_split, sm)
-    token_tiles = cdiv(len(out), tile.tokens) + min(experts, len(out)) - 1  # each expert's last has gaps
+    experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
+    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1  # each expert's last has gaps
     row_tiles = cdiv(height, tile.rows)
-    splits = _count_splits(token_tiles * row_tiles, width) if can_split else 1
-    results = out if splits == 1 else out.new_empty(len(out) * splits, height, dtype=torch.float32)
     launch(
-        _matmul, (token_tiles, row_tiles, splits) if counts is None else (token_tiles * row_tiles,),
-        x, x_scales, data, weight.scales, weight.bias, counts, members, results,
-        add_scale if splits == 1 else None, len(out) if members is None else members.shape[1],
-        height, width, x.shape[1], splits, weight.rows_per_scale, len(out) // len(x),
+        _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
+        x, x_scales, data, weight.scales, weight.bias, counts, members, out,
+        add_scale, results if members is None else members.shape[1],
+        height, width, x.shape[1], tile.splits, weight.rows_per_scale, results // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    if splits > 1 and add_scale is not None:
-        add_rows(out, results, add_scale)
-
-
-def _count_splits(num_tiles: int, width: int) -> int:
-    """Too few tiles to fill the GPU? Then several programs share each one's input channels."""
-    fits = (n for n in (4, 2) if n * num_tiles <= _FULL_GPU and width % (2 * FP8_BLOCK * n) == 0)
-    return next(fits, 1)
 
 
 def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
@@ -100,10 +59,8 @@ def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
     staged = x.new_empty(tokens, width + -width % FP8_BLOCK, dtype=dtype)
     scales = x.new_empty(tokens, dtype=torch.float32)
     norm_weight, eps = norm or (None, 0.0)
-    padded = power_of_2(staged.shape[1])
-    launch(
-        _stage, (tokens,), x, norm_weight, staged, scales, eps, width, staged.shape[1], padded, num_warps=8
-    )
+    widths = width, staged.shape[1], power_of_2(staged.shape[1])
+    launch(_stage, (tokens,), x, norm_weight, staged, scales, eps, *widths, num_warps=8)
     return staged, scales
 
 
@@ -114,9 +71,8 @@ def _shuffle(x):
     A tensor core wants each thread to hold scattered pairs of a row. In this order they are 16 neighbouring
     bytes of the stored weight: one read of shared memory, and not eight that conflict.
     """
-    return tl.reshape(
-        tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 8, 2)), (0, 1, 3, 2, 4)), x.shape
-    )
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 8, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)
 
 
 @triton.jit
@@ -149,7 +105,6 @@ def _matmul(
         tile, expert = tl.program_id(1), 0
         out_rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
         real = out_rows < num_tokens
-        out_rows = tl.where(real, out_rows, 0)
     else:  # the experts' token tiles are numbered end to end: find whose this one is
         token_tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS)
         tile, experts = tl.program_id(0) % tl.cdiv(HEIGHT, ROWS), tl.arange(0, PADDED_EXPERTS)
@@ -168,12 +123,11 @@ def _matmul(
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     columns, everywhere = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
     first = tl.program_id(2) * (WIDTH // SPLITS) if SPLITS > 1 else 0
-    x_ptrs, weight_ptrs = (
-        x_ptr + x_rows * X_WIDTH + first + columns,
-        weight_ptr + rows * WIDTH + first + columns,
-    )
+    x_ptrs = x_ptr + x_rows * X_WIDTH + first + columns
+    weight_ptrs = weight_ptr + rows * WIDTH + first + columns
     for start in range(0, WIDTH // SPLITS, DEPTH):
-        x = tl.load(x_ptrs, start + columns < X_WIDTH if X_WIDTH % DEPTH else everywhere, 0.0)
+        inside = start + columns < X_WIDTH if X_WIDTH % DEPTH else everywhere
+        x = tl.load(x_ptrs, real[:, None] & inside, 0.0)  # gaps that all read one row would queue for it
         weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else everywhere, 0)
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
@@ -182,8 +136,7 @@ def _matmul(
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)
     if scales_ptr is not None:
-        y *= tl.load(x_scales_ptr + x_rows) / _BOOST
-    out_ptrs = out_ptr + (out_rows.to(tl.int64) * SPLITS + tl.program_id(2))[:, None] * (
-        HEIGHT // (1 + GATED)
-    )
+        y *= tl.load(x_scales_ptr + x_rows, real[:, None], 0.0) / _BOOST
+    out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(2)
+    out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
     finish(y, tile, bias_ptr, out_ptrs, real[:, None], add_scale, HEIGHT, GATED, ROWS)

@@ -24,6 +24,7 @@ def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) ->
         keys, values, cache.key_scales, cache.value_scales, eps,
         heads, kv_heads, head_dim // 2, power_of_2(heads), power_of_2(kv_heads), power_of_2(head_dim // 2),
         block_size, key_format, value_format, TOP_CODE.get(cache.values.dtype, 0.0),
+        num_warps=2 if len(qkv) > 4096 else 4,
     )  # fmt: skip
     return q
 

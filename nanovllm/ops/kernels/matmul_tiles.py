@@ -1,0 +1,71 @@
+"""How `matmul` cuts a product into programs, and when cuBLAS is the better choice. Measured on an H200."""
+
+from itertools import product
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nanovllm.ops.interface import FP8_BLOCK, Experts, Weight
+from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
+
+MANY_TOKENS = 256  # beyond this, a product is bound by its arithmetic
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int  # of the weight
+    depth: int  # input channels at a time
+    warps: int
+    stages: int
+    splits: int = 1  # programs that share the input channels, and each write a sum of their own
+
+
+# For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
+_SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
+_SMALL_GATED_TILE = Tile(64, 128, 128, 8, 4)
+
+
+def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
+    """None if cuBLAS is faster."""
+    (tokens, width), height, is_fp8 = x.shape, weight.data.shape[0], weight.scales is not None
+    if tokens > MANY_TOKENS:
+        return None
+    sm = capability(x.device)
+    streaming = _streaming_tile(tokens, height, is_fp8, x.itemsize == 4, may_split, sm)
+    shapes = [streaming] if is_fp8 else []
+    if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
+        shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
+    splits = [n for n in (4, 2) if width % (n * FP8_BLOCK) == 0 and width > n * FP8_BLOCK]
+    # A small product waits on latency, so it ends soonest as the most programs that can all run at once.
+    for count, shape in product(splits if may_split else [1], shapes):
+        if count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= count_sms(x.device):
+            return shape._replace(splits=count)
+    return streaming if is_fp8 or tokens <= FEW_TOKENS else None
+
+
+def expert_tile(x: Tensor, experts: Experts) -> Tile:
+    count, height, _ = experts.down.data.shape
+    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.scales is not None
+    return _streaming_tile(tokens, count * height, is_fp8, x.itemsize == 4, False, capability(x.device))
+
+
+def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_split: bool, sm: int) -> Tile:
+    """For reading weights at full speed. `tokens` meet each matrix, and `height` counts all matrices' rows.
+
+    A short matrix gets enough stages to fill half of an SM90's shared memory. With fewer, programs that
+    start early crowd onto the first SMs to fall idle.
+    """
+    is_short = height <= 8192
+    if is_fp32:
+        return Tile(16, 32, 64, 4, 2)
+    if tokens <= FEW_TOKENS:
+        return Tile(16, 64, 128, 4, (2 if is_short and sm == 90 else 1) * (6 if is_fp8 else 4))
+    if sm != 90:
+        return Tile(64, 64, 64, 4, 4)
+    if not is_fp8:
+        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
+    if tokens <= 64:
+        return Tile(64, 64, 128, 4, 6)
+    if tokens <= 128 and is_short and not may_split:
+        return Tile(128, 64, 128, 4, 4)
+    return Tile(128, 128, 128, 8, 4)

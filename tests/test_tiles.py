@@ -1,0 +1,49 @@
+"""How decode attention is cut up, against plain counting and a simulated GPU."""
+
+import heapq
+
+import numpy as np
+import pytest
+
+from nanovllm.ops.interface import PIECE_STEP, WHOLE
+from nanovllm.runtime.pieces import deal
+from nanovllm.runtime.tiles import Tiler
+
+
+def random_lengths(rng):
+    """Alike or very unlike, and often at the edge of a step."""
+    count, longest = rng.integers(1, 120), rng.choice([1, 70, 2000])
+    lengths = rng.integers(1, longest + 1, count) * rng.choice([1, 1, 1, PIECE_STEP], count)
+    return lengths.clip(max=8000)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tiles_cover_each_context_once_and_fit_their_graph(seed):
+    rng = np.random.default_rng(seed)
+    ends = random_lengths(rng)
+    rows, tokens = rng.permutation(len(ends)), np.arange(len(ends))
+    tiler = Tiler(8, 2, 16, int(rng.choice([0, 28, 132])), share_prefixes=False, narrow_cache=seed % 4 == 0)
+    arrays = tiler.tiles(rows, np.ones_like(ends), ends, tokens, np.zeros((0, 0), np.int32))
+
+    reads, places = [np.zeros(end, int) for end in ends], [[] for _ in ends]
+    for row, start, end, part, count in arrays["own_tiles"]:
+        token, place = arrays["parts"][part]
+        assert (row, count, start % PIECE_STEP) == (rows[token], 1, 0)
+        assert start < end <= ends[token]
+        reads[token][start:end] += 1
+        places[token].append(place)
+    assert all((each == 1).all() for each in reads)
+    merged = {token: list(range(first, first + count)) for token, first, count in arrays["merges"]}
+    assert [sorted(each) for each in places] == [merged.get(token, [WHOLE]) for token in tokens]
+    room = tiler.capacity(len(ends), 1024, mixed=False)
+    assert [name for name, array in arrays.items() if len(array) > room[name]] == []
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dealt_pieces_end_as_soon_as_any_could(seed):
+    rng = np.random.default_rng(seed)
+    lengths, lanes = random_lengths(rng), int(rng.integers(1, 70))
+    pieces, free_at = deal(lengths, lanes), [0] * lanes
+    for length in pieces.length[pieces.order]:
+        heapq.heapreplace(free_at, free_at[0] + np.ceil(length / PIECE_STEP))
+    assert max(free_at) == np.ceil(np.ceil(lengths / PIECE_STEP).sum() / lanes)
