@@ -13,26 +13,31 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
+from nanovllm.ops.kernels.launch import only_compiling
 from nanovllm.ops.quantize import compact_scales
 from tests import kernel_cases as cases
 
 BF16 = torch.bfloat16
+MODULES = [module for name, module in list(sys.modules.items()) if name.startswith(kernels.__name__)]
 
 
-def pretend(sm, on_compiled):
+def pretend(sm):
     class Driver:
         get_current_device = staticmethod(lambda: 0)
         get_current_stream = staticmethod(lambda device: 0)
         get_current_target = staticmethod(lambda: GPUTarget("cuda", sm, 32))
 
-    def compile_only(kernel, grid):
-        return lambda *args, **options: on_compiled(kernel.run(*args, grid=grid, warmup=True, **options))
-
     triton.runtime.driver.set_active(Driver())
-    JITFunction.__getitem__ = compile_only
-    for name, module in list(sys.modules.items()):
-        if name.startswith(kernels.__name__) and hasattr(module, "capability"):
+    for module in MODULES:
+        if hasattr(module, "capability"):
             module.capability = lambda device: sm
+
+
+def compiled():
+    functions = {
+        each for module in MODULES for each in vars(module).values() if isinstance(each, JITFunction)
+    }
+    return [kernel for function in functions for kernel in function.device_caches[0][0].values()]
 
 
 def attention(dtype, kv_dtype, heads=16, kv_heads=8):
@@ -79,5 +84,8 @@ def every_kernel():
 
 
 if __name__ == "__main__":
-    pretend(int(sys.argv[1]), lambda kernel: print(json.dumps([kernel.name, kernel.metadata.shared])))
-    every_kernel()
+    pretend(int(sys.argv[1]))
+    with only_compiling():
+        every_kernel()
+    for kernel in compiled():
+        print(json.dumps([kernel.name, kernel.metadata.shared]))

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -62,6 +63,8 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
             needed += ", one step's activations and a KV cache"
             limits = step_limits(config, decoder.config, gpu_steps(room))
             use_graphs = not config.enforce_eager and decoder.ops is not reference
+            if use_graphs:
+                _compile_kernels(config, decoder, limits)
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
             if (num_blocks := _blocks_in(room, config, decoder)) < 1:
                 raise budget.exceeded(needed)
@@ -127,10 +130,19 @@ def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float
     return largest_graph + 1 if can_use_flash(config, decoder.config, decoder.embedding.device) else math.inf
 
 
+def _compile_kernels(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
+    """Left to their first launches, they would compile one at a time. One layer has nearly all of them."""
+    from nanovllm.ops.kernels.launch import only_compiling
+
+    with only_compiling():
+        _runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse()
+    torch.cuda.empty_cache()
+
+
 def _room_after_a_step(
     config: EngineConfig, decoder: Decoder, limits: Limits, use_graphs: bool, left: Callable[[], int]
 ) -> int:
-    """Run the largest steps on a pool of nothing but the padding block. This also compiles their kernels."""
+    """Run the largest steps on a pool of nothing but the padding block."""
     runner = _runner(config, decoder, limits)
     for plan in memory.trial_plans(limits):
         runner.launch(plan).result()

@@ -75,15 +75,19 @@ class StepGraphs:
         )
         self.replays: dict[Shape, Callable[[], None]] = {}
 
-    def record(
+    def work(
         self, body: Callable[[Inputs], None], head: Callable[[Inputs, int, bool], None], only_largest: bool
-    ) -> None:
-        """On all-zero inputs: nothing but padding, which touches no live block."""
+    ) -> dict[Shape, partial[None]]:
+        """What each graph records, largest first. Its inputs are all padding, which touches no live block."""
         inputs = next(iter(self._uploads.values())).tensors
         heads = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
         keep = slice(1 if only_largest else None)
         work = {("head", *shape): partial(head, inputs, *shape) for shape in heads[keep]}
-        work |= {shape: partial(body, self._uploads[shape].tensors) for shape in list(self._uploads)[keep]}
+        return work | {
+            shape: partial(body, self._uploads[shape].tensors) for shape in list(self._uploads)[keep]
+        }
+
+    def record(self, work: dict[Shape, partial[None]]) -> None:
         self.replays = capture(work, self._device)
 
     def run_body(self, arrays: Arrays) -> Inputs | None:

@@ -73,10 +73,19 @@ class Runner:
 
     def capture_graphs(self, only_largest: bool = False) -> None:
         with torch.inference_mode(), self._stream or nullcontext():
-            like, _ = self._rows.prepare(StepPlan())
-            graphs = StepGraphs(self.limits, self.decoder.config.hidden_size, self._tiler, like, self.device)
-            graphs.record(self._run_body, self._run_head, only_largest)
+            graphs = self._new_graphs()
+            graphs.record(graphs.work(self._run_body, self._run_head, only_largest))
         self._graphs = graphs
+
+    def rehearse(self) -> None:
+        """Run each graph's work once, and record nothing."""
+        with torch.inference_mode(), self._stream or nullcontext():
+            for run in self._new_graphs().work(self._run_body, self._run_head, only_largest=False).values():
+                run()
+
+    def _new_graphs(self) -> StepGraphs:
+        like, _ = self._rows.prepare(StepPlan())
+        return StepGraphs(self.limits, self.decoder.config.hidden_size, self._tiler, like, self.device)
 
     def _run_body(self, inputs: Inputs) -> None:
         # The only negative input is IN_FLIGHT. The only negative sample is NOT_FINITE: that becomes token 0,

@@ -6,6 +6,10 @@ calls `await_inputs`, a kernel writes nothing, and reads only weights and the st
 """
 
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 FEW_TOKENS = 16  # a step of up to so many waits on latency, not on bandwidth
+_ONLY_COMPILING = ContextVar("only_compiling", default=False)
 
 
 @functools.cache
@@ -31,7 +36,18 @@ def count_sms(device: torch.device) -> int:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     sm = capability(first.device)
-    kernel[grid](first, *args, SM=sm, launch_pdl=sm >= 90, **options)
+    kernel.run(first, *args, SM=sm, launch_pdl=sm >= 90, grid=grid, warmup=_ONLY_COMPILING.get(), **options)
+
+
+@contextmanager
+def only_compiling() -> Iterator[None]:
+    """Inside, a launch runs nothing, so an op's result holds anything. The kernels compile side by side."""
+    token = _ONLY_COMPILING.set(True)
+    try:
+        with ThreadPoolExecutor(8) as threads, triton.AsyncCompileMode(threads):
+            yield
+    finally:
+        _ONLY_COMPILING.reset(token)
 
 
 def cdiv(a: int, b: int) -> int:
