@@ -15,7 +15,7 @@ from benchmarks.workloads import make_workload
 from nanovllm import LLM
 from tests.support import TINY
 
-RESULTS = Path(__file__).parents[1] / "docs" / "results"
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -140,8 +140,9 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_published_reports_still_give_their_table(tmp_path, capsys):
-    ours, theirs = (RESULTS / name for name in ("suite.json", "vllm.json"))
+@pytest.mark.parametrize("folder", ["docs/results", "tests/released"])
+def test_published_and_older_reports_still_give_their_table(folder, tmp_path, capsys):
+    ours, theirs = (ROOT / folder / name for name in ("suite.json", "vllm.json"))
     files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
     bench.main(["--suite", *map(str, files)])
     table = cells(capsys.readouterr().out)
