@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
-from nanovllm.ops.kernels.launch import only_compiling
+from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.quantize import compact_scales
 from tests import kernel_cases as cases
 
@@ -85,7 +85,6 @@ def every_kernel():
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
-    with only_compiling():
-        every_kernel()
+    only_compile(every_kernel)
     for kernel in compiled():
         print(json.dumps([kernel.name, kernel.metadata.shared]))

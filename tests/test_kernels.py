@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import triton
 
 from nanovllm.ops import flash, kernels, reference
 from nanovllm.ops.interface import Weight
+from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul_tiles import choose_tile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
@@ -72,6 +74,18 @@ def test_one_scale_for_each_block_gives_what_one_for_each_row_gives(tokens):
     assert_near(kernels.linear(x, by_block, gated=True), expected, HALF, slack=2)
     by_row.scales[5] *= 2
     assert compact_scales(by_row) is by_row
+
+
+def test_kernels_run_and_compile_again_after_an_interrupted_compile(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)  # where it waits for its threads
+        only_compile(lambda: None)
+    x, norm = randn(3, 40), cases.norm(40)
+    only_compile(lambda: kernels.rms_norm(x, norm))
+    assert_near(kernels.rms_norm(x, norm), reference.rms_norm(x, norm), F32)
 
 
 def test_every_fp8_weight_is_widened_exactly():

@@ -132,10 +132,9 @@ def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float
 
 def _compile_kernels(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
     """Left to their first launches, they would compile one at a time. One layer has nearly all of them."""
-    from nanovllm.ops.kernels.launch import only_compiling
+    from nanovllm.ops.kernels.launch import only_compile
 
-    with only_compiling():
-        _runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse()
+    only_compile(_runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse)
     torch.cuda.empty_cache()
 
 

@@ -6,10 +6,9 @@ calls `await_inputs`, a kernel writes nothing, and reads only weights and the st
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -39,15 +38,15 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **opti
     kernel.run(first, *args, SM=sm, launch_pdl=sm >= 90, grid=grid, warmup=_ONLY_COMPILING.get(), **options)
 
 
-@contextmanager
-def only_compiling() -> Iterator[None]:
-    """Inside, a launch runs nothing, so an op's result holds anything. The kernels compile side by side."""
-    token = _ONLY_COMPILING.set(True)
-    try:
+def only_compile(work: Callable[[], object]) -> None:
+    """Call `work` with its launches running nothing, while their kernels compile side by side."""
+
+    def in_own_context() -> None:  # Triton's mode would outlive a Ctrl-C, and refuse the next engine
+        _ONLY_COMPILING.set(True)
         with ThreadPoolExecutor(8) as threads, triton.AsyncCompileMode(threads):
-            yield
-    finally:
-        _ONLY_COMPILING.reset(token)
+            work()
+
+    copy_context().run(in_own_context)
 
 
 def cdiv(a: int, b: int) -> int:
