@@ -55,7 +55,7 @@ class Decoder:
         """Take `x` through the layers, in place."""
         ops = self.ops
         first_norm, *next_norms = [layer.attention_norm for layer in self.layers] + [self.final_norm]
-        h = Normed(x, first_norm)  # the input of the next branch
+        h = Normed(x, first_norm)  # the next branch's input; the last goes unused, as few tokens need logits
         for layer, cache, next_norm in zip(self.layers, caches, next_norms):
             q = ops.rope_and_store(ops.linear(h.x, layer.qkv, h.norm), layer.rotary, cache, batch)
             h = self._add(x, ops.add_linear, ops.attention(q, cache, batch), layer.out, layer.mlp_norm)
@@ -76,5 +76,5 @@ class Decoder:
         if self.ranks.group is None:
             return op(x, inputs, weights, self.config.residual_scale, norm)
         branch = torch.zeros_like(x)
-        op(branch, inputs, weights, self.config.residual_scale, norm)
+        op(branch, inputs, weights, self.config.residual_scale, norm)  # only the sum's norm is of use
         return Normed(x.add_(self.ranks.all_reduce(branch)), norm)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 FP8_BLOCK = 128  # input channels that share a weight's scale
-# The rows of a tile with several queries. A row is one query head of one token.
+# The height of an attention tile with several queries, in query heads of one token each.
 PREFILL_ROWS = 128
 SHARED_ROWS = 64
 PIECE_STEP = 64  # a tile starts at the edge of a block, plus a multiple of this
@@ -29,7 +29,7 @@ class Norm(NamedTuple):
 
 
 class Normed(NamedTuple):
-    """Stands for rms_norm(x, norm). Whichever op can do so in passing works it out, and then drops `norm`."""
+    """A tensor, and the norm that it still needs, if any. A kernel on either side may apply that for free."""
 
     x: Tensor
     norm: Norm | None = None
@@ -76,8 +76,8 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens] where each token's key and value go; block 0 takes the padding's
     block_tables: Tensor  # [rows, blocks of the longest request]
     prefill_tiles: Tensor  # [n, 5]
-    chunks: Tensor  # [4 * (n + 1)]: rows, first tokens, counts and kv_ends. flash-attn's prefill tiles
-    own_tiles: Tensor  # [n, 5], one query each
+    chunks: Tensor  # for flash-attn, in place of prefill tiles. Flat [4, n + 1]: row, first, count, kv_end
+    own_tiles: Tensor  # [n, 5]: pieces of a decoding token's own context, one query each
     shared_tiles: Tensor  # [n, 5]
     parts: Tensor  # [n, 2]: (token, where its partial result goes, or WHOLE)
     merges: Tensor  # [n, 3]: (a token with several parts, its first partial result, how many it has)
@@ -101,7 +101,7 @@ class Ops(Protocol):
         """norm(x) @ weight.T + bias. If `gated`, silu(first half of that) * second half."""
 
     def add_linear(self, residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
-        """residual += scale * linear(x, weight). Returns norm(residual), for the next branch."""
+        """residual += scale * linear(x, weight). Returns the next branch's input: residual, with `norm`."""
 
     def add_experts(self, residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
         """The same, with the weighted sum of the MLPs that the router picks for each token."""

@@ -1,4 +1,4 @@
-"""Cuts stretches of context into pieces that keep a GPU busy. It runs so many pieces at once: its lanes."""
+"""Cuts contexts into pieces that keep a GPU busy. `lanes` is how many pieces the GPU runs at once."""
 
 from typing import NamedTuple
 

@@ -1,5 +1,5 @@
 """The ops in Triton. Tile sizes are fixed, and sizes that change from step to step are not specialised on,
-so nothing is tuned or compiled once the engine has started. Tensors are contiguous."""
+so start-up can compile every kernel that generating needs. Tensors are contiguous."""
 
 from nanovllm.ops.kernels.attention import attention
 from nanovllm.ops.kernels.elementwise import rms_norm

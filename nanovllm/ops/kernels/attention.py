@@ -38,8 +38,8 @@ def choose_walk(rows: int, few: bool, q_itemsize: int, kv_itemsize: int, sm: int
         return Walk(64, warps, 3 if sm == 90 else 2)
     if kv_itemsize == 1:
         return Walk(64, 2, 3) if few else Walk(32, 1, 3)
-    # The cap fits four programs on an SM. A third stage gains nothing, and it slows the `matvec`s that follow
-    # by 7%, seemingly because shared memory, once taken from L1, stays taken while kernels overlap.
+    # The cap fits four programs on an SM. A third stage gains nothing, and slows the `matvec`s that follow
+    # by 7%. The likely cause: shared memory, once taken from L1, stays taken while kernels overlap.
     return Walk(64, 4, 2, 128 if rows == 16 else None)
 
 
