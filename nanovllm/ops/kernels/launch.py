@@ -6,6 +6,7 @@ calls `await_inputs`, a kernel writes nothing, and reads only weights and the st
 """
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -43,7 +44,7 @@ def only_compile(work: Callable[[], object]) -> None:
 
     def in_own_context() -> None:  # Triton's mode would outlive a Ctrl-C, and refuse the next engine
         _ONLY_COMPILING.set(True)
-        with ThreadPoolExecutor(8) as threads, triton.AsyncCompileMode(threads):
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, triton.AsyncCompileMode(threads):
             work()
 
     copy_context().run(in_own_context)
