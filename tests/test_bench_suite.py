@@ -13,9 +13,8 @@ from benchmarks import script, suite
 from benchmarks.suite_table import CASES
 from benchmarks.workloads import make_workload
 from nanovllm import LLM
+from tests.serving_support import ROOT
 from tests.support import TINY
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture

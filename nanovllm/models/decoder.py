@@ -63,9 +63,8 @@ class Decoder:
                 inner = ops.linear(h.x, mlp.gate_up, h.norm, gated=True)
                 h = self._add(x, ops.add_linear, inner, mlp.down, next_norm)
             else:
-                h = self._add(
-                    x, ops.add_experts, ops.rms_norm(h.x, h.norm) if h.norm else h.x, mlp, next_norm
-                )
+                normed = ops.rms_norm(h.x, h.norm) if h.norm else h.x
+                h = self._add(x, ops.add_experts, normed, mlp, next_norm)
 
     def logits(self, x: Tensor) -> Tensor:
         own_columns = self.ops.linear(x, self.lm_head, self.final_norm)

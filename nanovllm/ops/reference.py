@@ -101,8 +101,9 @@ def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
     if not len(tiles):
         return []
     tiles = tiles[tiles[:, 4] > 0]
-    tiles = tiles[(tiles[:, 2] - tiles[:, 1]).argsort(descending=True, stable=True)]
-    lengths, slices, start = (tiles[:, 2] - tiles[:, 1]).tolist(), [], 0
+    by_length = (tiles[:, 2] - tiles[:, 1]).sort(descending=True, stable=True)
+    tiles, lengths = tiles[by_length.indices], by_length.values.tolist()
+    slices, start = [], 0
     while start < len(tiles):
         count = max(1, _SLICE_ELEMENTS // (lengths[start] * q[0].numel()))
         slices.append(tiles[start : start + count])

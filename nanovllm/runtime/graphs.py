@@ -23,21 +23,8 @@ Inputs = dict[str, Tensor]
 # ("body", tokens, whether it has prefill and shared-prefix tiles) or ("head", rows, whether it filters)
 Shape = tuple[str, int, bool]
 
-_SIZES = [
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    48,
-    64,
-    96,
-    *range(128, 256, 16),
-    *range(256, 1024, 64),
-    *range(1024, 4096, 256),
-]
-_SIZES += range(4096, 8192, 512)
+_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 256, 16), *range(256, 1024, 64)]
+_SIZES += [*range(1024, 4096, 256), *range(4096, 8192, 512)]
 _CAPTURING = threading.Lock()
 
 
@@ -83,9 +70,8 @@ class StepGraphs:
         heads = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
         keep = slice(1 if only_largest else None)
         work = {("head", *shape): partial(head, inputs, *shape) for shape in heads[keep]}
-        return work | {
-            shape: partial(body, self._uploads[shape].tensors) for shape in list(self._uploads)[keep]
-        }
+        bodies = list(self._uploads.items())[keep]
+        return work | {shape: partial(body, upload.tensors) for shape, upload in bodies}
 
     def record(self, work: dict[Shape, partial[None]]) -> None:
         self.replays = capture(work, self._device)

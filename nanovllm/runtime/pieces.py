@@ -16,19 +16,19 @@ class Pieces(NamedTuple):
     order: np.ndarray  # in which to run them
 
 
-def cut(lengths: np.ndarray, size: int) -> Pieces:
-    """Into pieces of at most `size`."""
+def cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Into pieces of at most `size`: their owners, offsets and lengths."""
     counts = (lengths + (size - 1)) // size
     owner = np.arange(len(lengths)).repeat(counts)
     offset = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * size
-    length = np.minimum(lengths[owner] - offset, size)
-    return Pieces(owner, offset, length, longest_first(length))
+    return owner, offset, np.minimum(lengths[owner] - offset, size)
 
 
 def split(lengths: np.ndarray, lanes: int, min_size: int = PIECE_STEP) -> Pieces:
     """So that no piece is longer than a lane's share of the work. That makes at most `lanes` cuts."""
     share = -(-int(lengths.sum()) // (lanes * PIECE_STEP)) * PIECE_STEP
-    return cut(lengths, max(share, min_size))
+    owner, offset, length = cut(lengths, max(share, min_size))
+    return Pieces(owner, offset, length, longest_first(length))
 
 
 def deal(lengths: np.ndarray, lanes: int) -> Pieces:

@@ -79,7 +79,7 @@ class Tiler:
     def _prefill(
         self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
     ) -> np.ndarray:
-        chunk, offset, count, _ = cut(counts, self._queries(PREFILL_ROWS))
+        chunk, offset, count = cut(counts, self._queries(PREFILL_ROWS))
         kv_end = (ends - counts)[chunk] + offset + count
         return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count, longest_first(kv_end))
 
