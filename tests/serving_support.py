@@ -18,8 +18,10 @@ CPU = ["--device", "cpu", "--num-kvcache-blocks", "256"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def start(*args, module="nanovllm", env=None, **options):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+def start(*args, faults=None, env=None, **options):
+    """Steps are slow, or broken, while the folder `faults` holds a file named "slow", or "broken"."""
+    module = __name__ if faults else "nanovllm"
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "FAULTS": str(faults), **(env or {})}
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, args)], cwd=ROOT, env=environment, **options
     )
@@ -80,6 +82,17 @@ class Server:
     def stats(self):
         return json.loads(self.fetch("/health")[1])
 
+    def count_requests(self):
+        stats = self.stats()
+        return stats["running"] + stats["waiting"]
+
+    def metrics(self):
+        """By (name, *labels)."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
     def wait_until_idle(self):
         def idle():
             stats = self.stats()
@@ -102,7 +115,7 @@ def serving(model, folder, *flags, key=None, faults=False):
     with (folder / "log").open("w") as log:
         process = start(
             "serve", model, "--port", 0, *CPU, *flags, *(["--api-key", key] if key else []),
-            module=__name__ if faults else "nanovllm", env={"FAULTS": str(folder)}, stderr=log,
+            faults=folder if faults else None, stderr=log,
         )  # fmt: skip
     try:
         yield Server(process, folder, key)

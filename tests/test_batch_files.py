@@ -236,12 +236,13 @@ def test_a_seed_gives_each_custom_id_its_own_noise(model, files):
     assert len(set(texts_of(files[1]).values())) == 4
 
 
-def test_sigkill_and_a_full_disk_lose_and_double_nothing(model, files, uninterrupted, monkeypatch):
+def test_sigkill_and_a_full_disk_lose_and_double_nothing(model, files, uninterrupted, tmp_path, monkeypatch):
     rng = random.Random(0)
     write_lines(files[0], MANY)
+    (tmp_path / "slow").touch()  # or the job could end before the kill
     for _ in range(2):
         goal = count_lines(files[1]) + rng.randint(1, 15)
-        with start(*arguments(model, files, *SEEDED), stderr=subprocess.DEVNULL) as process:
+        with start(*arguments(model, files, *SEEDED), faults=tmp_path, stderr=subprocess.DEVNULL) as process:
             wait_for(lambda: count_lines(files[1]) >= goal)  # noqa: B023
             process.kill()
     assert count_lines(files[1]) < len(MANY) - 10

@@ -292,15 +292,9 @@ def test_an_engine_failure_ends_streams_and_fails_health_until_it_works_again(se
 
 
 def test_metrics_count_requests_and_tokens(server):
-    from prometheus_client.parser import text_string_to_metric_families
-
-    def read():
-        families = text_string_to_metric_families(server.fetch("/metrics")[1])
-        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-    before = read()
+    before = server.metrics()
     reply(server, COMPLETIONS, prompt=">", n=2)
-    change = {key: value - before.get(key, 0) for key, value in read().items()}
+    change = {key: value - before.get(key, 0) for key, value in server.metrics().items()}
     assert change["nanovllm_generated_tokens_total",] == 10
     assert change["nanovllm_requests_total", "stop"] == 2
     assert change["nanovllm_time_to_first_token_seconds_count",] == 2

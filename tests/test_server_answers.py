@@ -3,11 +3,8 @@
 import asyncio
 import json
 import random
-import re
-from contextlib import suppress
 from pathlib import Path
 
-import aiohttp
 import pytest
 
 from benchmarks import serving as benchmark
@@ -16,7 +13,7 @@ from nanovllm.serving.load import Target, run_load
 from nanovllm.serving.protocol import COMPLETIONS
 from nanovllm.tokenizer import Tokenizer
 from tests import scripted, support
-from tests.serving_support import CPU, serving, talking_model
+from tests.serving_support import CPU, serving, talking_model, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on /v1/completions
 QUESTION = "What is the capital of France?"
@@ -101,13 +98,16 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
         alone = [support.run(llm, p, SamplingParams(**f))[0] for p, f in zip(prompts, fields)]
     bodies = [{"prompt": prompt, **each} for prompt, each in zip(prompts, fields)]
 
-    async def leave(session, url, index):
+    async def endless(session, url, index):
         body = {"prompt": heads[index % 3], "max_tokens": 900, "ignore_eos": True, "stream": bool(index % 2)}
-        with suppress(asyncio.TimeoutError):
-            async with session.post(
-                url, json=body, timeout=aiohttp.ClientTimeout(rng.uniform(0.01, 0.4))
-            ) as r:
-                await r.read()
+        async with session.post(url, json=body) as response:
+            await response.read()
+
+    async def leave(task):
+        await asyncio.sleep(rng.uniform(0, 0.4))
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
 
     async def junk(session, url):
         async with session.post(url, data=rng.randbytes(rng.randint(0, 200))) as response:
@@ -118,21 +118,31 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
             (choice,) = (await response.json())["choices"]
             return choice["text"], choice["finish_reason"]
 
+    def ended(server, reason):
+        return server.metrics().get(("nanovllm_requests_total", reason), 0)
+
     async def crowd(server):
         target, url = Target(f"{server.url}/v1"), server.url + COMPLETIONS
         async with target.session() as session:
-            _, _, streamed, *answers = await asyncio.gather(
-                asyncio.gather(*(leave(session, url, index) for index in range(66))),
-                asyncio.gather(*(junk(session, url) for _ in range(20))),
-                run_load(target, bodies[:80], concurrency=80),
-                *(plain(session, url, body) for body in bodies[80:]),
-            )
+            with server.fault("slow"):  # so that no endless request ends before its client leaves
+                # 50 are in the engine for certain when they leave. 16 more may not even have connected.
+                leavers = [asyncio.create_task(endless(session, url, index)) for index in range(50)]
+                await asyncio.to_thread(wait_for, lambda: server.count_requests() == 50)
+                leavers += [asyncio.create_task(endless(session, url, index)) for index in range(16)]
+                stayers = asyncio.gather(
+                    asyncio.gather(*(junk(session, url) for _ in range(20))),
+                    run_load(target, bodies[:80], concurrency=80),
+                    *(plain(session, url, body) for body in bodies[80:]),
+                )
+                await asyncio.gather(*map(leave, leavers))
+            _, streamed, *answers = await stayers
         return [(result["response"], result["finish_reason"]) for result in streamed] + answers
 
-    with serving(model, tmp_path, "--num-kvcache-blocks", 128) as server:
+    with serving(model, tmp_path, "--num-kvcache-blocks", 128, faults=True) as server:
         assert asyncio.run(crowd(server)) == [(output["text"], output["finish_reason"]) for output in alone]
         server.wait_until_idle()
-        assert float(re.search(r'"cancelled"} (.*)', server.fetch("/metrics")[1])[1]) > 0
+        assert 50 <= ended(server, "cancelled") <= 66
+        assert ended(server, "stop") + ended(server, "length") == len(bodies)
         assert "Traceback" not in server.log()
 
 
