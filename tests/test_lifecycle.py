@@ -47,13 +47,6 @@ def before_call(monkeypatch):
     return install
 
 
-@pytest.fixture
-def handle_sigint():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    yield lambda handler: signal.signal(signal.SIGINT, handler)
-    signal.signal(signal.SIGINT, previous)
-
-
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
@@ -74,7 +67,7 @@ def test_leaving_a_stream_cancels_the_rest(llm, qwen3):
 
 
 @pytest.mark.parametrize("step", [1, 2, 6])
-def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, handle_sigint, step):
+def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step):
     stream = llm.stream([5], greedy(20))
     deltas = [next(stream)]
     before_call(Executor, "launch", step, ctrl_c)
@@ -87,16 +80,16 @@ def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, hand
     assert_recovered(llm, qwen3)
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call, handle_sigint):
+def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call):
     before_call(Executor, "launch", 1, lambda: (ctrl_c(), ctrl_c(), pytest.fail("the step went on")))
     with pytest.raises(KeyboardInterrupt):
         run(llm, PROMPTS, greedy())
     assert_recovered(llm, qwen3)
 
 
-def test_a_callers_own_handler_runs_and_the_call_goes_on(llm, qwen3, before_call, handle_sigint):
+def test_a_callers_own_handler_runs_and_the_call_goes_on(llm, qwen3, before_call):
     seen = []
-    handle_sigint(lambda *_: seen.append(llm.stats()["running"]))
+    signal.signal(signal.SIGINT, lambda *_: seen.append(llm.stats()["running"]))
     before_call(Executor, "launch", 5, ctrl_c)
     assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
     assert seen == [3]
