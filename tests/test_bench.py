@@ -21,7 +21,7 @@ from benchmarks import script, timing
 from benchmarks.tables import Column, table
 from benchmarks.workloads import Workload, make_workload
 from tests import support
-from tests.serving_support import ROOT, key_paths
+from tests.serving_support import RELEASED, key_paths
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def test_bench_writes_version_1_of_the_format(run, capsys):
 )
 def test_a_published_report_is_replaced_by_one_with_all_its_keys(run, name, module, flags):
     Path("results").mkdir()
-    path = Path(shutil.copy(ROOT / "tests" / "released" / f"{name}.json", "results"))
+    path = Path(shutil.copy(RELEASED / f"{name}.json", "results"))
     published = json.loads(path.read_bytes())
     report = run(module, f"{flags} --json {path}")
     assert report["created"] != published["created"]
