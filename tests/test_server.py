@@ -300,6 +300,15 @@ def test_metrics_count_requests_and_tokens(server):
     assert change["nanovllm_time_to_first_token_seconds_count",] == 2
 
 
+def test_labelled_counters_start_at_zero(model, tmp_path):
+    with serving(model, tmp_path) as server:
+        before = server.metrics()
+        assert before["nanovllm_requests_total", "error"] == before["nanovllm_refused_total", "429"] == 0
+        assert [server.fetch(*args)[0] for args in (["/none"], ["/health", {}])] == [404, 405]
+        reply(server, COMPLETIONS, prompt=">")
+        assert server.metrics().keys() == before.keys()
+
+
 def test_sigterm_lets_short_requests_end_and_tells_the_others(model, tmp_path):
     with serving(model, tmp_path, faults=True) as server, server.client() as client, server.fault("slow"):
         long = client.completions.create(model=str(model), **ENDLESS, stream=True)
