@@ -64,7 +64,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
             limits = step_limits(config, decoder.config, gpu_steps(room))
             use_graphs = not config.enforce_eager and decoder.ops is not reference
             if use_graphs:
-                _compile_kernels(config, decoder, limits)
+                _rehearse(config, decoder, limits)
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
             if (num_blocks := _blocks_in(room, config, decoder)) < 1:
                 raise budget.exceeded(needed)
@@ -130,8 +130,8 @@ def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float
     return largest_graph + 1 if can_use_flash(config, decoder.config, decoder.embedding.device) else math.inf
 
 
-def _compile_kernels(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
-    """Left to their first launches, they would compile one at a time. One layer has nearly all of them."""
+def _rehearse(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
+    """Left to their first launches, kernels would compile one at a time. One layer has nearly all of them."""
     from nanovllm.ops.kernels.launch import only_compile
 
     only_compile(_runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse)

@@ -8,7 +8,8 @@ import functools
 import gc
 import threading
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -97,28 +98,39 @@ def _round_up(count: int, sizes: list[int]) -> int:
 
 
 def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
-    """Record each function, and return what replays it. They share memory, so give the largest first."""
-    stream, pool = _capture_stream(device), torch.cuda.graph_pool_handle()
+    """Record each function, and return what replays it. They share memory, so give the largest first.
+
+    No function is run first, which would double the time. So cuBLAS and NCCL must have been set up by a
+    rehearsal, and Triton loads its kernels while recording: that is what the relaxed mode allows.
+    """
+    pool = torch.cuda.graph_pool_handle()
     replays: dict[Shape, Callable[[], None]] = {}
-    stream.wait_stream(torch.cuda.current_stream(device))
     was_collecting = gc.isenabled()
     gc.disable()  # the collector might free another engine's graphs, which would spoil a capture
     try:
-        with _CAPTURING, torch.cuda.stream(stream):
+        with on_capture_stream(device):
             for shape, run in work.items():
-                run()  # compiles and loads kernels, which cannot be done while recording
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+                graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
                     run()
                 finally:
                     graph.capture_end()
                 replays[shape] = graph.replay
-            stream.synchronize()
     finally:
         if was_collecting:
             gc.enable()
     return replays
+
+
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    stream = _capture_stream(device)
+    with _CAPTURING:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            yield
+        stream.synchronize()
 
 
 @functools.cache

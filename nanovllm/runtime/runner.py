@@ -10,7 +10,7 @@ from torch import Tensor
 from nanovllm.models.decoder import Decoder
 from nanovllm.ops.interface import Batch, Sampling
 from nanovllm.runtime.extras import Extras, PendingLogprobs, read_logprobs
-from nanovllm.runtime.graphs import Inputs, StepGraphs
+from nanovllm.runtime.graphs import Inputs, StepGraphs, on_capture_stream
 from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.rows import Rows
 from nanovllm.runtime.tiles import Tiler
@@ -79,7 +79,7 @@ class Runner:
 
     def rehearse(self) -> None:
         """Run each graph's work once, and record nothing."""
-        with torch.inference_mode(), self._stream or nullcontext():
+        with torch.inference_mode(), self._stream or nullcontext(), on_capture_stream(self.device):
             for run in self._new_graphs().work(self._run_body, self._run_head, only_largest=False).values():
                 run()
 
