@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from nanovllm import SamplingParams
-from nanovllm.runtime import graphs
 from tests import support
 from tests.support import assert_matches, greedy, ids_of, random_prompts, run
 
@@ -21,7 +20,7 @@ def graphed(folder, device, **options):
     with support.engine(folder, device=device, **options) as llm, pytest.MonkeyPatch.context() as patch:
         runner = llm._engine.executor._runner
         if device == "cpu":
-            patch.setattr(graphs, "capture", lambda work, device: dict(work))
+            patch.setattr("nanovllm.runtime.runner.capture", lambda work, device: dict(work))
             runner.capture_graphs()
         replayed = set()
         for shape, replay in runner._graphs.replays.items():

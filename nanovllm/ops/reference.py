@@ -36,8 +36,8 @@ def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float, nor
             Weight(w.data[expert], None if w.scales is None else w.scales[expert])
             for w in (experts.gate_up, experts.down)
         )
-        tokens, ranks = torch.where(chosen == expert)
-        total[tokens] += shares[tokens, ranks, None] * linear(linear(x[tokens], gate_up, gated=True), down)
+        tokens, picks = torch.where(chosen == expert)
+        total[tokens] += shares[tokens, picks, None] * linear(linear(x[tokens], gate_up, gated=True), down)
     return Normed(residual.add_(total, alpha=scale), norm)
 
 

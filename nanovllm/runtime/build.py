@@ -131,7 +131,7 @@ def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float
 
 
 def _rehearse(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
-    """Left to their first launches, kernels would compile one at a time. One layer has nearly all of them."""
+    """Must precede any capture. It also compiles the kernels side by side: one layer has nearly all."""
     from nanovllm.ops.kernels.launch import only_compile
 
     only_compile(_runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse)

@@ -44,7 +44,6 @@ class StepGraphs:
     def __init__(
         self, limits: Limits, hidden_size: int, tiler: Tiler, like: Arrays, device: torch.device
     ) -> None:
-        self._device = device
         self._token_sizes = graph_sizes(limits.max_num_batched_tokens, hidden_size)
         self._row_sizes = graph_sizes(limits.max_num_seqs, hidden_size)
         bodies = [("body", size, True) for size in self._token_sizes if size > 1]
@@ -74,9 +73,6 @@ class StepGraphs:
         bodies = list(self._uploads.items())[keep]
         return work | {shape: partial(body, upload.tensors) for shape, upload in bodies}
 
-    def record(self, work: dict[Shape, partial[None]]) -> None:
-        self.replays = capture(work, self._device)
-
     def run_body(self, arrays: Arrays) -> Inputs | None:
         """Returns the padded inputs, or None, having run nothing, if the step fits no graph."""
         mixed = len(arrays["prefill_tiles"]) + len(arrays["shared_tiles"]) > 0
@@ -100,8 +96,8 @@ def _round_up(count: int, sizes: list[int]) -> int:
 def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
     """Record each function, and return what replays it. They share memory, so give the largest first.
 
-    No function is run first, which would double the time. So cuBLAS and NCCL must have been set up by a
-    rehearsal, and Triton loads its kernels while recording: that is what the relaxed mode allows.
+    No function is run first, which would double the time. So a rehearsal must have set up cuBLAS, and
+    Triton loads its kernels while recording: that is what the relaxed mode allows.
     """
     pool = torch.cuda.graph_pool_handle()
     replays: dict[Shape, Callable[[], None]] = {}

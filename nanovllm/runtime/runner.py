@@ -10,7 +10,7 @@ from torch import Tensor
 from nanovllm.models.decoder import Decoder
 from nanovllm.ops.interface import Batch, Sampling
 from nanovllm.runtime.extras import Extras, PendingLogprobs, read_logprobs
-from nanovllm.runtime.graphs import Inputs, StepGraphs, on_capture_stream
+from nanovllm.runtime.graphs import Inputs, StepGraphs, capture, on_capture_stream
 from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.rows import Rows
 from nanovllm.runtime.tiles import Tiler
@@ -74,11 +74,11 @@ class Runner:
     def capture_graphs(self, only_largest: bool = False) -> None:
         with torch.inference_mode(), self._stream or nullcontext():
             graphs = self._new_graphs()
-            graphs.record(graphs.work(self._run_body, self._run_head, only_largest))
+            graphs.replays = capture(graphs.work(self._run_body, self._run_head, only_largest), self.device)
         self._graphs = graphs
 
     def rehearse(self) -> None:
-        """Run each graph's work once, and record nothing."""
+        """Go through each graph's work without recording it, so that cuBLAS is set up on that stream."""
         with torch.inference_mode(), self._stream or nullcontext(), on_capture_stream(self.device):
             for run in self._new_graphs().work(self._run_body, self._run_head, only_largest=False).values():
                 run()

@@ -46,7 +46,7 @@ def _route(
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PADDED_K: tl.constexpr,
     RENORMALIZE: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    token, experts, ranks = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_K)
+    token, experts, picks = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_K)
     await_inputs(SM)
     logits = tl.load(logits_ptr + token.to(tl.int64) * EXPERTS + experts, experts < EXPERTS, float("-inf"))
     logits = logits.to(tl.float32)
@@ -55,14 +55,14 @@ def _route(
     # Even a row of NaN must name TOP_K different experts that exist.
     left = tl.where(experts < EXPERTS, tl.where(logits > -1e38, logits, -1e38), float("-inf"))
     shares, chosen = tl.zeros((PADDED_K,), tl.float32), tl.zeros((PADDED_K,), tl.int32)
-    for rank in tl.static_range(TOP_K):
+    for pick in tl.static_range(TOP_K):
         best, expert = tl.max(left, 0, return_indices=True)
-        shares = tl.where(ranks == rank, tl.exp(best - highest) / total, shares)
-        chosen = tl.where(ranks == rank, expert, chosen)
+        shares = tl.where(picks == pick, tl.exp(best - highest) / total, shares)
+        chosen = tl.where(picks == pick, expert, chosen)
         left = tl.where(experts == expert, float("-inf"), left)
     if RENORMALIZE:
         shares /= tl.sum(shares)
-    choices, real = token * TOP_K + ranks, ranks < TOP_K
+    choices, real = token * TOP_K + picks, picks < TOP_K
     tl.store(shares_ptr + choices, shares, real)
     if chosen_ptr is not None:
         tl.store(chosen_ptr + choices, chosen, real)

@@ -15,24 +15,24 @@ _BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN = tl.constexpr(8)  # neighbouring channels that one thread holds, and so can add up by itself
 
 
-class Tile(NamedTuple):
+class Strip(NamedTuple):
     rows: int  # of the weight
     depth: int  # input channels at a time
     warps: int
 
 
-def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:
+def choose_strip(height: int, width: int, is_fp8: bool) -> Strip:
     """A short matrix has few programs, so each must have more of its bytes in flight at once."""
     whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
     if width <= 1024:
-        return Tile(8, whole, 2) if is_tall else Tile(4, whole, 4)
+        return Strip(8, whole, 2) if is_tall else Strip(4, whole, 4)
     if is_fp8:
         if width > 4096 or (width == 4096 and height > 8192):
-            return Tile(4, 4096, 4)
-        return Tile(16, 1024, 4) if is_tall else Tile(4, 1024, 2)
+            return Strip(4, 4096, 4)
+        return Strip(16, 1024, 4) if is_tall else Strip(4, 1024, 2)
     if is_tall:
-        return Tile(4, 2048, 4)
-    return Tile(8, 1024, 4) if height > 2048 and width <= 4096 else Tile(4, 4096, 8)
+        return Strip(4, 2048, 4)
+    return Strip(8, 1024, 4) if height > 2048 and width <= 4096 else Strip(4, 4096, 8)
 
 
 def matvec(
@@ -47,13 +47,13 @@ def matvec(
 ) -> None:
     """With experts, row i of `out` is computed by expert chosen[i]."""
     (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    tile = choose_tile(height * len(out), width, weight.scales is not None)
+    strip = choose_strip(height * len(out), width, weight.scales is not None)
     norm_weight, eps = norm or (None, 0.0)
     launch(
-        _matvec, (cdiv(height, tile.rows), len(out)),
+        _matvec, (cdiv(height, strip.rows), len(out)),
         x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, len(out) // len(x), form, weight.rows_per_scale, gated, tile.rows, tile.depth,
-        num_warps=tile.warps,
+        height, width, len(out) // len(x), form, weight.rows_per_scale, gated, strip.rows, strip.depth,
+        num_warps=strip.warps,
     )  # fmt: skip
 
 
@@ -83,8 +83,8 @@ def _matvec(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
     SHARING: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    tile, out_row = tl.program_id(0), tl.program_id(1)
-    rows, columns = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    strip, out_row = tl.program_id(0), tl.program_id(1)
+    rows, columns = weight_rows(strip, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     if chosen_ptr is not None:
         await_inputs(SM)
         rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
@@ -110,4 +110,4 @@ def _matvec(
     if norm_ptr is not None:  # the norm's divisor is one number, so it can come after the product
         y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
     out_ptrs = out_ptr + out_row * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)
+    finish(y, strip, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)
