@@ -6,9 +6,8 @@ from torch.nn import functional as F
 
 from nanovllm.ops.interface import Norm, Normed, Weight
 from nanovllm.ops.kernels.elementwise import add_and_norm, dequantize, rms_norm, silu_product
-from nanovllm.ops.kernels.launch import capability
 from nanovllm.ops.kernels.matmul import matmul
-from nanovllm.ops.kernels.matmul_tiles import MANY_TOKENS, choose_tile
+from nanovllm.ops.kernels.matmul_tiles import choose_tile
 from nanovllm.ops.kernels.matvec import matvec
 
 
@@ -29,26 +28,15 @@ def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: 
 
     Summing the splits takes no kernel of its own: the norm's does it.
     """
-    (tokens, width), height, may_split = x.shape, residual.shape[1], weight.bias is None
-    sums = None
+    (tokens, height), sums = residual.shape, None
     if tokens == 1:
         matvec(residual, x, weight, add_scale=scale)
-    elif (tile := choose_tile(x, weight, may_split=may_split)) and tile.splits > 1:
+    elif (tile := choose_tile(x, weight, may_split=weight.bias is None)) and tile.splits > 1:
         matmul(sums := x.new_empty(tokens * tile.splits, height, dtype=torch.float32), x, weight, tile)
     elif tile:
         matmul(residual, x, weight, tile, add_scale=scale)
-    elif may_split and tokens <= MANY_TOKENS and width % 16 == 0 and x.is_cuda and capability(x.device) == 90:
-        sums = _cublas_in_halves(x, weight.data)
     else:
         torch.addmm(residual, x, dequantize(weight, x.dtype).T, alpha=scale, out=residual)
         if weight.bias is not None:
             residual.add_(weight.bias, alpha=scale)
     return Normed(residual, norm) if sums is None else Normed(add_and_norm(residual, sums, scale, norm))
-
-
-def _cublas_in_halves(x: Tensor, matrix: Tensor) -> Tensor:
-    """What `matmul` gives with two splits: [tokens * 2, height] in fp32."""
-    sums = x.new_empty(len(x), 2, len(matrix), dtype=torch.float32)
-    x, matrix = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, matrix))  # [2, rows, width / 2]
-    torch.bmm(x, matrix.mT, out_dtype=torch.float32, out=sums.transpose(0, 1))
-    return sums.flatten(0, 1)
