@@ -294,7 +294,7 @@ def test_an_engine_failure_ends_streams_and_fails_health_until_it_works_again(se
 def test_metrics_count_requests_and_tokens(server):
     before = server.metrics()
     reply(server, COMPLETIONS, prompt=">", n=2)
-    change = {key: value - before.get(key, 0) for key, value in server.metrics().items()}
+    change = {key: value - before[key] for key, value in server.metrics().items()}
     assert change["nanovllm_generated_tokens_total",] == 10
     assert change["nanovllm_requests_total", "stop"] == 2
     assert change["nanovllm_time_to_first_token_seconds_count",] == 2

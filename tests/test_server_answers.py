@@ -118,9 +118,6 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
             (choice,) = (await response.json())["choices"]
             return choice["text"], choice["finish_reason"]
 
-    def ended(server, reason):
-        return server.metrics().get(("nanovllm_requests_total", reason), 0)
-
     async def crowd(server):
         target, url = Target(f"{server.url}/v1"), server.url + COMPLETIONS
         async with target.session() as session:
@@ -141,8 +138,9 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
     with serving(model, tmp_path, "--num-kvcache-blocks", 128, faults=True) as server:
         assert asyncio.run(crowd(server)) == [(output["text"], output["finish_reason"]) for output in alone]
         server.wait_until_idle()
-        assert 50 <= ended(server, "cancelled") <= 66
-        assert ended(server, "stop") + ended(server, "length") == len(bodies)
+        metrics, ended = server.metrics(), "nanovllm_requests_total"
+        assert 50 <= metrics[ended, "cancelled"] <= 66
+        assert metrics[ended, "stop"] + metrics[ended, "length"] == len(bodies)
         assert "Traceback" not in server.log()
 
 

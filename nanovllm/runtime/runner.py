@@ -78,7 +78,7 @@ class Runner:
         self._graphs = graphs
 
     def rehearse(self) -> None:
-        """Go through each graph's work without recording it, so that cuBLAS is set up on that stream."""
+        """Go through each graph's work without recording it, to set up cuBLAS on the capture stream."""
         with torch.inference_mode(), self._stream or nullcontext(), on_capture_stream(self.device):
             for run in self._new_graphs().work(self._run_body, self._run_head, only_largest=False).values():
                 run()
