@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from nanovllm.ops.interface import PIECE_STEP, WHOLE
-from nanovllm.runtime.pieces import deal
 from nanovllm.runtime.tiles import Tiler
 
 
@@ -40,10 +39,17 @@ def test_tiles_cover_each_context_once_and_fit_their_graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_dealt_pieces_end_as_soon_as_any_could(seed):
+def test_tiles_keep_a_simulated_gpu_busy(seed):
     rng = np.random.default_rng(seed)
-    lengths, lanes = random_lengths(rng), int(rng.integers(1, 70))
-    pieces, free_at = deal(lengths, lanes), [0] * lanes
-    for length in pieces.length[pieces.order]:
-        heapq.heapreplace(free_at, free_at[0] + np.ceil(length / PIECE_STEP))
-    assert max(free_at) == np.ceil(np.ceil(lengths / PIECE_STEP).sum() / lanes)
+    ends, num_sms = random_lengths(rng), int(rng.choice([28, 132]))
+    ends = np.append(ends, 8000)  # uncut, it would outlast the rest
+    rows = np.arange(len(ends))
+    tiler = Tiler(8, 2, 16, num_sms, share_prefixes=False)
+    tiles = tiler.tiles(rows, np.ones_like(ends), ends, rows, np.zeros((0, 0), np.int32))["own_tiles"]
+
+    lengths = (tiles[:, 2] - tiles[:, 1]).tolist()
+    assert lengths == sorted(lengths, reverse=True)
+    free_at = [0] * (4 * num_sms // 8)  # four programs on an SM, and eight for a tile
+    for length in lengths:
+        heapq.heapreplace(free_at, free_at[0] + length)
+    assert max(free_at) <= 2 * ends.sum() / len(free_at) + PIECE_STEP

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nanovllm.ops.interface import PREFILL_ROWS, SHARED_ROWS, WHOLE
-from nanovllm.runtime.pieces import cut, deal, longest_first, split
+from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE
 from nanovllm.runtime.shared_prefixes import MAX_LEVELS, Group, find_groups
 
 MIN_SHARED_PIECE = 256
-MIN_DEALT = 17  # requests; with fewer, dealing costs the host more than it saves the GPU
 OWN_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs are half the size
 SHARED_PROGRAMS_PER_SM = 2
 _NO_TILES, _NO_CHUNKS = np.zeros((0, 5), np.int32), np.zeros(0, np.int32)
@@ -70,6 +68,7 @@ class Tiler:
         return max(rows // self.group_size, 1)
 
     def _lanes(self, programs_per_sm: int) -> int:
+        """How many tiles the GPU runs at once."""
         return max(programs_per_sm * self.num_sms // self.num_kv_heads, 1)
 
     def _own_lanes(self, num_decodes: int) -> int:
@@ -79,9 +78,9 @@ class Tiler:
     def _prefill(
         self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
     ) -> np.ndarray:
-        chunk, offset, count = cut(counts, self._queries(PREFILL_ROWS))
+        chunk, offset, count = _cut(counts, self._queries(PREFILL_ROWS))
         kv_end = (ends - counts)[chunk] + offset + count
-        return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count, longest_first(kv_end))
+        return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count)
 
     def _decode(
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
@@ -90,11 +89,9 @@ class Tiler:
         starts = np.zeros(len(ends), np.int64)
         for group in groups:  # outer groups come first, so the innermost has the last word
             starts[group.members] = group.end
-        # With an 8-bit cache, dealing's extra cuts cost more than its balance saves.
-        divide = deal if len(rows) >= MIN_DEALT and not self.narrow_cache else split
-        owner, offset, length, order = divide(ends - starts, self._own_lanes(len(rows)))
+        owner, offset, length = _split(ends - starts, self._own_lanes(len(rows)))
         places = np.arange(len(owner))
-        own_tiles = _tiles(rows[owner], starts[owner] + offset, length, places, 1, order)
+        own_tiles = _tiles(rows[owner], starts[owner] + offset, length, places, 1)
         shared_tiles = _NO_TILES
         if groups:
             shared_tiles, members = self._shared(groups, rows, first_part=len(owner))
@@ -122,16 +119,32 @@ class Tiler:
         fields = [(rows[team.members[0]], team.start, team.end, len(team.members)) for team in teams]
         row, start, end, count = np.array(fields).T
         lanes = self._lanes(SHARED_PROGRAMS_PER_SM)
-        team, offset, length, order = split(end - start, lanes, MIN_SHARED_PIECE)
+        team, offset, length = _split(end - start, lanes, MIN_SHARED_PIECE)
         start, count = start[team] + offset, count[team]
-        tiles = _tiles(row[team], start, length, first_part + count.cumsum() - count, count, order)
+        tiles = _tiles(row[team], start, length, first_part + count.cumsum() - count, count)
         return tiles, np.concatenate([teams[i].members for i in team])
 
 
+def _cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Into pieces of at most `size`, in order: each one's index into `lengths`, its offset and its length."""
+    counts = (lengths + (size - 1)) // size
+    owner = np.arange(len(lengths)).repeat(counts)
+    offset = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * size
+    return owner, offset, np.minimum(lengths[owner] - offset, size)
+
+
+def _split(
+    lengths: np.ndarray, lanes: int, min_size: int = PIECE_STEP
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut so that no piece is longer than a lane's share of the work. That makes at most `lanes` cuts."""
+    share = -(-int(lengths.sum()) // (lanes * PIECE_STEP)) * PIECE_STEP
+    return _cut(lengths, max(share, min_size))
+
+
 def _tiles(
-    row: np.ndarray, start: np.ndarray | int, length: np.ndarray, first: np.ndarray, count: np.ndarray | int,
-    order: np.ndarray,
-) -> np.ndarray:  # fmt: skip
+    row: np.ndarray, start: np.ndarray | int, length: np.ndarray, first: np.ndarray, count: np.ndarray | int
+) -> np.ndarray:
+    """Longest first. The GPU starts programs in order, so its SMs then finish at about the same time."""
     fields = np.empty((5, len(row)), np.int32)
     fields[0], fields[1], fields[2], fields[3], fields[4] = row, start, start + length, first, count
-    return fields.take(order, axis=1).T
+    return fields.take((-length).argsort(kind="stable"), axis=1).T
