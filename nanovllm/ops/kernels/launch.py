@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 FEW_TOKENS = 16  # a step of up to so many waits on latency, not on bandwidth
-_COMPILING: ContextVar[set[tuple] | None] = ContextVar("compiling", default=None)  # set by only_compile
+_COMPILING = ContextVar("compiling", default=False)  # set by only_compile
 
 
 @functools.cache
@@ -35,20 +35,15 @@ def count_sms(device: torch.device) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    sm, compiling = capability(first.device), _COMPILING.get()
-    if compiling is not None:  # Triton would find the repeats too, but slowly
-        variant = kernel, *(getattr(arg, "dtype", arg) for arg in (first, *args)), *options.values()
-        if variant in compiling:
-            return
-        compiling.add(variant)
-    kernel.run(first, *args, SM=sm, launch_pdl=sm >= 90, grid=grid, warmup=compiling is not None, **options)
+    sm = capability(first.device)
+    kernel.run(first, *args, SM=sm, launch_pdl=sm >= 90, grid=grid, warmup=_COMPILING.get(), **options)
 
 
 def only_compile(work: Callable[[], object]) -> None:
     """Call `work` with its launches running nothing, while their kernels compile side by side."""
 
     def in_own_context() -> None:  # Triton's mode would outlive a Ctrl-C, and refuse the next engine
-        _COMPILING.set(set())
+        _COMPILING.set(True)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, triton.AsyncCompileMode(threads):
             work()
 
