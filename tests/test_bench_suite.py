@@ -146,10 +146,13 @@ def test_published_and_older_reports_still_give_their_table(folder, tmp_path, ca
     bench.main(["--suite", *map(str, files)])
     table = cells(capsys.readouterr().out)
     our_rows = {row["name"]: row for row in json.loads(ours.read_bytes())["rows"]}
-    (vllm_row,) = (row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] == "offline")
     assert our_rows.keys() <= table.keys()
-    speed_up = vllm_row["seconds"] / our_rows["Qwen3-0.6B offline"]["seconds"]
-    assert table["Qwen3-0.6B offline"][3:5] == ["same machine", f"{speed_up:.2f}"]
+    totals = [row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] != "single"]
+    assert totals
+    for vllm_row in totals:
+        name = f"Qwen3-0.6B {vllm_row['workload']}"
+        speed_up = vllm_row["seconds"] / our_rows[name]["seconds"]
+        assert table[name][3:5] == ["same machine", f"{speed_up:.2f}"]
 
 
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):
