@@ -148,7 +148,7 @@ def test_published_and_older_reports_still_give_their_table(folder, tmp_path, ca
     our_rows = {row["name"]: row for row in json.loads(ours.read_bytes())["rows"]}
     assert our_rows.keys() <= table.keys()
     totals = [row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] != "single"]
-    assert totals
+    assert [row["workload"] for row in totals].count("offline") == 1
     for vllm_row in totals:
         name = f"Qwen3-0.6B {vllm_row['workload']}"
         speed_up = vllm_row["seconds"] / our_rows[name]["seconds"]
