@@ -42,5 +42,5 @@ def smollm():
 
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return os.environ.get("NANOVLLM_SMOLLM") or snapshot_download(
-        support.SMOLLM, allow_patterns=patterns, ignore_patterns=["*/*"]
+        support.SMOLLM, revision=support.SMOLLM_REVISION, allow_patterns=patterns, ignore_patterns=["*/*"]
     )

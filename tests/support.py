@@ -10,6 +10,7 @@ import torch
 from nanovllm import LLM, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests know its answers and its chat template
 VOCAB = 311
 TINY = {
     "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
