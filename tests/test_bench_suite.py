@@ -155,6 +155,14 @@ def test_published_and_older_reports_still_give_their_table(folder, tmp_path, ca
         assert table[name][3:5] == ["same machine", f"{speed_up:.2f}"]
 
 
+def test_the_docs_show_the_tables_of_the_published_reports(tmp_path, capsys):
+    ours, theirs = (ROOT / "docs/results" / name for name in ("suite.json", "vllm.json"))
+    files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
+    bench.main(["--suite", *map(str, files)])
+    drawn, shown = cells(capsys.readouterr().out), cells((ROOT / "docs/benchmarks.md").read_text("utf-8"))
+    assert [shown[case.name] for case in CASES] == [drawn[case.name] for case in CASES]
+
+
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):
     ours = save(tmp_path / "a.json", [{"name": "Qwen3-0.6B offline", "seconds": 5}], gpu="NVIDIA H100")
     bench.main(["--suite", "--from-json", ours])
