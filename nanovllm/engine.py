@@ -15,24 +15,15 @@ from nanovllm.step import NOT_FINITE, StepResult
 from nanovllm.tokenizer import Tokenizer
 
 
-class Engine:
+class Loop:
     """For one thread at a time. Requests report through their listeners, from inside step()."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.config = config
-        self.checkpoint = open_checkpoint(config)
-        model = self.checkpoint.model
-        self.tokenizer = Tokenizer(
-            self.checkpoint.folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos
-        )
-        self.executor = Executor(config, self.checkpoint)
-        self.limits = self.executor.limits
-        self.counters = Counters()
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self.executor, self.scheduler = executor, scheduler
+        self.limits, self.counters = scheduler.limits, scheduler.counters
         # Kept apart from the scheduler's queues: an exception may strike while a request is between two.
         self._unfinished: dict[Request, None] = {}
         self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
-        self._start_afresh()
-        logger.info("%s: %s", config.model, self.executor.describe())
 
     @property
     def is_idle(self) -> bool:
@@ -65,7 +56,8 @@ class Engine:
 
     def fail_all(self, message: str) -> None:
         """End every request. A step was cut short, so neither the books nor the cache can be trusted."""
-        self._start_afresh()
+        self.scheduler.reset()
+        self._in_flight = None
         for request in list(self._unfinished):
             request.error = message
             self._report_end(request, "error")
@@ -89,13 +81,6 @@ class Engine:
     def close(self) -> None:
         self.fail_all("the engine was closed")
         self.executor.close()
-
-    def _start_afresh(self) -> None:
-        config = self.config
-        self.scheduler = Scheduler(
-            self.limits, self.counters, config.enable_prefix_caching, config.cache_aware
-        )
-        self._in_flight = None
 
     def _settle(self) -> None:
         """Wait for the step in flight, and hand its results to the requests that still want them."""
@@ -142,3 +127,19 @@ class Engine:
         del self._unfinished[request]
         if request.listener:
             request.listener(request)
+
+
+class Engine(Loop):
+    """The loop, with its parts built from a config."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.checkpoint = open_checkpoint(config)
+        model = self.checkpoint.model
+        self.tokenizer = Tokenizer(
+            self.checkpoint.folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos
+        )
+        executor = Executor(config, self.checkpoint)
+        scheduler = Scheduler(executor.limits, Counters(), config.enable_prefix_caching, config.cache_aware)
+        super().__init__(executor, scheduler)
+        logger.info("%s: %s", config.model, executor.describe())

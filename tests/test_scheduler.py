@@ -3,15 +3,17 @@
 import random
 from array import array
 from itertools import pairwise
+from typing import NamedTuple
 
 import pytest
 
 from nanovllm import SamplingParams
+from nanovllm.engine import Loop
 from nanovllm.scheduling.blocks import BlockPool, extend_keys
 from nanovllm.scheduling.request import Request
 from nanovllm.scheduling.scheduler import Counters, Scheduler
 from nanovllm.scheduling.waiting import MAX_OVERTAKES
-from nanovllm.step import IN_FLIGHT, Limits
+from nanovllm.step import IN_FLIGHT, Limits, StepResult
 
 PARAMS = SamplingParams(prompt_logprobs=0)
 VOCAB, EOS = 3, 2
@@ -39,6 +41,11 @@ def run_alone(request):
         ids.append(next_token(states_of(ids)[-1]))
         if len(ids) == request.max_length or ids[-1] in request.stop_ids:
             return ids
+
+
+class Score(NamedTuple):
+    own: int  # in place of a log-probability, the state that it came from
+    successor: int
 
 
 class Device:
@@ -74,47 +81,30 @@ class Device:
             seen_ids, seen_states = zip(*(self.slots[self.slot(row, p)] for p in range(start + count)))
             assert list(seen_states) == states_of(seen_ids)
         self.sampled = {plan.rows[chunk]: next_token(last[chunk]) for chunk in plan.sampled}
-        scores = [list(zip(states[scoring.first :], scoring.successors)) for scoring in plan.scored]
+        scores = [list(map(Score, states[span.first :], span.successors)) for span in plan.scored]
         return list(self.sampled.values()), scores
 
 
 class Simulation:
-    """The engine's loop: a step is settled only once the next has been launched."""
+    """The real loop and scheduler. It is their executor, and `run` stands for the device."""
 
     def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None):
-        self.counters, self.in_flight, self.admitted = Counters(), None, []
+        self.counters, self.admitted = Counters(), []
         self.scheduler = Scheduler(limits, self.counters, prefix_caching, cache_aware)
+        self.engine = Loop(self, self.scheduler)
         self.run = run or (lambda plan: ([0] * len(plan.sampled), []))
 
-    def step(self):
-        if not self.scheduler.has_room():
-            self.settle()
-            self.scheduler.make_room()
-        before = set(self.scheduler.running)
-        step = self.scheduler.plan()
-        self.admitted += [request for request in self.scheduler.running if request not in before]
-        launched = step and (step, *self.run(step.plan))
-        self.settle()
-        self.in_flight = launched
-
-    def settle(self):
-        if self.in_flight:
-            (step, token_ids, scores), self.in_flight = self.in_flight, None
-            for request, entries in zip(step.scored, scores):
-                request.prompt_logprobs += entries
-            for request, token_id in zip(step.sampled, token_ids):
-                if not request.finish_reason and (reason := request.record(token_id, 0)):
-                    self.end(request, reason)
-
-    def end(self, request, reason):
-        self.scheduler.remove(request)
-        request.finish_reason = reason
+    def launch(self, plan):
+        by_row = {request.row: request for request in self.scheduler.running}
+        self.admitted += [by_row[admission.row] for admission in plan.admitted]
+        token_ids, scores = self.run(plan)
+        return lambda: StepResult(token_ids, [], scores)
 
     def complete(self, prompts, num_generated=1):
         requests = [Request(array("i", prompt), PARAMS, len(prompt) + num_generated) for prompt in prompts]
-        self.scheduler.add(requests)
-        while self.scheduler.running or self.scheduler.waiting or self.scheduler.preempted:
-            self.step()
+        self.engine.add(requests)
+        while not self.engine.is_idle:
+            self.engine.step()
         assert self.scheduler.pool.num_free == self.scheduler.limits.num_blocks
         return requests
 
@@ -143,7 +133,7 @@ def simulate(seed, prefix_caching, cache_aware):
         if len(requests) < 20 and rng.random() < 0.3:
             batch = [random_request(rng, requests, max_model_len) for _ in range(rng.randint(1, 5))]
             scored.update(request for request in batch if request.next_scored)
-            scheduler.add(batch)
+            simulation.engine.add(batch)
             requests += batch
         unfinished = [request for request in requests if not request.finish_reason]
         if len(requests) >= 20 and not unfinished:
@@ -151,10 +141,10 @@ def simulate(seed, prefix_caching, cache_aware):
         if unfinished and rng.random() < 0.04:
             victim = rng.choice(unfinished)
             victim.error = rng.choice([None, "NaN"]) if victim in scheduler.running else None
-            simulation.end(victim, "cancelled")
+            simulation.engine.cancel([victim])
         if rng.random() < 0.01:
             scheduler.pool.withdraw_all()
-        simulation.step()
+        simulation.engine.step()
         held = {block for request in scheduler.running for block in request.blocks}
         assert len(held) + scheduler.pool.num_free == num_blocks
 
@@ -263,7 +253,7 @@ def test_a_prefix_that_a_waiting_request_needs_outlives_newer_ones():
     prompt = tokens(rng, 33)
     simulation = Simulation(Limits(1, 64, 64, 16, 8))
     simulation.complete([prompt])
-    simulation.scheduler.add([Request(array("i", tokens(rng, 33)), PARAMS, 34) for _ in range(10)])
+    simulation.engine.add([Request(array("i", tokens(rng, 33)), PARAMS, 34) for _ in range(10)])
     late = simulation.complete([prompt] * (MAX_OVERTAKES + 1))  # too many to be let in front
     assert simulation.admitted[11] in late and simulation.admitted[11].num_cached_tokens == 32
 
@@ -274,11 +264,9 @@ def test_no_request_starves_while_cached_ones_keep_arriving(batch_size):
     popular = tokens(rng, 32)
     simulation = Simulation(Limits(1, 64, 64, 16, 8))
     simulation.complete([[*popular, 0]])
-    simulation.scheduler.add([lonely := Request(array("i", tokens(rng, 33)), PARAMS, 34)])
+    simulation.engine.add([lonely := Request(array("i", tokens(rng, 33)), PARAMS, 34)])
     for _ in range(3 * MAX_OVERTAKES):
         if len(simulation.scheduler.waiting) < 200:
-            simulation.scheduler.add(
-                [Request(array("i", [*popular, 0]), PARAMS, 34) for _ in range(batch_size)]
-            )
-        simulation.step()
+            simulation.engine.add([Request(array("i", [*popular, 0]), PARAMS, 34) for _ in range(batch_size)])
+        simulation.engine.step()
     assert 0 < simulation.admitted[1:].index(lonely) <= MAX_OVERTAKES

@@ -42,7 +42,12 @@ class Scheduler:
 
     def __init__(self, limits: Limits, counters: Counters, prefix_caching: bool, cache_aware: bool) -> None:
         self.limits, self.counters, self._prefix_caching = limits, counters, prefix_caching
-        self.waiting = PrefixOrder() if prefix_caching and cache_aware else ArrivalOrder()
+        self._cache_aware = cache_aware
+        self.reset()
+
+    def reset(self) -> None:
+        limits = self.limits
+        self.waiting = PrefixOrder() if self._prefix_caching and self._cache_aware else ArrivalOrder()
         self.preempted: deque[Request] = deque()  # they go before all that wait
         self.running: dict[Request, None] = {}  # oldest first
         self.pool = BlockPool(limits.num_blocks, self.waiting.wanted)
