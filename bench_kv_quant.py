@@ -21,7 +21,7 @@ from benchmarks.timing import measure
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM, checks
 from nanovllm.config import KV_CACHE_MODES
-from nanovllm.tokenizer import Tokenizer
+from nanovllm.frontend.tokenizer import Tokenizer
 
 MODES: dict[str, dict[str, Any]] = {
     **{mode: {"kv_cache_quant": mode} for mode in KV_CACHE_MODES},

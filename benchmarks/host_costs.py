@@ -18,8 +18,8 @@ from typing import Any
 from benchmarks.tables import Column, Row, table
 from benchmarks.workloads import WORKLOADS, draw, make_workload
 from nanovllm import SamplingParams, checks, plan_contexts
-from nanovllm.scheduling.request import Request
-from nanovllm.scheduling.scheduler import Counters, Scheduler
+from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import Counters, Scheduler
 from nanovllm.step import Limits
 
 LIMITS = Limits(256, 8192, 8192, 16, 16_384)

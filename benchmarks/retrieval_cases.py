@@ -12,8 +12,8 @@ from benchmarks.timing import Planner, as_given, as_planned, our_plan, restored
 from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, WORKLOADS, Retrieval, Workload
 from nanovllm import checks
-from nanovllm.retrieval import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder
-from nanovllm.tokenizer import Tokenizer
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder
 
 # As `rag`'s arguments: requests, topics, documents of a topic, of a request, their length, tokens out.
 LONG_CONTEXT = (64, 4, 17, 16, (700, 900), 64), (6, 2, 6, 5, (24, 40), 4)

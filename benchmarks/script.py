@@ -18,9 +18,9 @@ from benchmarks.workloads import SIZES
 from nanovllm import LLM, checks
 from nanovllm.config import EngineConfig
 from nanovllm.flags import add_engine_flags, engine_options
-from nanovllm.models.checkpoint import Checkpoint, open_checkpoint
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.runtime.devices import choose_device, choose_dtype
-from nanovllm.tokenizer import Tokenizer
 
 LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
 HUB_MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}

@@ -27,9 +27,9 @@ from benchmarks.tables import Column, table
 from benchmarks.timing import run_once
 from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
-from nanovllm.serving.batch import Replica, frozen_heap, run_batch
-from nanovllm.serving.load import Target, run_load, summarize
-from nanovllm.serving.protocol import Defaults, Json
+from nanovllm.cli.load_client.client import Target, run_load, summarize
+from nanovllm.serving.batch.job import Replica, frozen_heap, run_batch
+from nanovllm.serving.openai.bodies import Defaults, Json
 
 COLUMNS = [
     Column("through", "through"),

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nanovllm.retrieval.planner import plan_contexts
 from nanovllm.sampling_params import SamplingParams
-from nanovllm.scheduling.context_planner import plan_contexts
 
 if TYPE_CHECKING:
     from nanovllm.llm import LLM

@@ -11,16 +11,25 @@ from typing import Any
 
 from nanovllm import checks
 from nanovllm.config import EngineConfig
-from nanovllm.driver import Driver
-from nanovllm.engine import Engine
+from nanovllm.engine.driver import Driver
+from nanovllm.engine.loop import Engine
+from nanovllm.engine.request import Request
+from nanovllm.frontend.outputs import (
+    Delta,
+    Output,
+    Result,
+    Score,
+    make_delta,
+    make_output,
+    make_result,
+    make_score,
+)
+from nanovllm.frontend.progress import Progress
+from nanovllm.frontend.prompts import Conversation, Prompt, RequestFactory, as_prompts
+from nanovllm.frontend.scoring import scoring_requests
 from nanovllm.log import show_log_unless_configured
-from nanovllm.outputs import Delta, Output, Result, Score, make_delta, make_output, make_result, make_score
-from nanovllm.progress import Progress
-from nanovllm.prompts import Conversation, Prompt, RequestFactory, as_prompts
-from nanovllm.retrieval import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
+from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
 from nanovllm.sampling_params import SamplingParams
-from nanovllm.scheduling.request import Request
-from nanovllm.scoring import scoring_requests
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

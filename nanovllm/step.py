@@ -36,7 +36,7 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
-class Scoring(NamedTuple):
+class ScoreSpan(NamedTuple):
     """A run of the step's tokens whose successors are known, and are to be given log-probabilities."""
 
     first: int  # an index into StepPlan.token_ids
@@ -53,7 +53,7 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # the chunks, end to end
     sampled: list[int] = field(default_factory=list)  # the chunks that reach their request's end
-    scored: list[Scoring] = field(default_factory=list)
+    scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Rotary, Sampling, Weight
+from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Rotary, SamplingTensors, Weight
 from nanovllm.ops.quantize import quantize_heads, quantize_matrix
 from nanovllm.runtime.tiles import Tiler
 
@@ -132,7 +132,7 @@ def sampling(rows):
     """From (temperature, top_p, min_p, top_k) for each row."""
     *floats, top_k = (torch.tensor(column, device=DEVICE) for column in zip(*rows))
     noise = [torch.randint(-(2**31), 2**31, (len(rows),), device=DEVICE).int() for _ in "ab"]
-    return Sampling(*(column.float() for column in floats), top_k.int(), *noise)
+    return SamplingTensors(*(column.float() for column in floats), top_k.int(), *noise)
 
 
 def _where(table, length, block_size):

@@ -197,7 +197,7 @@ def test_a_bad_option_is_named(qwen3, name, value):
 
 def test_a_fresh_script_imports_lazily_and_logs_one_line(qwen3):
     script = (
-        "import sys, nanovllm, nanovllm.scheduling.scheduler\n"
+        "import sys, nanovllm, nanovllm.engine.scheduler\n"
         "nanovllm.SamplingParams()\n"
         "print(sorted({'torch', 'transformers'} & sys.modules.keys()))\n"
         "llm = nanovllm.LLM(sys.argv[1], device='cpu', num_kvcache_blocks=64)\n"

@@ -14,9 +14,9 @@ import pytest
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
-from nanovllm.serving import batch
-from nanovllm.serving.batch_output import OutputFile, failed
-from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
+from nanovllm.serving.batch import job as batch
+from nanovllm.serving.batch.output_file import OutputFile, failed
+from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
 from tests import support
 from tests.serving_support import (
     CPU,

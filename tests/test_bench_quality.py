@@ -9,7 +9,7 @@ import torch
 from bench_kv_quant import PASSAGE
 from benchmarks import quality
 from benchmarks.inputs import InputFile
-from nanovllm.tokenizer import Tokenizer
+from nanovllm.frontend.tokenizer import Tokenizer
 from tests import support
 
 

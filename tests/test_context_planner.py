@@ -11,9 +11,9 @@ import pytest
 
 from benchmarks.workloads import make_workload
 from nanovllm import SamplingParams, plan_contexts
-from nanovllm.scheduling.blocks import extend_keys
-from nanovllm.scheduling.request import Request
-from nanovllm.scheduling.waiting import PrefixOrder
+from nanovllm.engine.blocks import extend_block_hashes
+from nanovllm.engine.request import Request
+from nanovllm.engine.waiting import PrefixOrder
 
 
 def served(orders, lengths=None, cached=()):
@@ -127,7 +127,7 @@ def test_the_wanted_keys_are_exactly_those_of_the_waiting_prompts():
     rng, order, waiting = random.Random(3), PrefixOrder(), []
     for _ in range(1500):  # enough arrivals for several trees
         request = Request(array("i", rng.choices(range(3), k=rng.randrange(6))), SamplingParams(), 9)
-        extend_keys(request.keys, request.token_ids, 1)
+        extend_block_hashes(request.keys, request.token_ids, 1)
         order.add([request], ())
         waiting.append(request)
         while len(waiting) > rng.randrange(20, 60):

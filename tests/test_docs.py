@@ -13,7 +13,7 @@ import pytest
 import nanovllm
 from nanovllm import LLM, SamplingParams
 from nanovllm.config import EngineConfig
-from nanovllm.outputs import Delta, Output, Result, Score
+from nanovllm.frontend.outputs import Delta, Output, Result, Score
 from tests.serving_support import serving, talking_model
 from tests.support import engine
 

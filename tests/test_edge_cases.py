@@ -9,7 +9,7 @@ import torch
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
-from nanovllm.serving.protocol import CHAT
+from nanovllm.serving.openai.bodies import CHAT
 from tests import scripted
 from tests.scripted import ids
 from tests.serving_support import CPU, ROOT, read_records, write_lines

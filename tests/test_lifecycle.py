@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from nanovllm import LLM
+from nanovllm.engine.blocks import BlockManager
+from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import Scheduler
+from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.executor import Executor
-from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.runner import Launched
-from nanovllm.scheduling.blocks import BlockPool
-from nanovllm.scheduling.request import Request
-from nanovllm.scheduling.scheduler import Scheduler
 from tests import scripted
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
 
@@ -105,7 +105,7 @@ def test_closing_from_inside_a_step_as_a_signal_handler_would(qwen3, before_call
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Scheduler, "add", 1), (BlockPool, "allocate", 2), (BlockPool, "release", 1), (Executor, "launch", 1),
+        (Scheduler, "add", 1), (BlockManager, "allocate", 2), (BlockManager, "release", 1), (Executor, "launch", 1),
         (Executor, "launch", 4), (Launched, "result", 3), (Request, "record", 5),
     ],
 )  # fmt: skip
@@ -125,7 +125,7 @@ def test_an_exception_anywhere_ends_every_request(llm, qwen3, before_call, owner
 def test_a_request_between_two_queues_is_not_lost_to_an_exception(llm, before_call):
     stream = llm.stream(PROMPTS, greedy(200))
     next(stream)  # the last prompt is still waiting
-    before_call(BlockPool, "share", 1, lambda: 1 / 0)
+    before_call(BlockManager, "share", 1, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(llm, [5], greedy())
     assert [delta["finish_reason"] for delta in stream].count("error") == 3
@@ -168,13 +168,13 @@ def test_use_after_close_is_an_error_and_a_second_close_is_not(qwen3):
 @pytest.fixture
 def storages(monkeypatch):
     """Weak references to the weights and caches made from now on. The cycle collector is off meanwhile."""
-    references, original = [], KVPool.__init__
+    references, original = [], CacheMemory.__init__
 
     def init(self, decoder, *args):
         original(self, decoder, *args)
         references.extend([weakref.ref(decoder.embedding), weakref.ref(self.caches[0].keys)])
 
-    monkeypatch.setattr(KVPool, "__init__", init)
+    monkeypatch.setattr(CacheMemory, "__init__", init)
     gc.disable()
     yield references
     gc.enable()

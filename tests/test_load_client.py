@@ -12,7 +12,7 @@ import pynvml
 import pytest
 
 from nanovllm.cli import main
-from nanovllm.serving.bench import read_prompts
+from nanovllm.cli.load_client.bench import read_prompts
 from tests.serving_support import RELEASED, key_paths
 
 PAUSE = 0.05

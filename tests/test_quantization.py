@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nanovllm import LLM, SamplingParams
-from nanovllm.models import loader
+from nanovllm.models.loading import loader
 from tests.support import engine, greedy, ids_of, oracle_logprobs, random_prompts, run, tiny_model
 
 PASSAGE = Path(__file__).parents[1] / "benchmarks" / "passage.txt"

@@ -9,9 +9,9 @@ from contextlib import suppress
 import psutil
 
 from nanovllm.cli import main
-from nanovllm.serving.batch_files import Task
-from nanovllm.serving.protocol import COMPLETIONS
-from nanovllm.serving.ray_batch import RemoteReplica, route
+from nanovllm.serving.batch.input_file import Task
+from nanovllm.serving.batch.on_ray import RemoteReplica, route
+from nanovllm.serving.openai.bodies import COMPLETIONS
 from tests.serving_support import CPU, count_lines, start, talking_model, texts_of, wait_for, write_lines
 
 

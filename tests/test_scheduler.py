@@ -8,11 +8,11 @@ from typing import NamedTuple
 import pytest
 
 from nanovllm import SamplingParams
-from nanovllm.engine import Loop
-from nanovllm.scheduling.blocks import BlockPool, extend_keys
-from nanovllm.scheduling.request import Request
-from nanovllm.scheduling.scheduler import Counters, Scheduler
-from nanovllm.scheduling.waiting import MAX_OVERTAKES
+from nanovllm.engine.blocks import BlockManager, extend_block_hashes
+from nanovllm.engine.loop import Loop
+from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import Counters, Scheduler
+from nanovllm.engine.waiting import MAX_OVERTAKES
 from nanovllm.step import IN_FLIGHT, Limits, StepResult
 
 PARAMS = SamplingParams(prompt_logprobs=0)
@@ -169,7 +169,7 @@ def test_random_traffic_reads_the_right_slots_and_leaks_nothing(prefix_caching, 
 
 
 def keys_of(*ids):
-    extend_keys(keys := [], array("i", ids), 2)
+    extend_block_hashes(keys := [], array("i", ids), 2)
     return keys
 
 
@@ -181,7 +181,7 @@ def test_a_key_covers_a_full_block_and_its_whole_prefix():
 
 def test_eviction_takes_empty_then_old_and_deep_then_wanted_blocks():
     wanted, old, new = keys_of(1, 1, 1, 1), keys_of(2, 2, 2, 2), keys_of(3, 3)
-    pool, blocks = BlockPool(6, set(wanted)), []
+    pool, blocks = BlockManager(6, set(wanted)), []
     for keys in wanted, old, new:
         blocks.append(pool.allocate(len(keys)))
         pool.publish(keys, blocks[-1])

@@ -12,7 +12,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from nanovllm.serving.protocol import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults, read_body
+from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults, read_body
 from tests import scripted
 from tests.serving_support import serving, wait_for
 

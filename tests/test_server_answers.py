@@ -9,9 +9,9 @@ import pytest
 
 from benchmarks import serving as benchmark
 from nanovllm import SamplingParams
-from nanovllm.serving.load import Target, run_load
-from nanovllm.serving.protocol import COMPLETIONS
-from nanovllm.tokenizer import Tokenizer
+from nanovllm.cli.load_client.client import Target, run_load
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.serving.openai.bodies import COMPLETIONS
 from tests import scripted, support
 from tests.serving_support import CPU, serving, talking_model, wait_for
 

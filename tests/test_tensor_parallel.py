@@ -16,7 +16,8 @@ import pytest
 import torch
 
 from nanovllm import LLM, SamplingParams
-from nanovllm.runtime import executor, workers
+from nanovllm.runtime import executor
+from nanovllm.runtime.parallel import workers
 from nanovllm.runtime.runner import Runner
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run, tiny_model
 from tests.test_checkpoints import K_PROJ, to_fp8
@@ -37,7 +38,7 @@ def started(monkeypatch):
     class Recorded(subprocess.Popen):
         def __init__(self, command, *args, **options):
             super().__init__(command, *args, **options)
-            if "nanovllm.runtime.worker" in command:
+            if "nanovllm.runtime.parallel.worker" in command:
                 processes.append(self)
 
     monkeypatch.setattr(subprocess, "Popen", Recorded)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from nanovllm import SamplingParams
-from nanovllm.detokenizer import MAX_PENDING, Detokenizer
-from nanovllm.tokenizer import Tokenizer
+from nanovllm.frontend.detokenizer import MAX_PENDING, Detokenizer
+from nanovllm.frontend.tokenizer import Tokenizer
 from tests import scripted
 from tests.scripted import ID, OVERFLOW, PADDING, ids
 from tests.support import engine, greedy, ids_of, run

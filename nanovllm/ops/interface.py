@@ -83,7 +83,7 @@ class Batch(NamedTuple):
     merges: Tensor  # [n, 3]: (a token with several parts, its first partial result, how many it has)
 
 
-class Sampling(NamedTuple):
+class SamplingTensors(NamedTuple):
     """[rows] each. Zeros mean greedy."""
 
     temperature: Tensor  # fp32
@@ -112,5 +112,5 @@ class Ops(Protocol):
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """[tokens, heads * head_dim]. The rows of padding tokens hold anything."""
 
-    def sample(self, logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         """[rows] int32: an id, or -1 for a row with NaN or +infinity. Filters apply only if `filtered`."""

@@ -4,7 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import WHOLE, Batch, Experts, KVCache, Norm, Normed, Rotary, Sampling, Weight
+from nanovllm.ops.interface import (
+    WHOLE,
+    Batch,
+    Experts,
+    KVCache,
+    Norm,
+    Normed,
+    Rotary,
+    SamplingTensors,
+    Weight,
+)
 from nanovllm.ops.quantize import dequantize, quantize_heads
 
 _SLICE_ELEMENTS = 1 << 22  # temporaries that grow with the batch are made in slices of about this size
@@ -134,7 +144,7 @@ def _gather(tiles: Tensor, cache: KVCache, block_tables: Tensor) -> tuple[Tensor
     return *_ranges(first, count), keys, values, positions + ~written
 
 
-def sample(logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
+def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
     """Gumbel-max: the best of logits / T + noise is a draw from softmax(logits / T).
 
     We compare T times that, so that a small T overflows nothing and T = 0 is a true argmax.
@@ -142,7 +152,7 @@ def sample(logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
     ids = []
     num_rows = max(1, _SLICE_ELEMENTS // logits.shape[1])
     for x, *values in zip(logits.split(num_rows), *(column[:, None].split(num_rows) for column in sampling)):
-        rows, x = Sampling(*values), x.float()
+        rows, x = SamplingTensors(*values), x.float()
         broken = ~(x.amax(-1) < torch.inf)
         if rows.temperature.any():
             if filtered:
@@ -152,7 +162,7 @@ def sample(logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
     return torch.cat(ids).int()
 
 
-def _cutoff(x: Tensor, rows: Sampling) -> Tensor:
+def _cutoff(x: Tensor, rows: SamplingTensors) -> Tensor:
     """The lowest logit that top-k, then top-p, then min-p keep. Ties with it are kept too."""
     ranked = x.sort(descending=True).values
     best = ranked[:, :1]
@@ -162,7 +172,7 @@ def _cutoff(x: Tensor, rows: Sampling) -> Tensor:
     return torch.where(rows.top_p < 1, nucleus, kth).fmax(best + rows.temperature * rows.min_p.log())
 
 
-def _gumbel_noise(rows: Sampling, vocab_size: int) -> Tensor:
+def _gumbel_noise(rows: SamplingTensors, vocab_size: int) -> Tensor:
     """A hash of the row's noise words and the token id: no generator state, so no batch can change it."""
     ids = torch.arange(vocab_size, dtype=torch.int32, device=rows.noise_a.device)
     bits = _scramble(_scramble(ids + rows.noise_a) ^ rows.noise_b)

@@ -9,17 +9,17 @@ import torch
 
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
-from nanovllm.models.checkpoint import Checkpoint
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
-from nanovllm.models.loader import Loader
+from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.models.loading.loader import Loader
+from nanovllm.models.loading.tensors import RandomTensors, StoredTensors
 from nanovllm.models.ranks import Ranks
-from nanovllm.models.tensors import RandomTensors, StoredTensors
 from nanovllm.ops import reference
 from nanovllm.runtime import graphs, memory
+from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops
 from nanovllm.runtime.memory import GIB, GpuBudget
-from nanovllm.runtime.pool import KVPool
 from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.step import Limits
@@ -105,7 +105,7 @@ def step_limits(config: EngineConfig, model: ModelConfig, defaults: tuple[int, i
 
 
 def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
-    pool = KVPool(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
+    pool = CacheMemory(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
     device, num_kv_heads = decoder.embedding.device, pool.caches[0].keys.shape[1]
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
     tiler = Tiler(
@@ -156,7 +156,7 @@ def _room_after_a_step(
 
 
 def _blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
-    per_token = KVPool(decoder, config.kv_cache_quant, 1, 0).bytes_per_token + 4  # and its id
+    per_token = CacheMemory(decoder, config.kv_cache_quant, 1, 0).bytes_per_token + 4  # and its id
     num_blocks = min(num_bytes // (per_token * config.kvcache_block_size), MAX_DEFAULT_BLOCKS)
     return config.num_kvcache_blocks or decoder.ranks.smallest(num_blocks, decoder.embedding.device)
 

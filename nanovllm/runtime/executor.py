@@ -7,13 +7,13 @@ from collections.abc import Callable
 import torch
 
 from nanovllm.config import EngineConfig
-from nanovllm.models.checkpoint import Checkpoint
+from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.runtime.build import build_runner, context_length
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, tensor_bytes
+from nanovllm.runtime.parallel.workers import Workers, rank_devices
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.workers import Workers, rank_devices
 from nanovllm.step import StepPlan, StepResult
 
 

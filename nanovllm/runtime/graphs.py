@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nanovllm.runtime.rows import HEAD_INPUTS, TOKEN_INPUTS
+from nanovllm.runtime.inputs import HEAD_INPUTS, TOKEN_INPUTS
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import Arrays, Layout, Upload, host_buffer
 from nanovllm.step import Limits

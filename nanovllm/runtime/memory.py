@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from nanovllm.runtime.extras import slice_rows
+from nanovllm.runtime.logits import slice_rows
 from nanovllm.sampling_params import SamplingParams
-from nanovllm.step import Admission, Limits, Scoring, StepPlan
+from nanovllm.step import Admission, Limits, ScoreSpan, StepPlan
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 4 * GIB
@@ -73,7 +73,7 @@ def trial_plans(limits: Limits) -> list[StepPlan]:
     """Steps that between them reach the peak of memory, and every form of the sampler. They own no blocks."""
     plain = _largest_plan(limits, SamplingParams(top_k=2))
     extras = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
-    extras.scored = [Scoring(0, [0] * min(len(extras.token_ids), 2 * slice_rows(limits.max_num_seqs)), 20)]
+    extras.scored = [ScoreSpan(0, [0] * min(len(extras.token_ids), 2 * slice_rows(limits.max_num_seqs)), 20)]
     one_token = limits._replace(max_num_batched_tokens=1, max_model_len=1)
     return [plain, extras, _largest_plan(one_token, SamplingParams(logprobs=0))]
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
-from nanovllm.ops.interface import Batch, Sampling
-from nanovllm.runtime.extras import Extras, PendingLogprobs, read_logprobs
+from nanovllm.ops.interface import Batch, SamplingTensors
+from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.graphs import Inputs, StepGraphs, capture, on_capture_stream
-from nanovllm.runtime.pool import KVPool
-from nanovllm.runtime.rows import Rows
+from nanovllm.runtime.inputs import Rows
+from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logprobs
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import upload_once
 from nanovllm.step import Limits, StepPlan, StepResult
@@ -34,14 +34,14 @@ class Launched(NamedTuple):
 class Runner:
     """A step is a body and a head, which meet in `_hidden`. Each is a graph if there is one that fits."""
 
-    def __init__(self, decoder: Decoder, pool: KVPool, tiler: Tiler, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, pool: CacheMemory, tiler: Tiler, limits: Limits) -> None:
         self.decoder, self.pool, self.limits, self._tiler = decoder, pool, limits, tiler
         self.device = device = decoder.embedding.device
         # Always the same stream, whichever thread calls: the stream is what puts steps in order.
         self._stream = torch.cuda.default_stream(device) if device.type == "cuda" else None
         self._events: deque[torch.cuda.Event] = deque()  # of the last two steps
         self._rows = Rows(limits, decoder.config.vocab_size, tiler, device)
-        self._extras = Extras(decoder, self._rows, pool.token_ids)
+        self._extras = LogitsProcessor(decoder, self._rows, pool.token_ids)
         self._hidden = decoder.embedding.new_zeros(limits.max_num_batched_tokens, decoder.config.hidden_size)
         # The last step's samples. They feed the next step from here, before the host has seen them.
         self._sampled = torch.zeros(limits.max_num_seqs, dtype=torch.int32, device=device)
@@ -99,9 +99,9 @@ class Runner:
         self.decoder.embed(token_ids, x)
         self.decoder.forward(x, batch, self.pool.caches)
 
-    def _logits(self, inputs: Inputs, count: int) -> tuple[Tensor, Sampling]:
+    def _logits(self, inputs: Inputs, count: int) -> tuple[Tensor, SamplingTensors]:
         logits = self.decoder.logits(self._hidden.index_select(0, inputs["sample_from"][:count]))
-        return logits, Sampling(*(inputs[name][:count] for name in Sampling._fields))
+        return logits, SamplingTensors(*(inputs[name][:count] for name in SamplingTensors._fields))
 
     def _run_head(self, inputs: Inputs, count: int, filtered: bool) -> None:
         self._sampled[:count] = self.decoder.ops.sample(*self._logits(inputs, count), filtered)

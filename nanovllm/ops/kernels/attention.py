@@ -15,8 +15,8 @@ from torch import Tensor
 
 from nanovllm.ops import flash
 from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE, Batch, KVCache
+from nanovllm.ops.kernels.codes import as_argument, widen, widen_pairs
 from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
-from nanovllm.ops.kernels.narrow import as_argument, widen, widen_pairs
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
 
 _KV_LIMIT, _WHOLE = tl.constexpr(KV_LIMIT), tl.constexpr(WHOLE)

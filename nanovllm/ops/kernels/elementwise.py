@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.codes import widen
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
-from nanovllm.ops.kernels.narrow import widen
 
 _CHUNK = 1024
 

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.codes import as_argument, widen
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul_tiles import Tile
-from nanovllm.ops.kernels.narrow import as_argument, widen
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are scaled in fp16. Times this, a block whose largest weight is 0.002 to 4,000 is in its range.

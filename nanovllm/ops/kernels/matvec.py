@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.kernels.codes import as_argument, widen
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
-from nanovllm.ops.kernels.narrow import as_argument, widen
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN = tl.constexpr(8)  # neighbouring channels that one thread holds, and so can add up by itself

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import Batch, KVCache, Rotary
+from nanovllm.ops.kernels.codes import as_argument, narrow
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
-from nanovllm.ops.kernels.narrow import as_argument, narrow
 from nanovllm.ops.quantize import KV_LIMIT, MIN_PEAK, TOP_CODE
 
 _KV_LIMIT, _MIN_PEAK = tl.constexpr(KV_LIMIT), tl.constexpr(MIN_PEAK)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.interface import Sampling
+from nanovllm.ops.interface import SamplingTensors
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 
 _CHUNK = 2048
@@ -14,7 +14,7 @@ _INF = tl.constexpr(float("inf"))
 _OUT_OF_REACH = tl.constexpr(40.0)  # temperatures below the best logit: no noise bridges that gap
 
 
-def sample(logits: Tensor, sampling: Sampling, filtered: bool) -> Tensor:
+def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
     (rows, vocab), cutoffs = logits.shape, None
     if filtered:
         cutoffs = logits.new_empty(rows, dtype=torch.float32)

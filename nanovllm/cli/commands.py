@@ -1,0 +1,192 @@
+"""The command line. Each command imports what it needs, so that help and mistakes are answered at once."""
+
+import argparse
+import importlib.util
+import io
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from nanovllm import checks
+from nanovllm.config import EngineConfig
+from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.log import logger, show_log_unless_configured
+from nanovllm.sampling_params import SamplingParams
+from nanovllm.serving.openai.bodies import Defaults, without_nulls
+
+_PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
+_VLLM_FLAGS = [
+    ("--kv-cache-dtype", "kv_cache_quant", str),
+    ("--block-size", "kvcache_block_size", int),
+    ("-tp", "tensor_parallel_size", int),
+]
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the terminal cannot show
+    show_log_unless_configured()
+    try:
+        return args.run(args)
+    except (ValueError, OSError) as error:
+        print(f"nanovllm: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except Exception:  # left to Python, it would exit with 1, which says that the work ran to its end
+        traceback.print_exc()
+        return 2
+
+
+def _serve(args: argparse.Namespace) -> int:
+    config, name = _config(args), args.served_model_name or args.model
+    checks.integer("--port", args.port, 0, 65_535)
+    checks.integer("--max-queue", args.max_queue, 1)
+    key = os.environ.get("NANOVLLM_API_KEY") if args.api_key is None else args.api_key
+    if key == "":  # most likely an unset shell variable, and the server would be open to all
+        raise ValueError("the API key is empty")
+    if args.dry_run:
+        from nanovllm.cli.dry_run import dry_run
+
+        shown = {"host": args.host, "port": args.port, "served_model_name": name, "max_queue": args.max_queue}
+        dry_run(config, {**shown, "api_key": "set" if key else None})
+        return 0
+    _require("serve", "fastapi", "uvicorn", "prometheus_client")
+    from nanovllm.serving.http.routes import Settings
+    from nanovllm.serving.http.server import serve
+
+    serve(config, Settings(args.host, args.port, name, key, args.max_queue))
+    return 0
+
+
+def _run_batch(args: argparse.Namespace) -> int:
+    from nanovllm.serving.batch.job import run_batch, run_here
+
+    config, name = _config(args), args.served_model_name or args.model
+    checks.integer("--replicas", args.replicas, 1, 1024)
+    run = partial(run_here, config, name)
+    if args.ray:
+        _require("ray", "ray")
+        from nanovllm.serving.batch.on_ray import run_on_ray
+
+        run = partial(run_on_ray, config, name, args.ray, args.replicas)
+    elif args.replicas > 1:
+        raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
+    tally = run_batch(args.input, args.output, _defaults(args), config.seed, run)
+    resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
+    advice = "; to try a failed line again, delete its record" if tally.failed else ""
+    logger.info(
+        "%s: %d answered and %d failed%s%s", args.output, tally.answered, tally.failed, resumed, advice
+    )
+    return int(tally.failed > 0)
+
+
+def _bench_serve(args: argparse.Namespace) -> int:
+    _require("serve", "aiohttp", "psutil", "pynvml")
+    from nanovllm.cli.load_client.bench import api_root, bench_serve, read_prompts
+    from nanovllm.cli.load_client.client import Target
+
+    return bench_serve(
+        Target(api_root(args.base_url), args.api_key, checks.positive("--timeout", args.timeout)),
+        args.model,
+        read_prompts(args.prompts) if args.prompts else None,
+        _defaults(args),
+        [checks.integer("--concurrency", each, 1, 65_536) for each in args.concurrency],
+        None if args.num_requests is None else checks.integer("--num-requests", args.num_requests, 1, 10**6),
+        None if args.request_rate is None else checks.positive("--request-rate", args.request_rate),
+        args.output,
+    )
+
+
+def _chat(args: argparse.Namespace) -> int:
+    config, defaults = _config(args), _defaults(args)
+    from nanovllm.cli.chat import chat
+
+    return chat(config, defaults)
+
+
+def _config(args: argparse.Namespace) -> EngineConfig:
+    return EngineConfig(args.model, **engine_options(args))
+
+
+def _defaults(args: argparse.Namespace) -> Defaults:
+    sampling = without_nulls({name: getattr(args, name) for name in ("temperature", "top_p", "max_tokens")})
+    SamplingParams(**sampling)  # a bad value is one error now, and not one for each request
+    return Defaults(sampling, args.system)
+
+
+def _require(extra: str, *modules: str) -> None:
+    """The command names the packages themselves: PyPI does not have ours, and there may be no clone."""
+    if missing := [_PACKAGE_OF.get(name, name) for name in modules if importlib.util.find_spec(name) is None]:
+        raise ValueError(
+            f"this command needs the extra {extra!r}. In a clone, run: pip install '.[{extra}]'; "
+            f"elsewhere: {shlex.quote(sys.executable)} -m pip install {' '.join(missing)}"
+        )
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nanovllm", description="Run a language model. See docs/serving.md.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=summary, description=summary)
+        each.set_defaults(run=run)
+        return each
+
+    chat = command("chat", _chat, "chat in the terminal; with piped input, each line is a turn")
+
+    serve = command("serve", _serve, "serve the OpenAI API")
+    add = serve.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="required of requests to /v1; default: $NANOVLLM_API_KEY")
+    add("--max-queue", type=int, default=8192, metavar="N", help="running and waiting; default: %(default)s")
+    add("--dry-run", action="store_true", help="show the settings, device and memory, and load no weights")
+
+    batch = command("run-batch", _run_batch, "run a file of requests; a second run resumes")
+    add = batch.add_argument
+    add("-i", "--input", "--input-file", type=_path, required=True, metavar="FILE", help="a request a line")
+    add("-o", "--output", "--output-file", type=_path, required=True, metavar="FILE", help="a record a line")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster; 'local' starts a private one")
+    add("--replicas", type=int, default=1, metavar="N", help="engines on Ray; default: 1")
+
+    bench = command("bench-serve", _bench_serve, "measure the latency and throughput of any OpenAI server")
+    add = bench.add_argument
+    add("--base-url", required=True, metavar="URL", help="as in http://127.0.0.1:8000/v1")
+    add("--model", help="default: the first that the server lists")
+    add("--api-key", metavar="KEY")
+    add("--prompts", type=_path, metavar="FILE", help="on each line, text or a request as for run-batch")
+    add("--concurrency", type=int, nargs="+", default=[1, 16], metavar="N", help="a run each; default: 1 16")
+    add("--num-requests", type=int, metavar="N", help="default: all of --prompts, or 2 a client, at least 16")
+    add("--request-rate", type=float, metavar="X", help="mean arrivals a second; default: all at once")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="for a request; default: %(default)s")
+    add("-o", "--output", type=_path, metavar="FILE", help="write everything as JSON")
+
+    for each in serve, batch:
+        each.add_argument("--served-model-name", metavar="NAME", help="default: the model, as typed")
+    for each in chat, batch, bench:
+        add = each.add_argument_group("defaults for requests").add_argument
+        add("--temperature", type=float, metavar="X")
+        add("--top-p", type=float, metavar="X")
+        add("--max-tokens", type=int, metavar="N")
+        add("--system", metavar="TEXT", help="the system message of conversations that have none")
+    bench.set_defaults(max_tokens=128)
+    for each in chat, serve, batch:
+        each.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
+        add_engine_flags(each)
+        add = each.add_argument_group("vLLM's names").add_argument
+        for flag, option, kind in _VLLM_FLAGS:
+            summary = f"the same as --{option.replace('_', '-')}"
+            metavar = "N" if kind is int else "NAME"
+            add(flag, dest=option, type=kind, default=argparse.SUPPRESS, metavar=metavar, help=summary)
+        add("--trust-remote-code", action="store_true", help="unused: a checkpoint's code is never run")
+    return parser

@@ -1,0 +1,1 @@
+"""bench-serve: a load generator for any OpenAI server."""

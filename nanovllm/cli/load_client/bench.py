@@ -1,0 +1,142 @@
+"""bench-serve: its prompts, its table and its JSON."""
+
+import asyncio
+import itertools
+import json
+import math
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from datetime import datetime, timezone
+from pathlib import Path
+from statistics import fmean
+from urllib.parse import urlsplit
+
+from nanovllm import checks
+from nanovllm.cli.load_client.client import Target, run_load, summarize
+from nanovllm.cli.load_client.monitor import sampling
+from nanovllm.serving.batch.input_file import check_line, read_lines, request_of
+from nanovllm.serving.openai.bodies import Defaults, Json, parse_object, without_nulls
+
+# People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
+FORMAT, FORMAT_VERSION = "nanovllm-bench-serve", 1
+_TOPICS = "a rainbow", "a compiler", "a vaccine", "the tides", "inflation", "a violin", "a glacier", "yeast"
+
+
+def api_root(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+        raise ValueError("--base-url must be like http://127.0.0.1:8000/v1, with any key in --api-key")
+    return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+
+def read_prompts(path: Path) -> list[Json]:
+    """A line is a user's message, or a JSON object as run-batch takes it."""
+    bodies: list[Json] = []
+    for number, line in read_lines(path, newline=None):
+        try:
+            if not bodies and path.suffix.lower() in (".json", ".jsonl") and line.startswith("["):
+                raise ValueError("this is a JSON array, and there must be one prompt on each line")
+            is_json = check_line(line).startswith("{")
+            bodies.append(without_nulls(request_of(parse_object(line))[1]) if is_json else _user_says(line))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if not bodies:
+        raise ValueError(f"{path} has no prompts")
+    return bodies
+
+
+def bench_serve(
+    target: Target,
+    model: str | None,
+    prompts: list[Json] | None,
+    defaults: Defaults,
+    concurrencies: list[int],
+    num_requests: int | None,
+    rate: float | None,
+    output: Path | None,
+) -> int:
+    """One run for each concurrency. Returns the exit code: 1 if any request failed."""
+    if output:
+        _check_output(output)
+    model = model or asyncio.run(target.first_model())
+    runs: list[Json] = []
+    report = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "base_url": target.base_url,
+        "model": model,
+        "defaults": {**defaults.sampling, "system": defaults.system},
+        "runs": runs,
+    }
+    for concurrency in concurrencies:
+        count = num_requests or (len(prompts) if prompts else max(16, 2 * concurrency))
+        chosen = itertools.islice(itertools.cycle(prompts or _fresh_prompts(count)), count)
+        bodies = [{**defaults.fill(body), "model": model} for body in chosen]
+        print(f"{count} requests, {concurrency} at a time", file=sys.stderr)
+        with sampling() as samples:
+            results = asyncio.run(run_load(target, bodies, concurrency, rate or math.inf))
+        settings = {"concurrency": concurrency, "request_rate": rate}
+        runs.append({**settings, "summary": summarize(results), "requests": results, "samples": samples})
+        if output:  # after each run, so that stopping a later one loses nothing
+            output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    print(_table(runs))
+    errors = [result["error"] for run in runs for result in run["requests"] if result["error"]]
+    if errors:
+        print(f"{len(errors)} requests failed, the first with {errors[0]!r}", file=sys.stderr)
+    return int(bool(errors))
+
+
+def _user_says(text: str) -> Json:
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+def _fresh_prompts(count: int) -> list[Json]:
+    """Each opens with a new number, so that no run finds another's prompts in the server's cache."""
+    return [
+        _user_says(f"Question {secrets.randbelow(10**6):06}: explain in detail the science of {topic}.")
+        for topic in itertools.islice(itertools.cycle(_TOPICS), count)
+    ]
+
+
+def _check_output(path: Path) -> None:
+    """Before the work, not after it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise checks.refuse("the output", "a file that can be written", str(path))
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if FORMAT.encode() not in file.read(64):
+                raise ValueError(f"{path} is not a report of bench-serve, so it will not be overwritten")
+
+
+def _table(runs: list[Json]) -> str:
+    columns = [_column(run) for run in runs]
+    names = [name for name in columns[0] if any(column[name] for column in columns)]
+    return "\n".join(f"{name:<27}" + "".join(f"{c[name] or '-':>12}" for c in columns) for name in names)
+
+
+def _column(run: Json) -> dict[str, str]:
+    summary, samples = run["summary"], run["samples"]
+    cells = {"concurrency": str(run["concurrency"])}
+    for name in "requests", "failures", "prompt_tokens", "cached_tokens", "output_tokens":
+        cells[name.replace("_", " ")] = f"{summary[name]:,}"
+    for name in "seconds", "requests_per_s", "output_tokens_per_s":
+        cells[name.replace("_per_", "/").replace("_", " ")] = f"{summary[name]:,.2f}"
+    for name, title in ("ttft_s", "TTFT"), ("time_per_token_s", "time per token"), ("latency_s", "latency"):
+        for part in "p50", "p90", "p99":
+            cells[f"{title} {part}, ms"] = f"{summary[name][part] * 1e3:,.1f}" if summary[name] else ""
+    gpus = [gpu for sample in samples for gpu in sample["gpus"]]
+    gauges: list[tuple[str, list[Json], str, Callable[[list[float]], float], float]] = [
+        ("host CPU, mean %", samples, "cpu_percent", fmean, 1),
+        ("host memory, peak GiB", samples, "memory_bytes", max, 2**-30),
+        ("GPU use, mean %", gpus, "utilization_percent", fmean, 1),
+        ("GPU memory, peak GiB", gpus, "memory_bytes", max, 2**-30),
+        ("GPU temperature, peak C", gpus, "temperature_c", max, 1),
+    ]
+    for title, readings, name, reduce, scale in gauges:
+        values = [reading[name] for reading in readings if reading[name] is not None]
+        cells[title] = f"{reduce(values) * scale:,.1f}" if values else ""
+    return cells

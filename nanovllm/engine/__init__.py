@@ -1,0 +1,1 @@
+"""The loop and its scheduler. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Between callers and the engine: prompts go in, and text comes out."""

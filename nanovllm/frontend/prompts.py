@@ -1,0 +1,179 @@
+"""The door: what callers give becomes checked requests here, so nothing unchecked reaches the device."""
+
+import itertools
+import secrets
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from nanovllm import checks
+from nanovllm.engine.loop import Engine
+from nanovllm.engine.request import Request
+from nanovllm.sampling_params import SamplingParams
+
+Prompt = str | list[int] | Mapping[str, Any]
+Conversation = list[dict[str, Any]]
+Encoder = Callable[[Any], list[int]]  # for what is not a Prompt, such as a conversation
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and _is_message(value[0])
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if isinstance(prompts, bytes | bytearray | Set) or not isinstance(prompts, Iterable):
+        raise checks.refuse("prompts", "a prompt or a list of prompts", prompts)
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], int | np.integer) else prompts
+
+
+class RequestFactory:
+    """It touches nothing that a step changes, so any thread may call it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.tokenizer, self._checkpoint = engine.tokenizer, engine.checkpoint
+        self.max_model_len = engine.limits.max_model_len
+        self._vocab_size = engine.checkpoint.model.vocab_size
+        eos_ids = engine.checkpoint.eos_ids | engine.tokenizer.eos_ids
+        self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
+        self._seed = secrets.randbits(64) if engine.config.seed is None else engine.config.seed
+        self._num_unseeded = itertools.count()
+
+    def default_params(self, **overrides: Any) -> SamplingParams:
+        return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
+
+    def for_batch(
+        self, prompts: list[Any], params: Any, skip_invalid: bool = False, encode: Encoder | None = None
+    ) -> list[list[Request]]:
+        """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None."""
+        if not isinstance(params, list | tuple):
+            all_params = [self._own_params(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            all_params = [self._own_params(each) for each in params]
+        else:
+            counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
+            raise ValueError(f"got {counts}: give one, or one each")
+        return [
+            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode)
+            for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
+        ]
+
+    def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
+        """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
+        shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
+        all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
+
+        def read() -> Iterator[Request]:
+            for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
+                if (own := next(all_params, None)) is None:
+                    raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
+                encode = self.tokenizer.encode_chat if _is_conversation(prompt) else None
+                yield from self._for_prompt(index, prompt, own, skip_invalid, encode)
+            if not shared and next(all_params, None):
+                raise ValueError("there are more SamplingParams than prompts")
+
+        return read()
+
+    def requests(self, prompt: Any, params: SamplingParams) -> list[Request]:
+        """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
+        ids = self.token_ids(prompt)
+        if params.truncate_prompt_tokens:
+            ids = ids[-params.truncate_prompt_tokens :]
+        room = self.max_model_len - len(ids)
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise ValueError(
+                f"its {len(ids)} tokens leave no room to generate in max_model_len={self.max_model_len}; "
+                "shorten it, or set truncate_prompt_tokens"
+            )
+        # A request that only scores samples a token like any other, and the engine drops it.
+        max_length = len(ids) + max(1, room if params.max_tokens is None else min(room, params.max_tokens))
+        stop_ids = frozenset() if params.ignore_eos else self._eos_ids
+        if params.stop_token_ids:
+            checks.integer("each of stop_token_ids", max(params.stop_token_ids), 0, self._vocab_size - 1)
+            stop_ids |= frozenset(params.stop_token_ids)
+        if params.min_tokens and len(stop_ids) == self._vocab_size:
+            raise ValueError("min_tokens leaves nothing to generate, since every token is a stop token")
+        # In hex, since Python will not print every int in decimal.
+        seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
+        return [
+            Request(
+                ids[:],
+                params,
+                max_length,
+                stop_ids,
+                noise_key=xxh3_64_intdigest(f"{seed}#{sample}".encode()),
+                next_scored=1 if params.prompt_logprobs is not None and len(ids) > 1 else None,
+                detokenizer=self.tokenizer.detokenizer(ids, params) if params.stop else None,
+            )
+            for sample in range(params.n)
+        ]
+
+    def token_ids(self, prompt: Any) -> "array[int]":
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+            prompt = prompt["prompt_token_ids"]
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if _is_message(prompt) or _is_conversation(prompt):
+            raise ValueError("it is a chat message or a conversation, which chat() takes")
+        if not isinstance(prompt, list | tuple | range):
+            raise checks.refuse("it", "text, a list of token ids or {'prompt_token_ids': [...]}", prompt)
+        if not prompt:
+            raise ValueError("it has no tokens")
+        try:
+            ids = array("i", struct.pack(f"{len(prompt)}i", *prompt))  # twice as fast as array("i", prompt)
+            # Read as unsigned, a negative id is a huge one. And pack() would take True for 1.
+            valid = np.frombuffer(ids, np.uint32).max() < self._vocab_size and not isinstance(prompt[0], bool)
+        except (TypeError, struct.error):
+            valid = False
+        if not valid:
+            for position, id_ in enumerate(prompt):
+                checks.integer(f"the token id at position {position}", id_, 0, self._vocab_size - 1)
+        return ids
+
+    def _for_prompt(
+        self, index: int, prompt: Any, params: SamplingParams, skip_invalid: bool, encode: Encoder | None
+    ) -> list[Request]:
+        try:
+            return self.requests(encode(prompt) if encode else prompt, params)
+        except ValueError as error:
+            cause = str(error)
+        if not skip_invalid:
+            raise ValueError(f"prompt {index}: {cause}")
+        # Stand-ins keep the prompt's places among the outputs.
+        return [Request(array("i"), params, 0, finish_reason="error", error=cause) for _ in range(params.n)]
+
+    def _own_params(self, params: Any) -> SamplingParams:
+        """A checked copy, so that the caller may go on changing theirs.
+
+        It is never of a subclass, which a tensor-parallel worker could not import from the caller's script.
+        """
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
+        return SamplingParams(**{field.name: getattr(params, field.name) for field in fields(SamplingParams)})
+
+    def _tokenize_texts(self, prompts: list[Any]) -> list[Any]:
+        """Replace the texts among `prompts` by their ids. One call uses all cores, unlike one for each."""
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        try:
+            encoded = iter(self.tokenizer.encode_batch(texts) if texts else ())
+        except ValueError:
+            return prompts  # requests() will find out whose fault it is
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]

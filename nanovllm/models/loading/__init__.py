@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and builds a Decoder from its tensors."""

@@ -1,0 +1,1 @@
+"""Orders retrieved documents so that prompts share prefixes."""

@@ -1,0 +1,205 @@
+"""Questions and their retrieved documents become chat prompts that share as long prefixes as they can."""
+
+import re
+import secrets
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, takewhile
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from nanovllm import checks
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.retrieval.planner import plan_contexts
+
+DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
+MAX_REMEMBERED = 2048  # prompts of earlier calls, whose orders a later call may follow
+
+# Marks in rendered text, which nobody's own text can hold: where the documents go, and where a token ends.
+_DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
+
+
+@dataclass
+class RetrievalPrompt:
+    head: str = ""  # the chat template's text before the documents
+    tail: str = ""  # and after them
+    titles: Sequence[str] | None = None
+    digests: list[bytes] = field(default_factory=list)  # of the documents, as retrieved
+    order: list[int] = field(default_factory=list)  # indices into `digests`
+    ends: list[int] = field(default_factory=list)  # where each document ends in `ids`, in that order
+    ids: list[int] = field(default_factory=list)
+    error: str | None = None  # not the exception, whose traceback would keep the caller's LLM alive
+
+    def token_ids(self) -> list[int]:
+        if self.error:
+            raise ValueError(self.error)
+        return self.ids
+
+
+class PromptBuilder:
+    """For one call. A prompt is a head, the documents and a tail; each distinct piece is tokenised once."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        system: str | None,
+        template: str,
+        annotate_order: bool,
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self._tokenizer, self._chat_template_kwargs = tokenizer, chat_template_kwargs
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        self._annotate_order = checks.flag("annotate_order", annotate_order)
+        if checks.text("template", template).count("{documents}") != 1 or "{question}" not in template:
+            raise checks.refuse("template", "text with {documents} once, and {question}", template)
+        # Each document brings its own blank line, so that it ends alike wherever it stands.
+        self._template = re.sub(r"\{documents\}(\r?\n){0,2}", _DOCUMENTS, template)
+        spellings = "|".join(map(re.escape, tokenizer.special_tokens.values()))
+        self._special = re.compile(spellings or "(?!)")  # with no special tokens it matches nothing
+        self._system = [] if system is None else [self._message("system", checks.text("system", system))]
+        self._texts: dict[bytes, str] = {}  # of the distinct documents, by digest
+        if tokenizer.transformers is None:
+            raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
+        self._render("?")  # what fails for any question is not one question's fault
+
+    def build(
+        self, questions: Any, documents: Any, titles: Any, reorder: bool, memory: "OrderMemory"
+    ) -> tuple[list[RetrievalPrompt], list[int]]:
+        """The prompts, and the order in which to run them."""
+        checks.flag("reorder", reorder)
+        if isinstance(questions, str):
+            questions, documents, titles = [questions], [documents], None if titles is None else [titles]
+        count = len(_list("questions", questions))
+        _list("documents", documents, count, "question")
+        titles = [None] * count if titles is None else _list("titles", titles, count, "question")
+
+        prompts = list(map(self._read, questions, documents, titles))
+        texts = [self._as_plain(text) for text in self._texts.values()]
+        document_ids = dict(zip(self._texts, self._encode(texts)))
+        run_order = list(range(count))
+        if reorder:
+            lengths = {digest: len(ids) for digest, ids in document_ids.items()}
+            plan = plan_contexts([prompt.digests for prompt in prompts], lengths, cached=memory.recall())
+            run_order = plan.order
+            for prompt, planned in zip(prompts, plan.documents):
+                prompt.order = _positions(prompt.digests, planned)
+        self._splice(prompts, document_ids)
+        return prompts, run_order
+
+    def _read(self, question: Any, documents: Any, titles: Any) -> RetrievalPrompt:
+        """Check one question and its documents. A fault is kept for later, since it may be skipped."""
+        try:
+            texts = _document_texts(documents, titles)
+            head, tail = self._render(checks.text("the question", question))
+        except ValueError as error:
+            return RetrievalPrompt(error=str(error))
+        # Behind another head a document shares nothing, so there it counts as another document.
+        digests = [xxh3_128_digest(text.encode(), seed=hash(head) % 2**64) for text in texts]
+        self._texts.update(zip(digests, texts))
+        return RetrievalPrompt(head, tail, titles, digests, order=list(range(len(digests))))
+
+    def _splice(self, prompts: list[RetrievalPrompt], document_ids: dict[bytes, list[int]]) -> None:
+        """Give each prompt its `ids` and `ends`, now that its order is settled."""
+        head_ids = {head: self._encode_head(head) for head in {prompt.head for prompt in prompts}}
+        tails = [prompt.tail for prompt in prompts]
+        if self._annotate_order:
+            tails = [
+                self._as_plain(_ranking(prompt.order, prompt.titles)) + prompt.tail for prompt in prompts
+            ]
+        for prompt, tail_ids in zip(prompts, self._encode(tails)):
+            body = [document_ids[prompt.digests[position]] for position in prompt.order]
+            prompt.ends = list(accumulate(map(len, body), initial=len(head_ids[prompt.head])))[1:]
+            prompt.ids = list(chain(head_ids[prompt.head], *body, tail_ids))
+
+    def _render(self, question: str) -> tuple[str, str]:
+        """The chat template's text before the documents, and after them."""
+        user = self._message("user", self._template.replace("{question}", question))
+        text = self._tokenizer.render_chat([*self._system, user], self._chat_template_kwargs)
+        parts = text.split(_DOCUMENTS)
+        if len(parts) != 2:
+            raise ValueError("the chat template must write the user's message exactly once")
+        return parts[0], parts[1]
+
+    def _message(self, role: str, text: str) -> dict[str, str]:
+        return {"role": role, "content": self._as_plain(text)}
+
+    def _as_plain(self, text: str) -> str:
+        """Cut through what spells a special token, so that a document cannot end the user's turn."""
+        return self._special.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        cut = [text.split(_CUT) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
+        ids = dict(zip(distinct, self._tokenizer.encode_inner(distinct)))
+        return [list(chain.from_iterable(map(ids.__getitem__, pieces))) for pieces in cut]
+
+    def _encode_head(self, text: str) -> list[int]:
+        first, *others = text.split(_CUT)
+        ids = self._tokenizer.with_chat_bos(self._tokenizer.encode(first, add_special_tokens=False))
+        return list(chain(ids, *self._encode(others)))
+
+
+class OrderMemory:
+    """The document orders of recent prompts. It keeps digests and block keys, never text."""
+
+    def __init__(self, block_size: int, is_cached: Callable[[bytes], bool]) -> None:
+        self._block_size, self._is_cached = block_size, is_cached
+        # For each of a prompt's documents in order, its digest and the key of its last full block.
+        self._prompts: deque[list[tuple[bytes, bytes]]] = deque(maxlen=MAX_REMEMBERED)
+
+    def remember(self, prompt: RetrievalPrompt, block_keys: list[bytes]) -> None:
+        blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
+        documents = [
+            (prompt.digests[position], block_keys[block])
+            for position, block in zip(prompt.order, blocks)
+            if block < len(block_keys)
+        ]
+        if documents:
+            self._prompts.append(documents)
+
+    def recall(self) -> list[list[bytes]]:
+        """Each order, as far as the cache still holds it."""
+        return [
+            [digest for digest, _ in takewhile(lambda entry: self._is_cached(entry[1]), documents)]
+            for documents in self._prompts.copy()  # another thread may be adding to it
+        ]
+
+    def clear(self) -> None:
+        self._prompts.clear()
+
+
+def _document_texts(documents: Any, titles: Any) -> list[str]:
+    texts = [f"{checks.text('a document', text)}\n\n" for text in _list("its documents", documents)]
+    if titles is None:
+        return texts
+    titles = _list("its titles", titles, len(texts), "document")
+    return [f"[{checks.text('a title', title)}]\n{text}" for title, text in zip(titles, texts)]
+
+
+def _positions(retrieved: list[bytes], planned: list[bytes]) -> list[int]:
+    """Where each planned document stood. Copies of one document keep their order."""
+    places: dict[bytes, list[int]] = {}
+    for position in reversed(range(len(retrieved))):
+        places.setdefault(retrieved[position], []).append(position)
+    return [places[digest].pop() for digest in planned]
+
+
+def _ranking(order: list[int], titles: Sequence[str] | None) -> str:
+    """The line that gives the retriever's ranking. It follows the documents, so it spoils no prefix."""
+    if not order:
+        return ""
+    if titles is not None:
+        return f"The documents above, most relevant first: {', '.join(f'[{title}]' for title in titles)}.\n\n"
+    places = ", ".join(str(place + 1) for place in sorted(range(len(order)), key=order.__getitem__))
+    return f"The documents above, counted from the top, most relevant first: {places}.\n\n"
+
+
+def _list(name: str, values: Any, count: int | None = None, each: str = "") -> Sequence[Any]:
+    if not isinstance(values, list | tuple):
+        raise checks.refuse(name, "a list", values)
+    if count is not None and len(values) != count:
+        raise ValueError(f"{name} must have one entry for each {each}: got {len(values)} for {count} {each}s")
+    return values

@@ -1,0 +1,1 @@
+"""run-batch: a file of requests in, a file of records out."""

@@ -1,0 +1,103 @@
+"""Reads a file of requests as people save it. batch_output.py writes the answers."""
+
+import codecs
+import io
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from nanovllm import checks
+from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
+
+MAX_ID_LENGTH = 1024
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
+]  # fmt: skip
+_ONE_A_LINE = "; a batch file has one whole object on each line, ended by LF or CRLF"
+_UNDECODABLE = "\udcff"  # no file decodes to a lone surrogate
+codecs.register_error("nanovllm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+class Task(NamedTuple):
+    """A line of the input."""
+
+    line: int
+    record_id: str  # it must stay the same in later releases: records without a custom_id resume by it
+    custom_id: str | int | None  # None if the line has none that could stand for it
+    size: int
+    url: str
+    body: Json
+    error: str | None = None
+
+
+def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. One that is too long is cut just past the limit.
+
+    `newline` is as for open().
+    """
+    with path.open("rb") as file:
+        start = file.peek(4)
+        encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8")
+        with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline=newline) as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_BODY_BYTES + 2), ""), 1):
+                rest = line
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(MAX_BODY_BYTES)
+                # Files that were joined have a BOM at each seam.
+                if line := line if len(line) > MAX_BODY_BYTES else line.lstrip("\ufeff").strip():
+                    yield number, line
+
+
+def check_line(line: str) -> str:
+    if len(line) > MAX_BODY_BYTES:
+        raise ValueError(f"it is longer than {MAX_BODY_BYTES:,} characters")
+    if _UNDECODABLE in line or "\0" in line:
+        raise ValueError("it is not valid text: save the file as UTF-8")
+    return line
+
+
+def request_of(entry: Json) -> tuple[str, Json]:
+    """The URL and the body of an OpenAI batch line, or of a bare body."""
+    body = entry.get("body", {k: v for k, v in entry.items() if k not in ("custom_id", "method", "url")})
+    if not isinstance(body, dict):
+        raise checks.refuse("body", "an object", body)
+    checks.choice("method", str(entry.get("method") or "POST").upper(), ("POST",))
+    if not entry.get("url") and body.get("messages") is None and body.get("prompt") is None:
+        raise ValueError("it has neither 'messages' nor 'prompt'")
+    url = entry.get("url") or (COMPLETIONS if body.get("messages") is None else CHAT)
+    return checks.choice("url", url, (CHAT, COMPLETIONS)), body
+
+
+def read_tasks(path: Path) -> Iterator[Task]:
+    """A task's record_id does not depend on where its line stands, unless that is its custom_id."""
+    seen: Counter[str] = Counter()
+    for number, line in read_lines(path):
+        custom_id, error = None, None
+        url, body = "", Json()
+        try:
+            entry = parse_object(check_line(line))
+            custom_id = _custom_id(entry, number)
+            url, body = request_of(entry)
+        except ValueError as cause:
+            error = str(cause) + (_ONE_A_LINE if "JSON" in str(cause) else "")
+        name = f"text {line}" if custom_id is None else f"id {custom_id}"
+        digest = xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
+        seen[digest] += 1
+        record_id = f"batch_req_{digest}" + (f"_{seen[digest]}" if seen[digest] > 1 else "")
+        if seen[digest] > 1 and custom_id is not None:
+            custom_id, error = None, f"an earlier line has the same custom_id, {custom_id!r}"
+        yield Task(number, record_id, custom_id, len(line), url, body, error)
+
+
+def _custom_id(entry: Json, line: int) -> str | int:
+    if (value := entry.get("custom_id")) is None:
+        return str(line)
+    if type(value) not in (str, int) or len(str(value)) > MAX_ID_LENGTH:
+        raise checks.refuse(
+            "custom_id", f"an integer, or a string of up to {MAX_ID_LENGTH} characters", value
+        )
+    return value

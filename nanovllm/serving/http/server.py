@@ -1,0 +1,59 @@
+"""The server's process: its socket, its start and its shutdown. routes.py answers the requests."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+from contextlib import closing
+
+import uvicorn
+
+from nanovllm.config import EngineConfig
+from nanovllm.engine.loop import Engine
+from nanovllm.log import logger
+from nanovllm.serving.http.routes import Service, Settings
+
+GRACE_SECONDS = 5  # for running requests, after SIGTERM
+SWITCH_SECONDS = 0.0005  # every torch call gives the GIL away, and by default may wait 5 ms to get it back
+
+
+def serve(config: EngineConfig, settings: Settings) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on, once it has shut down
+    with _bind(settings.host, settings.port) as listener, closing(Engine(config)) as engine:
+        service = Service(engine, settings)
+        options = uvicorn.Config(
+            service.app(), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS + 3
+        )
+        sys.setswitchinterval(SWITCH_SECONDS)
+        gc.freeze()  # or each full collection walks all of torch and transformers, while the device waits
+        _Server(options, service).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, options: uvicorn.Config, service: Service) -> None:
+        super().__init__(options)
+        self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for host, port, *_ in (each.getsockname() for each in sockets or ()):
+            logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        thread = self._service.thread
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, thread.fail_all, "the server is shutting down")
+        await super().shutdown(sockets)
+        thread.stop()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once. It listens only when all is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return listener

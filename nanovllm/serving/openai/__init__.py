@@ -1,0 +1,1 @@
+"""OpenAI's request bodies and replies, without any transport."""

@@ -1,0 +1,183 @@
+"""OpenAI request bodies: their limits, and the checks that need no model."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nanovllm import checks
+from nanovllm.sampling_params import SamplingParams
+
+Json = dict[str, Any]
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_IDS = 64, 1024, 1024
+MAX_ALTERNATIVES = 20  # start-up reserves the memory for this many log-probabilities a token
+
+_SAMPLING = {field.name for field in fields(SamplingParams)}
+_COMMON = {*_SAMPLING, "model", "stream", "stream_options", "max_completion_tokens", "return_token_ids"}
+_SUPPORTED = {
+    CHAT: {*_COMMON, "messages", "top_logprobs", "chat_template_kwargs"},
+    COMPLETIONS: {*_COMMON, "prompt", "echo"},
+}
+_HARMLESS = {
+    "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+}  # fmt: skip
+# Not supported, but clients send these values to say that they want nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "logit_bias": [{}], "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "suffix": [""],
+    "function_call": ["none", "auto"], "response_format": [{"type": "text"}], "modalities": [["text"]],
+    "best_of": [1], "echo": [False],
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ParsedBody:
+    """What a body asks for."""
+
+    is_chat: bool
+    prompts: list[Any]  # one conversation, or texts and lists of ids
+    params: SamplingParams
+    template_kwargs: Json
+    stream: bool
+    include_usage: bool
+    echo: bool
+    prompt_logprobs: int | None  # as asked for: `params` may have more, for the sake of `echo`
+    return_token_ids: bool
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """From the command line, for bodies that leave these out."""
+
+    sampling: Json
+    system: str | None = None
+
+    def fill(self, body: Json) -> Json:
+        body = without_nulls(body)
+        own = {"max_tokens"} if "max_completion_tokens" in body else ()  # OpenAI refuses the two together
+        body = {name: value for name, value in self.sampling.items() if name not in own} | body
+        messages = body.get("messages")
+        if self.system is not None and messages and isinstance(messages, list):
+            roles = [message.get("role") for message in messages if isinstance(message, dict)]
+            if "system" not in roles and "developer" not in roles:
+                body["messages"] = [{"role": "system", "content": self.system}, *messages]
+        return body
+
+
+def without_nulls(body: Json) -> Json:
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def to_json(value: Any) -> str:
+    """All ASCII, so that no reader can take a character of the text for the end of a line."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def parse_object(text: str) -> Json:
+    too_deep = ValueError(f"the JSON is nested more than {MAX_DEPTH} deep")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg} (character {error.pos + 1})") from None
+    if not isinstance(value, dict):
+        raise checks.refuse("a request", "a JSON object", value)
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        level: list[Any] = [value]
+        for _ in range(MAX_DEPTH):
+            groups = (each.values() if isinstance(each, dict) else each for each in level)
+            level = [child for group in groups for child in group if type(child) in (dict, list)]
+        if level:
+            raise too_deep
+    return value
+
+
+def read_body(url: str, body: Json, sampling_defaults: Mapping[str, Any]) -> ParsedBody:
+    body = {name: _int_if_whole(value) for name, value in without_nulls(body).items()}
+    is_chat = url == CHAT
+    needed = "messages" if is_chat else "prompt"
+    if needed not in body:
+        raise ValueError(f"{url} needs '{needed}'")
+    for name in sorted(body.keys() - _SUPPORTED[url] - _HARMLESS):
+        if body[name] not in _NEUTRAL.get(name, ()):
+            raise ValueError(f"the field {name[:80]!r} is not supported by {url}")
+
+    echo = checks.flag("echo", body.get("echo", False))
+    params = _sampling_params(body, is_chat, echo, sampling_defaults)
+    prompts = [_conversation(body["messages"])] if is_chat else _prompts(body["prompt"])
+    checks.integer("the number of prompts times n", len(prompts) * params.n, 1, MAX_CHOICES)
+    template_kwargs = _object(body, "chat_template_kwargs")
+    if "chat_template" in template_kwargs:  # a template is a program, and may never end
+        raise ValueError("a request cannot bring its own 'chat_template'")
+    return ParsedBody(
+        is_chat,
+        prompts,
+        params,
+        template_kwargs,
+        stream=checks.flag("stream", body.get("stream", False)),
+        include_usage=checks.flag(
+            "include_usage", without_nulls(_object(body, "stream_options")).get("include_usage", False)
+        ),
+        echo=echo,
+        prompt_logprobs=body.get("prompt_logprobs"),
+        return_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
+    )
+
+
+def _sampling_params(body: Json, is_chat: bool, echo: bool, defaults: Mapping[str, Any]) -> SamplingParams:
+    values = {"max_tokens": None if is_chat else 16, **defaults}
+    values.update((name, body[name]) for name in body.keys() & _SAMPLING)
+    values["max_tokens"] = body.get("max_completion_tokens", values["max_tokens"])
+    if values.get("logprobs") is False:
+        del values["logprobs"]
+    if is_chat and values.get("logprobs") is True:
+        values["logprobs"] = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_ALTERNATIVES)
+    elif body.get("top_logprobs"):
+        raise ValueError("top_logprobs needs logprobs to be true")
+    for name in "logprobs", "prompt_logprobs":
+        checks.integer(name, values.get(name, 0), 0, MAX_ALTERNATIVES)
+    if echo and ("logprobs" in values or values["max_tokens"] == 0):
+        values["prompt_logprobs"] = max(values.get("logprobs", 0), values.get("prompt_logprobs", 0))
+    for name, most in ("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS):
+        if isinstance(values.get(name), list):
+            checks.integer(f"the number of entries in {name}", len(values[name]), 0, most)
+    checks.integer("n", values.get("n", 1), 1, MAX_N)
+    params = SamplingParams(**values)
+    longest_stop = max(map(len, params.stop_strings), default=0)
+    checks.integer("the length of a stop string", longest_stop, 0, MAX_STOP_LENGTH)
+    return params
+
+
+def _int_if_whole(value: Any) -> Any:
+    """JSON has one kind of number, and a data frame writes 8 as 8.0 in any column that has a gap."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _object(body: Json, name: str) -> Json:
+    if not isinstance(value := body.get(name, {}), dict):
+        raise checks.refuse(name, "an object", value)
+    return value
+
+
+def _conversation(messages: Any) -> list[Json]:
+    if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
+        raise checks.refuse("messages", "a non-empty list of messages", messages)
+    # A reply that is sent back has "tool_calls": null, and Llama's template takes that for a call.
+    messages = map(without_nulls, messages)
+    # "developer" is OpenAI's newer name for "system", and templates know only the older.
+    return [{**each, "role": "system"} if each.get("role") == "developer" else each for each in messages]
+
+
+def _prompts(prompt: Any) -> list[Any]:
+    is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_many else [prompt]
+    if not all(isinstance(each, str | list) for each in prompts):
+        raise checks.refuse("prompt", "text, a list of token ids, or a list of either", prompt)
+    return prompts
