@@ -224,7 +224,7 @@ def test_attention_over_shared_prefixes(ops, kv_dtype, heads):
 @pytest.mark.gpu
 def test_flash_attn_reads_the_same_pages():
     heads, kv_heads, head_dim = 16, 8, 128
-    if obstacle := flash.obstacle(torch.device(DEVICE), HALF, head_dim, narrow_cache=False):
+    if obstacle := flash.obstacle(torch.device(DEVICE), HALF, head_dim, quantized_cache=False):
         pytest.skip(obstacle)
     for chunks in [(15, 1), (0, 700), (290, 1), (131, 2), (100, 33), (7, 1)], [(0, 50)]:
         tables = cases.block_tables(chunks, 16, first_block=131_200)  # past 2**31 elements

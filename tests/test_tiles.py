@@ -21,7 +21,9 @@ def test_tiles_cover_each_context_once_and_fit_their_graph(seed):
     rng = np.random.default_rng(seed)
     ends = random_lengths(rng)
     rows, tokens = rng.permutation(len(ends)), np.arange(len(ends))
-    tiler = Tiler(8, 2, 16, int(rng.choice([0, 28, 132])), share_prefixes=False, narrow_cache=seed % 4 == 0)
+    tiler = Tiler(
+        8, 2, 16, int(rng.choice([0, 28, 132])), share_prefixes=False, quantized_cache=seed % 4 == 0
+    )
     arrays = tiler.tiles(rows, np.ones_like(ends), ends, tokens, np.zeros((0, 0), np.int32))
 
     reads, places = [np.zeros(end, int) for end in ends], [[] for _ in ends]

@@ -26,7 +26,7 @@ class Layer:
     out: Weight
     mlp_norm: Norm
     mlp: MLP | Experts
-    keeps_wide_keys: bool = False  # even in an 8-bit cache
+    keeps_unquantized_keys: bool = False  # even in an 8-bit cache
 
 
 @dataclass(frozen=True)

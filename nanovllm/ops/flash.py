@@ -8,11 +8,11 @@ from torch import Tensor
 from nanovllm.ops.interface import Batch, KVCache
 
 
-def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, narrow_cache: bool) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, quantized_cache: bool) -> str | None:
     """Why it cannot run, if it cannot."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return "it needs a Hopper GPU (SM90)"
-    if dtype == torch.float32 or narrow_cache or head_dim % 16:
+    if dtype == torch.float32 or quantized_cache or head_dim % 16:
         return "it needs a 16-bit dtype, a 16-bit KV cache and a head_dim that is a multiple of 16"
     if not (importlib.util.find_spec("flash_attn") and importlib.util.find_spec("cutlass")):
         return "flash-attn-4 is not installed; in a clone, run: pip install '.[flash]'"

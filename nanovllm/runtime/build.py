@@ -89,7 +89,7 @@ def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ra
         choose_dtype(config.dtype, model, device),
         ranks,
         quantize=config.quantization == "fp8" or (model.is_fp8 and not files),
-        narrow_cache=config.kv_cache_quant is not None,
+        quantized_cache=config.kv_cache_quant is not None,
     )
     return loader.decoder(
         choose_ops(config, model, device), model.rope.table(context_length(config, model), device)
@@ -114,7 +114,7 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
         block_size=limits.block_size,
         num_sms=decoder.ranks.smallest(num_sms, device),  # all ranks must pick the same graph
         share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
-        narrow_cache=config.kv_cache_quant is not None,
+        quantized_cache=config.kv_cache_quant is not None,
         flash_from=_flash_from(config, decoder, limits),
     )
     return Runner(decoder, pool, tiler, limits)

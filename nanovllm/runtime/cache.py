@@ -20,7 +20,7 @@ class CacheMemory:
         narrow = KV_DTYPES[quant] if quant else wide
         specs: list[tuple[tuple[int, ...], torch.dtype] | None] = []
         for layer in decoder.layers:
-            dtypes = wide if layer.keeps_wide_keys else narrow, narrow
+            dtypes = wide if layer.keeps_unquantized_keys else narrow, narrow
             specs += [(shape, dtype) for dtype in dtypes]
             specs += [None if dtype == wide else (shape[:-1], torch.float32) for dtype in dtypes]
         sizes = [math.prod(spec[0]) * spec[1].itemsize if spec else 0 for spec in specs]

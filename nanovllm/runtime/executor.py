@@ -53,6 +53,12 @@ class Executor:
             f"({tokens * self.kv_bytes_per_token / GIB:.2f} GiB), max_model_len {self.limits.max_model_len:,}"
         )
 
+    def forward(self, plan: StepPlan) -> None:
+        self._plan = plan
+
+    def sample(self) -> Callable[[], StepResult]:
+        return self.launch(self._plan)
+
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Returns what waits for its result."""
         if self._workers:

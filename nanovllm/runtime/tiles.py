@@ -23,7 +23,7 @@ class Tiler:
     block_size: int
     num_sms: int  # 0 on a CPU, where splitting gains nothing
     share_prefixes: bool
-    narrow_cache: bool = False
+    quantized_cache: bool = False
     flash_from: float = math.inf  # in a step of so many tokens, flash-attn takes the chunks whole
 
     def tiles(
@@ -73,7 +73,7 @@ class Tiler:
 
     def _own_lanes(self, num_decodes: int) -> int:
         # A graph launches the empty tiles too, which a step of one or two requests would feel.
-        return self._lanes(min(OWN_PROGRAMS_PER_SM * (1 + self.narrow_cache), 2 * num_decodes))
+        return self._lanes(min(OWN_PROGRAMS_PER_SM * (1 + self.quantized_cache), 2 * num_decodes))
 
     def _prefill(
         self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray

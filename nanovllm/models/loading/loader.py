@@ -25,7 +25,7 @@ class Loader:
     dtype: torch.dtype
     ranks: Ranks
     quantize: bool  # projections that are not stored in FP8 are turned into it
-    narrow_cache: bool  # the KV cache will be 8-bit
+    quantized_cache: bool  # the KV cache will be 8-bit
 
     def decoder(self, ops: Ops, rope_table: Tensor) -> Decoder:
         config = self.config
@@ -74,7 +74,9 @@ class Loader:
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
             mlp=mlp,
         )
-        return protect_keys(layer, kv_heads.stop - kv_heads.start, self.ranks) if self.narrow_cache else layer
+        return (
+            protect_keys(layer, kv_heads.stop - kv_heads.start, self.ranks) if self.quantized_cache else layer
+        )
 
     def _mlp(self, name: str, width: int) -> tuple[Weight, Weight]:
         hidden, part, bias = self.config.hidden_size, self.ranks.share(width), self.config.mlp_bias

@@ -29,7 +29,7 @@ def protect_keys(layer: Layer, num_kv_heads: int, ranks: Ranks) -> Layer:
 
     is_huge = bias[keys].abs() > HUGE_BIAS * sizes[keys].median(1, keepdim=True).values
     if ranks.all_reduce(is_huge.sum()[None]).item():
-        return replace(layer, keeps_wide_keys=True)
+        return replace(layer, keeps_unquantized_keys=True)
 
     power = sizes.square() + bias.square()
     q_power, k_power = power[queries], power[keys]

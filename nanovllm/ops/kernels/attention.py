@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nanovllm.ops import flash
 from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE, Batch, KVCache
-from nanovllm.ops.kernels.codes import as_argument, widen, widen_pairs
+from nanovllm.ops.kernels.codes import as_argument, pairs_to_fp16, to_fp16
 from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
 
@@ -58,7 +58,7 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     ):
         if tiles.shape[0]:
             walk = choose_walk(rows, few, q.itemsize, keys.itemsize, capability(q.device))
-            scale_late = value_format != "wide" and rows < SHARED_ROWS
+            scale_late = value_format != "unquantized" and rows < SHARED_ROWS
             launch(
                 _attend, (tiles.shape[0] * kv_heads,),
                 q, keys, values, cache.key_scales, cache.value_scales, tiles, *destinations,
@@ -68,7 +68,7 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
                 rows, walk.step, min(walk.step, PIECE_STEP) % block_size == 0,
                 num_warps=walk.warps, num_stages=walk.stages, maxnreg=walk.registers,
                 # A fused multiply-add would let a huge score differ from its own maximum, and overflow.
-                enable_fp_fusion=value_format == "wide",
+                enable_fp_fusion=value_format == "unquantized",
             )  # fmt: skip
     if batch.merges.shape[0]:
         chunk, step = (128, 8) if few else (256, 4)  # few tokens have many parts each
@@ -120,12 +120,12 @@ def _walk(
         blocks = _load_blocks(table_ptr, first + STEP, end, BLOCK, STEP, ALIGNED)
 
         k = _load_vectors(keys_ptr, pages, places, written, DIM, PADDED_DIM)
-        if KEY_FORMAT != "wide":
-            k, key_scales = widen(k, KEY_FORMAT, SM), tl.load(key_scales_ptr + places + pages, written, 0.0)
+        if KEY_FORMAT != "unquantized":
+            k, key_scales = to_fp16(k, KEY_FORMAT, SM), tl.load(key_scales_ptr + places + pages, written, 0.0)
             if LATE_TOP == 0:
                 k *= key_scales.to(tl.float16)[:, None]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if KEY_FORMAT != "wide" and LATE_TOP != 0:
+        if KEY_FORMAT != "unquantized" and LATE_TOP != 0:
             scores *= key_scales[None, :]
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
@@ -134,19 +134,19 @@ def _walk(
         fade = tl.exp2(highest - new_highest)[:, None]
         total, highest = total * fade + tl.sum(weights, 1, keep_dims=True), new_highest
 
-        if VALUE_FORMAT != "wide":
+        if VALUE_FORMAT != "unquantized":
             value_scales = tl.load(value_scales_ptr + places + pages, written, 0.0)
         if LATE_TOP == 0:
             v = _load_vectors(values_ptr, pages, places, written, DIM, PADDED_DIM)
-            if VALUE_FORMAT != "wide":
-                v = widen(v, VALUE_FORMAT, SM) * value_scales.to(tl.float16)[:, None]
+            if VALUE_FORMAT != "unquantized":
+                v = to_fp16(v, VALUE_FORMAT, SM) * value_scales.to(tl.float16)[:, None]
             weighted = tl.dot(weights.to(v.dtype), v, weighted * fade, input_precision="ieee")
         else:
             # Only 16-bit elements can be transposed on their way to the tensor cores. So codes go in pairs,
             # and the even and the odd channels are summed apart.
             pairs_ptr = values_ptr.to(tl.pointer_type(tl.uint16))
             pairs = _load_vectors(pairs_ptr, pages, places, written, DIM // 2, PADDED_DIM // 2)
-            even, odd = widen_pairs(pairs, VALUE_FORMAT, SM)
+            even, odd = pairs_to_fp16(pairs, VALUE_FORMAT, SM)
             halves = (weights * (value_scales * LATE_TOP)[None, :]).to(tl.float16)  # or small ones vanish
             weighted = tl.dot(halves, even, weighted[0] * fade), tl.dot(halves, odd, weighted[1] * fade)
     return weighted, total, highest
@@ -180,7 +180,7 @@ def _attend(
 
     q_rows = tokens.to(tl.int64) * (KV_HEADS * GROUP) + q_heads
     q = tl.load(q_ptr + q_rows[:, None] * DIM + channels, real[:, None] & (channels < DIM), 0.0)
-    if KEY_FORMAT != "wide":
+    if KEY_FORMAT != "unquantized":
         q = tl.clamp(q.to(tl.float32), -_KV_LIMIT, _KV_LIMIT, tl.PropagateNan.ALL).to(tl.float16)
     zeros = tl.zeros((ROWS, PADDED_DIM if LATE_TOP == 0 else PADDED_DIM // 2), tl.float32)
     state = (

@@ -9,13 +9,13 @@ _FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: 
 
 
 def as_argument(tensor: Tensor) -> tuple[Tensor, str]:
-    """The tensor as a kernel takes it, and its format: "wide" for 16 and 32 bits."""
+    """The tensor as a kernel takes it, and its format: "unquantized" for 16 and 32 bits."""
     name = _FORMATS.get(tensor.dtype)
-    return (tensor.view(torch.uint8), name) if name else (tensor, "wide")
+    return (tensor.view(torch.uint8), name) if name else (tensor, "unquantized")
 
 
 @triton.jit
-def widen(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
+def to_fp16(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
     """To fp16, which holds every code exactly and is cheaper to reach than bf16."""
     if FORMAT == "e5m2":
         wide = codes.to(tl.float8e5, bitcast=True).to(tl.float16)
@@ -43,7 +43,7 @@ def widen(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
 
 
 @triton.jit
-def narrow(x, FORMAT: tl.constexpr):
+def to_codes(x, FORMAT: tl.constexpr):
     """fp32 within the format's range, to the nearest code; ties go to the even one."""
     if FORMAT == "int8":
         codes = (x + 12582912.0).to(tl.int32, bitcast=True)  # at 1.5 * 2**23, an fp32's last bit is worth 1
@@ -57,7 +57,7 @@ def narrow(x, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def widen_pairs(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
+def pairs_to_fp16(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
     """uint16 that each hold two codes, to the first codes and the second codes in fp16."""
     if SM == 0:
         first, second = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
@@ -66,4 +66,4 @@ def widen_pairs(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
             "{ .reg .b32 t; prmt.b32 t, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531; mov.b32 $0, t; }",
             "=r,=r,r,r", [pairs], (tl.uint8, tl.uint8), is_pure=True, pack=4,
         )  # fmt: skip
-    return widen(first, FORMAT, SM), widen(second, FORMAT, SM)
+    return to_fp16(first, FORMAT, SM), to_fp16(second, FORMAT, SM)

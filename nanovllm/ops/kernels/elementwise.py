@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
-from nanovllm.ops.kernels.codes import widen
+from nanovllm.ops.kernels.codes import to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 
 _CHUNK = 1024
@@ -88,4 +88,4 @@ def _dequantize(
     codes = tl.load(codes_ptr + rows * WIDTH + columns, real, 0)
     scales = tl.load(scales_ptr + rows // SHARING * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
     await_inputs(SM)
-    tl.store(out_ptr + rows * WIDTH + columns, widen(codes, "e4m3", SM).to(tl.float32) * scales, real)
+    tl.store(out_ptr + rows * WIDTH + columns, to_fp16(codes, "e4m3", SM).to(tl.float32) * scales, real)

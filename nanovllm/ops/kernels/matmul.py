@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
-from nanovllm.ops.kernels.codes import as_argument, widen
+from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
@@ -132,7 +132,7 @@ def _matmul(
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
             scales = tl.load(scales_ptr + rows // SHARING * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
-            weight = widen(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
+            weight = to_fp16(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)
     if scales_ptr is not None:

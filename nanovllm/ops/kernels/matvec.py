@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
-from nanovllm.ops.kernels.codes import as_argument, widen
+from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 
@@ -101,8 +101,8 @@ def _matvec(
         x = x_ahead.to(tl.float32)
         ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, following, WIDTH, DEPTH, SHARING)
         x_ahead = tl.load(x_ptrs + following, following + columns < WIDTH, 0.0)
-        if FORMAT != "wide":
-            weight, scales = widen(weight, FORMAT, SM), scales[:, :, None]
+        if FORMAT != "unquantized":
+            weight, scales = to_fp16(weight, FORMAT, SM), scales[:, :, None]
         products = weight.to(tl.float32) * (x * gains)
         sums += tl.sum(tl.reshape(products, (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)), 3) * scales
         squares += x * x

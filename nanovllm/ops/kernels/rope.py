@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import Batch, KVCache, Rotary
-from nanovllm.ops.kernels.codes import as_argument, narrow
+from nanovllm.ops.kernels.codes import as_argument, to_codes
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, MIN_PEAK, TOP_CODE
 
@@ -51,11 +51,11 @@ def _store(
     x, pool_ptr, scales_ptr, places, real_heads, channels, HALF: tl.constexpr, FORMAT: tl.constexpr, TOP
 ):
     low, high = x
-    if FORMAT != "wide":
+    if FORMAT != "unquantized":
         poison = tl.sum(low * 0 + high * 0, 1, keep_dims=True)  # NaN and infinity must not be clamped away
         low, high = tl.clamp(low, -_KV_LIMIT, _KV_LIMIT), tl.clamp(high, -_KV_LIMIT, _KV_LIMIT)
         scale = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), _MIN_PEAK) / TOP
-        low, high = narrow(low / scale, FORMAT), narrow(high / scale, FORMAT)
+        low, high = to_codes(low / scale, FORMAT), to_codes(high / scale, FORMAT)
         tl.store(scales_ptr + places, scale + poison, real_heads)
     tl.store(pool_ptr + places * (2 * HALF) + channels, low, real_heads & (channels < HALF))
     tl.store(pool_ptr + places * (2 * HALF) + HALF + channels, high, real_heads & (channels < HALF))
@@ -91,7 +91,7 @@ def _rope_and_store(
     if q_norm_ptr is not None:
         q, k = _normalize(q, q_gains, eps, HALF), _normalize(k, k_gains, eps, HALF)
     q, k = _turn(q, cos * q_factor, sin * q_factor), _turn(k, cos * k_factor, sin * k_factor)
-    _store(q, q_ptr, None, token * HEADS + heads, heads < HEADS, channels, HALF, "wide", TOP)
+    _store(q, q_ptr, None, token * HEADS + heads, heads < HEADS, channels, HALF, "unquantized", TOP)
     places = (slot // BLOCK * KV_HEADS + kv_heads) * BLOCK + slot % BLOCK
     _store(k, keys_ptr, key_scales_ptr, places, kv_heads < KV_HEADS, channels, HALF, KEY_FORMAT, TOP)
     _store(v, values_ptr, value_scales_ptr, places, kv_heads < KV_HEADS, channels, HALF, VALUE_FORMAT, TOP)
