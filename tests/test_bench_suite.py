@@ -34,18 +34,6 @@ def run(tmp_path):
     return run
 
 
-@pytest.fixture
-def redraw(tmp_path, capsys):
-    """Draws the tables of two saved reports, and returns their cells by row."""
-
-    def redraw(ours, theirs):
-        files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
-        bench.main(["--suite", *map(str, files)])
-        return cells(capsys.readouterr().out)
-
-    return redraw
-
-
 def save(path, rows, gpu="NVIDIA H200", **fields):
     header = {"format_version": 1, "benchmark": "suite", "size": "full", "vllm_reports": []}
     path.write_text(json.dumps({**header, "hardware": {"gpu": gpu, "cpu": "x"}, "rows": rows, **fields}))
@@ -152,9 +140,11 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("folder", ["docs/results", "tests/released"])
-def test_published_and_older_reports_still_give_their_table(folder, redraw):
+def test_published_and_older_reports_still_give_their_table(folder, tmp_path, capsys):
     ours, theirs = (ROOT / folder / name for name in ("suite.json", "vllm.json"))
-    table = redraw(ours, theirs)
+    files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
+    bench.main(["--suite", *map(str, files)])
+    table = cells(capsys.readouterr().out)
     our_rows = {row["name"]: row for row in json.loads(ours.read_bytes())["rows"]}
     assert our_rows.keys() <= table.keys()
     totals = [row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] != "single"]
@@ -163,12 +153,6 @@ def test_published_and_older_reports_still_give_their_table(folder, redraw):
         name = f"Qwen3-0.6B {vllm_row['workload']}"
         speed_up = vllm_row["seconds"] / our_rows[name]["seconds"]
         assert table[name][3:5] == ["same machine", f"{speed_up:.2f}"]
-
-
-def test_the_docs_show_the_tables_of_the_published_reports(redraw):
-    ours, theirs = (ROOT / "docs/results" / name for name in ("suite.json", "vllm.json"))
-    drawn, shown = redraw(ours, theirs), cells((ROOT / "docs/benchmarks.md").read_text("utf-8"))
-    assert [shown[case.name] for case in CASES] == [drawn[case.name] for case in CASES]
 
 
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):

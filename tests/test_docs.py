@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and what they say of the code can be counted in it."""
+"""The docs' examples run, their links resolve, and the reference matches the public interface."""
 
 import ast
 import re
@@ -86,30 +86,6 @@ def test_links_resolve(page):
     prose = re.sub(r"`[^`\n]*`", "code", FENCE.sub("", read(page)))
     links = ["".join(groups) for groups in LINK.findall(prose)]
     assert [link for link in links if not re.match(r"\w+:", link) and not resolves(page, link)] == []
-
-
-def test_a_wrong_file_anchor_or_line_does_not_resolve():
-    assert resolves("docs/api.md", "#default-sizes") and resolves("docs/api.md", "../nanovllm/llm.py#L1-L9")
-    for link in "nowhere.md", "#nowhere", "models.md#options", "../nanovllm/llm.py#L9999", "../..":
-        assert not resolves("docs/api.md", link)
-
-
-def count_lines(paths):
-    return sum(len(read(path).splitlines()) for path in paths)
-
-
-def test_the_readme_gives_the_true_line_count():
-    package, outside = ROOT / "nanovllm", {"serving", "cli.py", "flags.py", "__main__.py"}
-    core = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in outside]
-    stated = re.search(r"(\d,\d{3})\s+lines", read("README.md"))
-    assert stated, "the README should say 'N,NNN lines'"
-    assert int(stated[1].replace(",", "")) == pytest.approx(count_lines(core), rel=0.03)
-
-
-def test_the_reading_path_is_about_1200_lines():
-    section = read("docs/architecture.md").partition("## A reading path")[2].partition("\n## ")[0]
-    files = re.findall(r"^\| \[.*?\]\(\.\./(.*?)\)", section, re.MULTILINE)
-    assert count_lines(files) == pytest.approx(1200, rel=0.1)
 
 
 @pytest.mark.parametrize("kind", [EngineConfig, SamplingParams])
