@@ -1,8 +1,10 @@
 """run-batch on a private Ray, and how it shares out the lines."""
 
 import ipaddress
+import os
 import random
 import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 
@@ -12,7 +14,17 @@ from nanovllm.cli import main
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.on_ray import RemoteReplica, route
 from nanovllm.serving.openai.bodies import COMPLETIONS
-from tests.serving_support import CPU, count_lines, start, talking_model, texts_of, wait_for, write_lines
+from tests.serving_support import CPU, ROOT, count_lines, talking_model, texts_of, wait_for, write_lines
+
+# The command line with a small window, so that it answers the first lines before it has read the last.
+MAIN_WITH_SMALL_WINDOW = """
+import sys
+from unittest import mock
+from nanovllm.cli import main
+
+with mock.patch("nanovllm.serving.batch.job.WINDOW_LINES", 16):
+    sys.exit(main())
+"""
 
 
 def tasks_of(families, first_line=0):
@@ -51,17 +63,26 @@ def test_one_prefix_does_not_leave_replicas_idle():
 
 
 def test_a_killed_actor_s_lines_run_again_and_are_written_once(tmp_path):
+    """Half of the input is held back until after the kill, so the job always has work for the dead actor."""
     lines = [
         {"custom_id": i, "prompt": f"line {i}", "max_tokens": 20, "ignore_eos": True} for i in range(160)
     ]
     source, alone, shared = write_lines(tmp_path / "in", lines), tmp_path / "alone", tmp_path / "shared"
-    command = ["run-batch", str(talking_model(tmp_path)), "-i", str(source), "--seed", "3", *CPU]
-    assert main([*command, "-o", str(alone)]) == 0
+    command = ["run-batch", str(talking_model(tmp_path)), "--seed", "3", *CPU]
+    assert main([*command, "-i", str(source), "-o", str(alone)]) == 0
 
-    flags = "-o", shared, "--ray", "local", "--replicas", 2, "--max-num-seqs", 1
+    flags = "-i", "/dev/stdin", "-o", shared, "--ray", "local", "--replicas", "2", "--max-num-seqs", "1"
+    encoded = source.read_bytes().splitlines(keepends=True)
     with (tmp_path / "log").open("w") as log:
-        job = start(*command, *flags, env={"HOME": str(tmp_path)}, stderr=log, stdout=subprocess.DEVNULL)
+        job = subprocess.Popen(
+            [sys.executable, "-c", MAIN_WITH_SMALL_WINDOW, *command, *flags],
+            cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1", "HOME": str(tmp_path)},
+            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=log,
+        )  # fmt: skip
     try:
+        # The job reads two windows ahead for each replica, 64 lines, and more only after it has answers.
+        job.stdin.write(b"".join(encoded[:80]))
+        job.stdin.flush()
         wait_for(lambda: count_lines(shared) or job.poll() is not None, 300)
         assert job.poll() is None, (tmp_path / "log").read_text()
         actors, commands, addresses = [], [], []
@@ -75,7 +96,8 @@ def test_a_killed_actor_s_lines_run_again_and_are_written_once(tmp_path):
                     addresses += [
                         end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
                     ]
-        assert job.wait(300) == 0
+        job.communicate(b"".join(encoded[80:]), timeout=300)
+        assert job.returncode == 0
     finally:
         job.kill()
     assert actors and "a replica was lost" in (tmp_path / "log").read_text()
