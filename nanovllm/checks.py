@@ -10,7 +10,7 @@ from typing import Any
 def refuse(name: str, expected: str, value: object) -> ValueError:
     try:
         shown = reprlib.repr(value)
-    except ValueError:  # Python will not print every int
+    except ValueError:  # repr() refuses an int with too many digits
         shown = "a value too large to show"
     return ValueError(f"{name} must be {expected}, not {shown}")
 
@@ -28,7 +28,7 @@ def integer_or_none(name: str, value: Any, low: float = -math.inf) -> int | None
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     try:
         finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    except OverflowError:  # an int beyond any float
+    except OverflowError:  # an int too large for a float
         finite = False
     if not finite:
         raise refuse(name, "a finite number", value)
@@ -58,7 +58,7 @@ def text(name: str, value: Any) -> str:
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
-    # Types must match too, or 1 would pass for True.
+    # Types must match too, because 1 == True.
     if not any(type(value) is type(option) and value == option for option in choices):
         raise refuse(name, f"one of {', '.join(map(repr, choices))}", value)
     return value

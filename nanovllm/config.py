@@ -1,4 +1,4 @@
-"""The options of an engine, checked and in one spelling."""
+"""The engine's options. They are validated here, and aliases are replaced by their standard names."""
 
 import difflib
 import os
@@ -43,7 +43,7 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
-        """Like the constructor, but it knows vLLM's names and answers a misspelt one with the nearest."""
+        """Like the constructor, but accepts vLLM's names, and suggests the closest name for a typo."""
         options.pop("trust_remote_code", None)  # a checkpoint's code is never run
         if "kv_cache_dtype" in options:
             if "kv_cache_quant" in options:

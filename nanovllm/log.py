@@ -6,10 +6,11 @@ logger = logging.getLogger("nanovllm")
 
 
 def show_log_unless_configured() -> None:
-    """The start-up line should be seen by someone who has never set up logging."""
+    """Print to stderr if the application has not configured logging, so that the start-up line shows."""
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("nanovllm: %(message)s"))
-        handler.addFilter(lambda record: not logging.root.handlers)  # or it would be printed twice
+        # If the application adds a root handler later, stop printing, or each line would appear twice.
+        handler.addFilter(lambda record: not logging.root.handlers)
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)

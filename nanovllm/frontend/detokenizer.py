@@ -1,17 +1,17 @@
-"""Token ids to text, a piece at a time, with stop strings."""
+"""Incremental detokenization: turns token ids into text as they arrive, and finds stop strings."""
 
 from collections.abc import Callable, Sequence
 
 UNFINISHED = "\ufffd"  # how a decoder shows bytes that are not, or not yet, a character
-MAX_PENDING = 16  # tokens: without a limit, a run of broken bytes would take quadratic time
+MAX_PENDING = 16  # tokens: without a limit, a run of invalid UTF-8 would take quadratic time
 
 
 class Detokenizer:
     """The text of one request.
 
     A token's text depends on its neighbours: it may hold part of a character, and SentencePiece drops the
-    space of whichever token comes first. So new tokens are decoded behind a few settled ones, the context,
-    whose own text is then cut off.
+    leading space of the first token. So new tokens are decoded together with a few earlier ones, called
+    the context, and the context's text is then removed from the result.
     """
 
     def __init__(
@@ -24,9 +24,9 @@ class Detokenizer:
         self.text = ""
         self._decode, self._is_visible, self._stop = decode, is_visible, stop
         self._longest_stop = max(map(len, stop), default=0)
-        self._num_taken = 0  # characters of `text` that take() has handed out
+        self._num_taken = 0  # characters of `text` that take() has returned
         self._pending: list[int] = []  # tokens that end in an unfinished character
-        self._num_pending_shown = 0  # characters of theirs that are in `text` already
+        self._num_pending_shown = 0  # characters of the pending tokens that are already in `text`
         self._continue_from(prompt_ids)
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
@@ -62,7 +62,7 @@ class Detokenizer:
         earlier = self._pending
         self._pending = earlier + [id_ for id_ in token_ids if self._is_visible(id_)]
         if UNFINISHED in (piece := self._decode_pending()):
-            # One broken byte makes some decoders give up on the good characters beside it.
+            # With one invalid byte, some decoders also replace the valid characters next to it.
             self._pending = earlier
             for id_ in token_ids:
                 self.push(id_)
@@ -72,14 +72,14 @@ class Detokenizer:
             self._pending, self._num_pending_shown = [], 0
 
     def flush(self) -> None:
-        """The request has ended: an unfinished character will stay so."""
+        """Call this when the request ends. An unfinished character is added to the text as UNFINISHED."""
         if self._pending:
             self.text += self._decode_pending()[self._num_pending_shown :]
             self._pending = []
         self._stop = ()
 
     def take(self) -> str:
-        """The text since the last call, less any ending that may yet turn into a stop string."""
+        """Return the new text since the last call, holding back a suffix that may start a stop string."""
         end = len(self.text)
         for start in range(max(self._num_taken, end - self._longest_stop + 1), end):
             ending = self.text[start:]
@@ -90,7 +90,7 @@ class Detokenizer:
         return delta
 
     def _continue_from(self, token_ids: Sequence[int]) -> None:
-        """Take the shortest ending of these that is whole characters for the context."""
+        """Set the context to the shortest suffix of `token_ids` that decodes to complete characters."""
         tail = [id_ for id_ in token_ids[-8:] if self._is_visible(id_)]
         for length in range(1, len(tail) + 1):
             self._set_context(tail[-length:])

@@ -1,4 +1,7 @@
-"""config.json to a ModelConfig. A family is a few lines here; what is not implemented is refused by name."""
+"""Reads config.json into a ModelConfig, with one function for each model family.
+
+An unsupported setting raises an error that names it.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,8 +18,8 @@ class MoEConfig:
     num_experts: int
     top_k: int
     width: int  # of one expert's MLP
-    renormalize: bool  # the chosen experts' shares are scaled to add up to 1
-    layers: frozenset[int]  # the others have a plain MLP
+    renormalize: bool  # the chosen experts' routing weights are scaled to add up to 1
+    layers: frozenset[int]  # the indices of the MoE layers; the other layers have a dense MLP
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class ModelConfig:
     rope: Rope
     max_positions: int
     tied_embeddings: bool
-    dtype: str | None  # as stored
+    dtype: str | None  # of the checkpoint's weights
     is_fp8: bool
-    limited_by: str = "the model's max_position_embeddings"  # what sets max_positions
+    limited_by: str = "the model's max_position_embeddings"  # for errors: what sets max_positions
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False

@@ -1,4 +1,4 @@
-"""Typed access to a JSON object that anyone may have edited."""
+"""Reads the fields of an untrusted JSON object, and checks their types and ranges."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

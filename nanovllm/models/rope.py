@@ -1,4 +1,8 @@
-"""Rotary position embeddings. Channels i and i + d/2 turn by position * f[i]; a scaling changes only f."""
+"""Rotary position embeddings (RoPE).
+
+Channels i and i + head_dim / 2 form a pair, which is rotated by the angle position * frequencies[i].
+A RoPE scaling extends the context by changing the frequencies, and sometimes the magnitude.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,7 +27,7 @@ class Rope:
     def table(self, length: int, device: torch.device) -> torch.Tensor:
         """[length, head_dim] fp32: the cosines, then the sines.
 
-        One set of frequencies serves the engine's whole life: a switch would leave cached keys stale.
+        An engine never switches frequencies: the keys in the KV cache were rotated with the old ones.
         """
         is_long = self.long_frequencies is not None and length > self.long_after
         frequencies = self.long_frequencies if is_long else self.frequencies
@@ -50,35 +54,36 @@ def read_rope(config: Fields, head_dim: int) -> Rope:
 
 
 def _llama3(plain: Rope, scaling: Fields) -> Rope:
-    """Slow channels are slowed by `factor`, fast ones are kept, and those between are blended."""
+    """Divide low frequencies by `factor`, keep high ones, and interpolate for those between."""
     low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
-    turns = scaling.size("original_max_position_embeddings") * plain.frequencies / (2 * math.pi)
-    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    rotations = scaling.size("original_max_position_embeddings") * plain.frequencies / (2 * math.pi)
+    kept = np.clip((rotations - low) / max(high - low, 1e-9), 0, 1)
     return Rope(plain.frequencies * (kept + (1 - kept) / scaling.positive("factor")), plain.max_positions)
 
 
 def _yarn(plain: Rope, scaling: Fields) -> Rope:
-    """The same blend, linear in the channel's index, with slightly sharper attention."""
+    """Like `_llama3`, but it interpolates by channel index, and scales the attention scores up slightly."""
     original, half = scaling.size("original_max_position_embeddings"), len(plain.frequencies)
     factor = scaling.positive("factor", plain.max_positions / original)
 
-    def channel_that_turns(times: float) -> float:
-        """The index, with a fraction, of the channel that turns so often in the original context."""
-        frequency = 2 * math.pi * times / original
+    def channel_with_rotations(count: float) -> float:
+        """The fractional index of the channel that makes `count` rotations over the original context."""
+        frequency = 2 * math.pi * count / original
         return -half * math.log(frequency) / math.log(scaling.positive("rope_theta"))
 
-    def sharpening(strength: float) -> float:
+    def mscale(strength: float) -> float:
+        """YaRN's factor for the cosines and sines."""
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first = channel_that_turns(scaling.positive("beta_fast", 32))
-    last = channel_that_turns(scaling.positive("beta_slow", 1))
+    first = channel_with_rotations(scaling.positive("beta_fast", 32))
+    last = channel_with_rotations(scaling.positive("beta_slow", 1))
     if scaling.flag("truncate", True):
         first, last = float(math.floor(first)), float(math.ceil(last))
     first, last = max(first, 0), min(last, 2 * half - 1)
     slowed = np.clip((np.arange(half) - first) / (last - first or 0.001), 0, 1)
-    magnitude = sharpening(1)
+    magnitude = mscale(1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        magnitude = sharpening(scaling.positive("mscale")) / sharpening(scaling.positive("mscale_all_dim"))
+        magnitude = mscale(scaling.positive("mscale")) / mscale(scaling.positive("mscale_all_dim"))
     return Rope(
         plain.frequencies * (1 - slowed + slowed / factor),
         # People who add YaRN to a config often leave max_position_embeddings as it was.

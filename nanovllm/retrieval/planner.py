@@ -11,7 +11,8 @@ from typing import Any
 
 from nanovllm import checks
 
-# Among a document's holders, each is compared with only this many that follow it, so the work is linear.
+# Of the requests that contain a document, each is compared with only this many of the next ones.
+# That keeps the work linear in the number of requests.
 NEIGHBOURS = 3
 
 _Trie = dict[int, "_Trie"]
@@ -20,7 +21,7 @@ _Trie = dict[int, "_Trie"]
 @dataclass(frozen=True)
 class ContextPlan:
     documents: list[list[Any]]  # for each request, a permutation of what it retrieved
-    order: list[int]  # the requests, so that those with a common prefix are neighbours
+    order: list[int]  # request indices, ordered so that requests with a common prefix are adjacent
 
 
 def plan_contexts(
@@ -29,10 +30,10 @@ def plan_contexts(
     *,
     cached: Iterable[Iterable[Hashable]] | None = None,
 ) -> ContextPlan:
-    """Move shared documents to the front. Those that a request shares with nobody keep their ranking.
+    """Move shared documents to the front. Documents that no other request has keep their ranking.
 
-    `lengths[id]` is a document's tokens; without it they count alike. `cached` is an earlier plan's
-    `.documents`, whose prefixes are worth matching.
+    `lengths[id]` is a document's length in tokens; without it, all documents count as equally long.
+    `cached` is an earlier plan's `.documents`: the new plan reuses its prefixes where that saves tokens.
     """
     given = _as_lists("retrieved", retrieved)
     numbers: dict[tuple[Hashable, int], int] = {}  # from here on a document is a small int
@@ -58,31 +59,31 @@ def plan_contexts(
 class _Forest:
     """Groups of requests. Group i is request i, and each later group joins two earlier ones.
 
-    A group's common documents become a prefix of all its members. So a join saves their tokens once more,
-    and the tokens that a plan saves are the sum over its joins.
+    The documents common to a group become a prefix of all its requests. So each join saves computing
+    those documents once, and a plan's total saving is the sum over its joins.
     """
 
     def __init__(self, requests: list[list[int]], weights: list[int]) -> None:
         self._requests, self._weights = requests, weights
         self._common = [frozenset(documents) for documents in requests]
         self._first = list(range(len(requests)))  # a group's earliest request, whose ranking it follows
-        self._halves: dict[int, tuple[int, int]] = {}
-        self._joined_to = list(range(len(requests)))  # union-find
+        self._children: dict[int, tuple[int, int]] = {}
+        self._parent = list(range(len(requests)))  # union-find
         self._join_greedily(self._candidates())
 
     def _tokens(self, documents: Iterable[int]) -> int:
         return sum(map(self._weights.__getitem__, documents))
 
     def _candidates(self) -> Iterable[tuple[int, int]]:
-        """Pairs of requests that may be worth joining, from an index of who holds each document."""
+        """Pairs of requests that may be worth joining, from an index of each document's requests."""
         counts = Counter(document for documents in self._requests for document in documents)
         rank = {document: place for place, (document, _) in enumerate(counts.most_common())}
-        # Sorted as words whose letters are their documents, commonest first, similar requests lie close.
-        words = [sorted(map(rank.__getitem__, documents)) for documents in self._requests]
+        # List each request's documents, most frequent first. Sorting the lists puts similar requests close.
+        ranked = [sorted(map(rank.__getitem__, documents)) for documents in self._requests]
         holders = defaultdict(list)
-        for index in sorted(range(len(words)), key=words.__getitem__):
-            for letter in words[index]:
-                holders[letter].append(index)
+        for index in sorted(range(len(ranked)), key=ranked.__getitem__):
+            for document_rank in ranked[index]:
+                holders[document_rank].append(index)
         pairs: list[tuple[int, int]] = []
         for indices in holders.values():
             for distance in range(1, min(NEIGHBOURS + 1, len(indices))):
@@ -92,8 +93,8 @@ class _Forest:
     def _join_greedily(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Keep joining the two groups that have the most tokens in common.
 
-        A join only shrinks what is common, so a pair is never queued too low. If one of its groups has
-        been joined by the time that its turn comes, it is queued again for what it is worth now.
+        A join can only shrink the set of common documents, so a pair's queued value is an upper bound.
+        If one of its groups has been joined since, the pair is queued again with its current value.
         """
         common, tokens, find = self._common, self._tokens, self._find
         queues = defaultdict(list)  # by tokens in common; a heap of all the pairs would be slower
@@ -102,7 +103,7 @@ class _Forest:
         levels = sorted(queues)
         seen = set()
         while levels:
-            for a, b in queues[levels[-1]]:  # it may grow meanwhile
+            for a, b in queues[levels[-1]]:  # this list may grow during the loop
                 x, y = find(a), find(b)
                 if x == a and y == b:
                     self._join(a, b)
@@ -116,53 +117,54 @@ class _Forest:
 
     def _find(self, group: int) -> int:
         """The largest group that this one has become part of."""
-        joined_to = self._joined_to
-        while (above := joined_to[group]) != group:
-            joined_to[group] = joined_to[above]  # halves the path for the next search
-            group = joined_to[above]
+        parent = self._parent
+        while (above := parent[group]) != group:
+            parent[group] = parent[above]  # halves the path for the next search
+            group = parent[above]
         return group
 
     def _join(self, a: int, b: int) -> None:
-        group = self._joined_to[a] = self._joined_to[b] = len(self._common)
-        self._joined_to.append(group)
-        self._halves[group] = (a, b) if self._first[a] < self._first[b] else (b, a)
+        group = self._parent[a] = self._parent[b] = len(self._common)
+        self._parent.append(group)
+        self._children[group] = (a, b) if self._first[a] < self._first[b] else (b, a)
         self._first.append(min(self._first[a], self._first[b]))
         self._common.append(self._common[a] & self._common[b])
 
     def lay_out(self, cached: _Trie) -> Iterable[tuple[int, list[int]]]:
-        """Each request and its documents in order, depth first."""
-        openings = self._openings(cached)
-        roots = [group for group, above in enumerate(self._joined_to) if above == group]
+        """Yield each request's index and its reordered documents, walking the groups depth first."""
+        cached_prefixes = self._cached_prefixes(cached)
+        roots = [group for group, above in enumerate(self._parent) if above == group]
         roots.sort(key=self._first.__getitem__, reverse=True)
         stack: list[tuple[int, dict[int, None] | None]] = [(root, None) for root in roots]
         while stack:
             group, prefix = stack.pop()
-            if prefix is None and group in openings:
-                prefix = dict.fromkeys(openings[group])
+            if prefix is None and group in cached_prefixes:
+                prefix = dict.fromkeys(cached_prefixes[group])
             if prefix is not None:  # a dict is an ordered set: what is there already keeps its place
                 ranking = self._requests[self._first[group]]
                 prefix = prefix | dict.fromkeys(filter(self._common[group].__contains__, ranking))
-            if group in self._halves:
-                stack += [(half, prefix) for half in reversed(self._halves[group])]
+            if group in self._children:
+                stack += [(child, prefix) for child in reversed(self._children[group])]
             else:
                 yield group, list(prefix or ())
 
-    def _openings(self, cached: _Trie) -> dict[int, tuple[int, ...]]:
-        """The cached prefix that each group starts with, leaving out groups whose halves do better apart."""
-        openings = {}
-        by_joins: list[int] = []  # for each group, the tokens that the joins within it save
-        at_best: list[int] = []  # the same with the cache's help, and any joins undone
+    def _cached_prefixes(self, cached: _Trie) -> dict[int, tuple[int, ...]]:
+        """The cached prefix that each group starts with. Omits groups whose children save more separately."""
+        cached_prefixes = {}
+        saved_by_joins: list[int] = []  # for each group, the tokens that the joins within it save
+        saved_at_best: list[int] = []  # the most it can save with cached prefixes, undoing joins if needed
         for group, common in enumerate(self._common):
             joins = apart = 0
-            if group in self._halves:
-                a, b = self._halves[group]
-                joins, apart = by_joins[a] + by_joins[b] + self._tokens(common), at_best[a] + at_best[b]
-            tokens, opening = self._longest_prefix(cached, common) if cached else (0, ())
+            if group in self._children:
+                a, b = self._children[group]
+                joins = saved_by_joins[a] + saved_by_joins[b] + self._tokens(common)
+                apart = saved_at_best[a] + saved_at_best[b]
+            tokens, cached_prefix = self._longest_prefix(cached, common) if cached else (0, ())
             if joins + tokens >= apart:
-                openings[group] = opening
-            by_joins.append(joins)
-            at_best.append(max(joins + tokens, apart))
-        return openings
+                cached_prefixes[group] = cached_prefix
+            saved_by_joins.append(joins)
+            saved_at_best.append(max(joins + tokens, apart))
+        return cached_prefixes
 
     def _longest_prefix(self, trie: _Trie, documents: frozenset[int]) -> tuple[int, tuple[int, ...]]:
         """The path through `trie` that has the most tokens and only these documents."""
@@ -177,7 +179,7 @@ class _Forest:
 
 
 def _keys(ids: list[Hashable]) -> list[tuple[Hashable, int]]:
-    """A document's second copy in one request is another document, shared with those who have two too."""
+    """(id, occurrence) for each document, so that a second copy matches only other second copies."""
     copies: dict[Hashable, int] = {}
     keys = []
     for id_ in ids:

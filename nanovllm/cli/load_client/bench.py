@@ -1,4 +1,4 @@
-"""bench-serve: its prompts, its table and its JSON."""
+"""The bench-serve command: chooses the prompts, runs the load, prints a table and writes a JSON report."""
 
 import asyncio
 import itertools
@@ -94,7 +94,7 @@ def _user_says(text: str) -> Json:
 
 
 def _fresh_prompts(count: int) -> list[Json]:
-    """Each opens with a new number, so that no run finds another's prompts in the server's cache."""
+    """Each prompt starts with a random number, so that a run gets no prefix cache hits from another."""
     return [
         _user_says(f"Question {secrets.randbelow(10**6):06}: explain in detail the science of {topic}.")
         for topic in itertools.islice(itertools.cycle(_TOPICS), count)
@@ -102,7 +102,7 @@ def _fresh_prompts(count: int) -> list[Json]:
 
 
 def _check_output(path: Path) -> None:
-    """Before the work, not after it."""
+    """Fail before the benchmark runs if the report could not be written, or would replace another file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise checks.refuse("the output", "a file that can be written", str(path))

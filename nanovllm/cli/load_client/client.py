@@ -18,7 +18,7 @@ MAX_EVENT_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Target:
-    base_url: str  # what stands before /chat/completions
+    base_url: str  # the URL without /chat/completions
     api_key: str | None = None
     timeout: float = 600  # seconds, for one request
 
@@ -38,7 +38,7 @@ class Target:
             raise OSError(f"cannot list the models at {self.base_url}: {_describe(error)}") from None
 
 
-# All that a server that is down, slow or not speaking the protocol can cause.
+# The exceptions that a server can cause by being down, being slow or sending a malformed reply.
 _FAILURES = (
     aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError, LookupError, TypeError, AttributeError,
     RecursionError,
@@ -48,7 +48,7 @@ _FAILURES = (
 async def run_load(
     target: Target, bodies: list[Json], concurrency: int, rate: float = math.inf
 ) -> list[Json]:
-    """A result for each body. With a `rate`, arrivals are a Poisson process of that many a second."""
+    """A result for each body. With a `rate`, in requests per second, arrivals are a Poisson process."""
     slots, rng = asyncio.Semaphore(concurrency), random.Random(0)
     arrivals = np.cumsum([0] + [rng.expovariate(1) / rate for _ in bodies[1:]]).tolist()
 
@@ -63,17 +63,17 @@ async def run_load(
 
 
 def summarize(results: list[Json]) -> Json:
-    """Rates count the requests that succeeded, over the time that all took."""
-    good = [result for result in results if result["error"] is None]
+    """Throughput counts only successful requests, divided by the duration of the whole run."""
+    succeeded = [result for result in results if result["error"] is None]
     seconds = max(result["start_s"] + result["latency_s"] for result in results)
-    summary: Json = {"requests": len(results), "failures": len(results) - len(good), "seconds": seconds}
+    summary: Json = {"requests": len(results), "failures": len(results) - len(succeeded), "seconds": seconds}
     for name in "prompt_tokens", "cached_tokens", "output_tokens":
-        summary[name] = sum(result[name] or 0 for result in good)
-    summary["requests_per_s"] = len(good) / seconds
+        summary[name] = sum(result[name] or 0 for result in succeeded)
+    summary["requests_per_s"] = len(succeeded) / seconds
     summary["output_tokens_per_s"] = summary["output_tokens"] / seconds
     for name in "ttft_s", "time_per_token_s", "latency_s":
         summary[name] = None
-        if values := [result[name] for result in good if result[name] is not None]:
+        if values := [result[name] for result in succeeded if result[name] is not None]:
             figures = [float(np.mean(values)), *np.percentile(values, [50, 90, 99]).tolist()]
             summary[name] = dict(zip(("mean", "p50", "p90", "p99"), figures))
     return summary
@@ -96,8 +96,8 @@ async def _request(session: aiohttp.ClientSession, target: Target, body: Json, o
                 for choice in event.get("choices") or ():
                     delta = choice.get("delta") or {}
                     reason = choice.get("finish_reason") or reason
-                    thought = delta.get("reasoning_content") or delta.get("reasoning")
-                    if text := choice.get("text") or delta.get("content") or thought:
+                    reasoning_text = delta.get("reasoning_content") or delta.get("reasoning")
+                    if text := choice.get("text") or delta.get("content") or reasoning_text:
                         pieces.append(str(text))
                         last = time.perf_counter()
                         first = first or last

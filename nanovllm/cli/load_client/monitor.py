@@ -22,7 +22,7 @@ def sampling() -> Iterator[list[Json]]:
     stop, start = threading.Event(), time.perf_counter()
 
     def run() -> None:
-        psutil.cpu_percent()  # each reading covers the time since this thread's last
+        psutil.cpu_percent()  # start measuring: a reading covers the time since this thread's previous call
         stopped = False
         while not stopped:
             stopped = stop.wait(SAMPLE_SECONDS)

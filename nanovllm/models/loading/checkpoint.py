@@ -64,7 +64,7 @@ def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
-        """Shows only once there is something to wait for, and so not for a model that is in the cache."""
+        """A progress bar that appears after a delay, so that a model that is already cached shows none."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "delay": _QUIET_SECONDS})

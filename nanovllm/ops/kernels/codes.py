@@ -1,4 +1,7 @@
-"""8-bit codes inside kernels. They travel as uint8, because Triton has no e4m3 type before SM89."""
+"""Converts to and from 8-bit formats inside kernels. A "code" is one quantized value, without its scale.
+
+Codes are passed as uint8, because Triton has no e4m3 type before SM89. SM == 0 means Triton's interpreter.
+"""
 
 import torch
 import triton
@@ -16,20 +19,21 @@ def as_argument(tensor: Tensor) -> tuple[Tensor, str]:
 
 @triton.jit
 def to_fp16(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
-    """To fp16, which holds every code exactly and is cheaper to reach than bf16."""
+    """Convert codes to fp16, which represents each exactly and takes fewer instructions than bf16."""
     if FORMAT == "e5m2":
-        wide = codes.to(tl.float8e5, bitcast=True).to(tl.float16)
+        values = codes.to(tl.float8e5, bitcast=True).to(tl.float16)
     elif FORMAT == "e4m3" and SM >= 89:
-        wide = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    elif FORMAT == "e4m3":  # move the fields to where fp16 has them, and make up for the exponent's bias
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif FORMAT == "e4m3":  # shift the bits into fp16's layout, then correct the exponent bias (2**8)
         bits = codes.to(tl.uint16)
         bits = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
-        wide = bits.to(tl.float16, bitcast=True) * 256
+        values = bits.to(tl.float16, bitcast=True) * 256
     elif SM == 0:
-        wide = codes.to(tl.int8, bitcast=True).to(tl.float16)
+        values = codes.to(tl.int8, bitcast=True).to(tl.float16)
     else:
-        # The GPU converts integers slowly. But the fp16 with bytes (0x64, n) is 1024 + n: do four at a time.
-        wide = tl.inline_asm_elementwise(
+        # The GPU's int-to-float conversion is slow. The fp16 with the bytes (0x64, n) equals 1024 + n,
+        # so build that from n = code + 128 and subtract 1152, for four codes at a time.
+        values = tl.inline_asm_elementwise(
             """{ .reg .b32 n, low, high, offset;
             xor.b32 n, $2, 0x80808080;
             prmt.b32 low, n, 0x64646464, 0x4140;
@@ -39,12 +43,12 @@ def to_fp16(codes, FORMAT: tl.constexpr, SM: tl.constexpr):
             sub.f16x2 $1, high, offset; }""",
             "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4,
         )  # fmt: skip
-    return wide
+    return values
 
 
 @triton.jit
 def to_codes(x, FORMAT: tl.constexpr):
-    """fp32 within the format's range, to the nearest code; ties go to the even one."""
+    """Round fp32 to the nearest code, with ties to even. x must be within the format's range."""
     if FORMAT == "int8":
         codes = (x + 12582912.0).to(tl.int32, bitcast=True)  # at 1.5 * 2**23, an fp32's last bit is worth 1
     else:
@@ -58,7 +62,7 @@ def to_codes(x, FORMAT: tl.constexpr):
 
 @triton.jit
 def pairs_to_fp16(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
-    """uint16 that each hold two codes, to the first codes and the second codes in fp16."""
+    """Unpack uint16 values that each hold two codes. Returns the low bytes and the high bytes, as fp16."""
     if SM == 0:
         first, second = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
     else:

@@ -1,7 +1,8 @@
-"""How both product kernels end.
+"""The epilogue of the matmul and matvec kernels: bias, activation, residual add and store.
 
-They write `out`, or with `add_scale` add to it. With `gated`, a program takes matching rows from the two
-halves of the weight, and writes silu(gate) * up.
+A kernel stores its result y in `out`. With `add_scale`, it stores out + add_scale * y instead.
+With `gated`, the weight is the gate matrix above the up matrix: a program takes matching rows from both,
+and y is silu(gate) * up.
 """
 
 import triton
@@ -21,17 +22,17 @@ def weight_rows(tile, HEIGHT: tl.constexpr, GATED: tl.constexpr, ROWS: tl.conste
 
 @triton.jit
 def finish(
-    y, tile, bias_ptr, out_ptrs, real, add_scale,
+    y, tile, bias_ptr, out_ptrs, mask, add_scale,
     HEIGHT: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """y is [tokens, rows] fp32; out_ptrs and real are [tokens, 1]."""
+    """y is [tokens, rows] fp32. out_ptrs and mask are [tokens, 1]; mask is false for padding tokens."""
     if bias_ptr is not None:
         y += tl.load(bias_ptr + weight_rows(tile, HEIGHT, GATED, ROWS))[None, :].to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], ROWS // 2, 2)))
         y = gate * tl.sigmoid(gate) * up
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    real &= columns < HEIGHT // (1 + GATED)
+    mask &= columns < HEIGHT // (1 + GATED)
     if add_scale is not None:
-        y = tl.load(out_ptrs + columns, real, 0.0).to(tl.float32) + add_scale * y
-    tl.store(out_ptrs + columns, y, real)
+        y = tl.load(out_ptrs + columns, mask, 0.0).to(tl.float32) + add_scale * y
+    tl.store(out_ptrs + columns, y, mask)

@@ -1,8 +1,8 @@
 """How every kernel is launched.
 
 From SM90 on, a kernel may start while the one before it is still running (programmatic dependent launch).
-That hides the gap between them, and lets a product fetch its weights early. The price is a rule: until it
-calls `await_inputs`, a kernel writes nothing, and reads only weights and the step's `Batch`.
+That hides the launch latency, and lets a kernel prefetch its weights. So every kernel must follow a rule:
+until it calls `await_inputs`, it writes nothing, and reads only weights and the step's `Batch`.
 """
 
 import functools
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FEW_TOKENS = 16  # a step of up to so many waits on latency, not on bandwidth
+FEW_TOKENS = 16  # a step with at most this many tokens is latency-bound, not bandwidth-bound
 _COMPILING = ContextVar("compiling", default=False)  # set by only_compile
 
 
@@ -30,7 +30,7 @@ def capability(device: torch.device) -> int:
 
 @functools.cache
 def count_sms(device: torch.device) -> int:
-    """The interpreter poses as an H200."""
+    """The number of streaming multiprocessors (SMs). The interpreter uses an H200's number."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
@@ -40,9 +40,11 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **opti
 
 
 def only_compile(work: Callable[[], object]) -> None:
-    """Call `work` with its launches running nothing, while their kernels compile side by side."""
+    """Call `work`, and compile the kernels that it launches, in parallel. None of them runs."""
 
-    def in_own_context() -> None:  # Triton's mode would outlive a Ctrl-C, and refuse the next engine
+    # Use a copy of the context. Otherwise Triton's AsyncCompileMode would stay set after a Ctrl-C,
+    # and the next engine could not enter it.
+    def in_own_context() -> None:
         _COMPILING.set(True)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, triton.AsyncCompileMode(threads):
             work()

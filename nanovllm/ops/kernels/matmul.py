@@ -1,4 +1,4 @@
-"""Some tokens times a 16-bit or FP8 matrix, or each token times its own experts' matrices."""
+"""The matmul kernel, for unquantized or FP8 weights: one matrix, or for MoE each token's chosen experts."""
 
 import torch
 import triton
@@ -13,7 +13,8 @@ from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul_tiles import Tile
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
-# FP8 weights are scaled in fp16. Times this, a block whose largest weight is 0.002 to 4,000 is in its range.
+# FP8 weights are dequantized in fp16. Multiplying their scales by this factor keeps a block within fp16's
+# range if its largest weight is between 0.002 and 4,000. The result is divided by the factor again.
 _BOOST = tl.constexpr(16.0)
 
 
@@ -29,7 +30,9 @@ def matmul(
     counts: Tensor | None = None,
     members: Tensor | None = None,
 ) -> None:
-    """If the tile has splits, `out` has that many rows for each token, side by side, which are to be summed.
+    """Compute x @ weight.T into `out`. epilogue.py explains `gated` and `add_scale`.
+
+    With split-K, `out` has `tile.splits` consecutive rows for each token, which the caller must sum.
 
     With experts, members[e, :counts[e]] are the rows of `out` that expert e computes.
     """
@@ -40,7 +43,8 @@ def matmul(
     elif norm:
         x = rms_norm(x, norm)
     experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
-    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1  # each expert's last has gaps
+    # An upper bound, because each expert's last tile may be only partly full.
+    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1
     row_tiles = cdiv(height, tile.rows)
     launch(
         _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
@@ -53,7 +57,10 @@ def matmul(
 
 
 def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
-    """Make x cheap to meet an FP8 weight: normed, in fp16 with a scale for each token, and shuffled."""
+    """Prepare x for a matmul with an FP8 weight: apply the norm, scale into fp16, and `_shuffle`.
+
+    Returns x, padded to a multiple of FP8_BLOCK channels, and one scale for each token. fp32 stays fp32.
+    """
     tokens, width = x.shape
     dtype = torch.float32 if x.itemsize == 4 else torch.float16
     staged = x.new_empty(tokens, width + -width % FP8_BLOCK, dtype=dtype)
@@ -66,10 +73,11 @@ def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def _shuffle(x):
-    """Reorder each 64 channels. Done to both operands, this changes no product.
+    """Reorder each group of 64 channels. Both operands get the same order, so the result is unchanged.
 
-    A tensor core wants each thread to hold scattered pairs of a row. In this order they are 16 neighbouring
-    bytes of the stored weight: one read of shared memory, and not eight that conflict.
+    Tensor cores need each thread to hold pairs of channels that lie apart in a row. In this order, those
+    pairs are 16 contiguous bytes of the stored weight: one shared-memory read instead of eight with bank
+    conflicts.
     """
     pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 8, 2))
     return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)
@@ -104,8 +112,8 @@ def _matmul(
     if counts_ptr is None:
         tile, expert = tl.program_id(1), 0
         out_rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-        real = out_rows < num_tokens
-    else:  # the experts' token tiles are numbered end to end: find whose this one is
+        mask = out_rows < num_tokens
+    else:  # token tiles are numbered through all experts in order: find the expert that owns this one
         token_tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS)
         tile, experts = tl.program_id(0) % tl.cdiv(HEIGHT, ROWS), tl.arange(0, PADDED_EXPERTS)
         num_tiles = tl.cdiv(tl.load(counts_ptr + experts, experts < EXPERTS, 0), TOKENS)
@@ -113,22 +121,24 @@ def _matmul(
         expert = tl.sum(is_before.to(tl.int64))
         if expert >= EXPERTS:
             return
-        places = (token_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
-        real = places < tl.load(counts_ptr + expert)
-        out_rows = tl.load(members_ptr + expert * num_tokens + places, real, 0)
+        indices = (token_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
+        mask = indices < tl.load(counts_ptr + expert)
+        out_rows = tl.load(members_ptr + expert * num_tokens + indices, mask, 0)
 
     rows = (expert * HEIGHT + weight_rows(tile, HEIGHT, GATED, ROWS))[:, None]
     x_rows = (out_rows // FAN_OUT).to(tl.int64)[:, None]
-    # The weight is the left operand, which tensor cores can take from registers, where FP8 is widened.
+    # FP8 is dequantized in registers, and tensor cores can read their left operand from registers.
+    # So the weight is the left operand, and the result is transposed afterwards.
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    columns, everywhere = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
+    columns, all_columns = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
     first = tl.program_id(2) * (WIDTH // SPLITS) if SPLITS > 1 else 0
     x_ptrs = x_ptr + x_rows * X_WIDTH + first + columns
     weight_ptrs = weight_ptr + rows * WIDTH + first + columns
     for start in range(0, WIDTH // SPLITS, DEPTH):
-        inside = start + columns < X_WIDTH if X_WIDTH % DEPTH else everywhere
-        x = tl.load(x_ptrs, real[:, None] & inside, 0.0)  # gaps that all read one row would queue for it
-        weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else everywhere, 0)
+        in_bounds = start + columns < X_WIDTH if X_WIDTH % DEPTH else all_columns
+        # Mask the padding tokens: they would all read the same row, and those reads are serialized.
+        x = tl.load(x_ptrs, mask[:, None] & in_bounds, 0.0)
+        weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else all_columns, 0)
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
             scales = tl.load(scales_ptr + rows // SHARING * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
@@ -136,7 +146,7 @@ def _matmul(
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)
     if scales_ptr is not None:
-        y *= tl.load(x_scales_ptr + x_rows, real[:, None], 0.0) / _BOOST
+        y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0) / _BOOST
     out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(2)
     out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, real[:, None], add_scale, HEIGHT, GATED, ROWS)
+    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ROWS)

@@ -1,4 +1,4 @@
-"""How `matmul` cuts a product into programs, and when cuBLAS is the better choice. Measured on an H200."""
+"""Chooses the tile sizes for `matmul`, or cuBLAS where that is faster. Measured on an H200."""
 
 from itertools import product
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from nanovllm.ops.interface import FP8_BLOCK, Experts, Weight
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
 
-MANY_TOKENS = 256  # beyond this, a product is bound by its arithmetic
+MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
 
 
 class Tile(NamedTuple):
@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     depth: int  # input channels at a time
     warps: int
     stages: int
-    splits: int = 1  # programs that share the input channels, and each write a sum of their own
+    splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
 
 
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
@@ -36,7 +36,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
         shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
     splits = [n for n in (4, 2) if width % (n * FP8_BLOCK) == 0 and width > n * FP8_BLOCK]
-    # A small product waits on latency, so it ends soonest as the most programs that can all run at once.
+    # Small matmuls are latency-bound. Pick the largest grid that runs in one wave (a program for each SM).
     for count, shape in product(splits if may_split else [1], shapes):
         if count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= count_sms(x.device):
             return shape._replace(splits=count)
@@ -50,10 +50,12 @@ def expert_tile(x: Tensor, experts: Experts) -> Tile:
 
 
 def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_split: bool, sm: int) -> Tile:
-    """For reading weights at full speed. `tokens` meet each matrix, and `height` counts all matrices' rows.
+    """A tile that reads the weights at full memory bandwidth.
 
-    A short matrix gets enough stages to fill half of an SM90's shared memory. With fewer, programs that
-    start early crowd onto the first SMs to fall idle.
+    `tokens` is the number of tokens for each matrix, and `height` the total rows of all matrices.
+
+    A short matrix gets enough pipeline stages to fill half of an SM90's shared memory. With fewer stages,
+    too many of the programs that start early (see launch.py) land on the first SMs that become idle.
     """
     is_short = height <= 8192
     if is_fp32:

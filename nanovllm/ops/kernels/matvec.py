@@ -1,4 +1,4 @@
-"""One token times a matrix. Reading the matrix is the whole cost, so the norm before it comes for free."""
+"""The matrix-vector kernel, for one token. It is memory-bound, so fusing the RMSNorm adds no time."""
 
 from typing import NamedTuple
 
@@ -12,17 +12,19 @@ from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
-_RUN = tl.constexpr(8)  # neighbouring channels that one thread holds, and so can add up by itself
+_RUN = tl.constexpr(8)  # contiguous channels that one thread holds, and can sum without other threads
 
 
 class Strip(NamedTuple):
+    """The part of the weight that one program handles."""
+
     rows: int  # of the weight
     depth: int  # input channels at a time
     warps: int
 
 
 def choose_strip(height: int, width: int, is_fp8: bool) -> Strip:
-    """A short matrix has few programs, so each must have more of its bytes in flight at once."""
+    """A matrix with few rows has few programs, so each must load more at once to use the full bandwidth."""
     whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
     if width <= 1024:
         return Strip(8, whole, 2) if is_tall else Strip(4, whole, 4)
@@ -62,19 +64,20 @@ def _fetch(
     weight_ptr, scales_ptr, norm_ptr, rows, start,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, SHARING: tl.constexpr,
 ):  # fmt: skip
-    """What DEPTH input channels need that does not depend on the kernel before."""
+    """Load the weights, scales and norm weights of DEPTH input channels. Safe before `await_inputs`."""
     columns = start + tl.arange(0, DEPTH)[None, :]
-    # FP8 would get runs of 16, unlike x, and the two would have to meet through shared memory.
+    # Without this hint, each thread would hold 16 contiguous FP8 weights but only 8 channels of x,
+    # and Triton would convert between the two layouts through shared memory.
     ptrs = tl.max_contiguous(weight_ptr + (rows * WIDTH + columns), [1, _RUN])
     weight = tl.load(ptrs, columns < WIDTH, 0, eviction_policy="evict_first")
-    scales, gains = 1.0, 1.0
+    scales, norm_weight = 1.0, 1.0
     if scales_ptr is not None:
         blocks = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
         scales_ptrs = scales_ptr + rows // SHARING * tl.cdiv(WIDTH, _BLOCK) + blocks
         scales = tl.load(scales_ptrs, blocks * _BLOCK < WIDTH, 0.0)
     if norm_ptr is not None:
-        gains = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
-    return weight, scales, gains
+        norm_weight = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
+    return weight, scales, norm_weight
 
 
 @triton.jit
@@ -88,26 +91,26 @@ def _matvec(
     if chosen_ptr is not None:
         await_inputs(SM)
         rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
-    ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING)
+    prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING)
     if chosen_ptr is None:
         await_inputs(SM)
     x_ptrs = x_ptr + out_row // FAN_OUT * WIDTH + columns
-    x_ahead = tl.load(x_ptrs, columns < WIDTH, 0.0)
+    next_x = tl.load(x_ptrs, columns < WIDTH, 0.0)
 
     sums = tl.zeros((ROWS, DEPTH // _BLOCK, _BLOCK // _RUN), tl.float32)
     squares = tl.zeros((1, DEPTH), tl.float32)
-    for following in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # always loading a round ahead
-        weight, scales, gains = ahead
-        x = x_ahead.to(tl.float32)
-        ahead = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, following, WIDTH, DEPTH, SHARING)
-        x_ahead = tl.load(x_ptrs + following, following + columns < WIDTH, 0.0)
+    for next_start in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # each iteration prefetches for the next
+        weight, scales, norm_weight = prefetched
+        x = next_x.to(tl.float32)
+        prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, next_start, WIDTH, DEPTH, SHARING)
+        next_x = tl.load(x_ptrs + next_start, next_start + columns < WIDTH, 0.0)
         if FORMAT != "unquantized":
             weight, scales = to_fp16(weight, FORMAT, SM), scales[:, :, None]
-        products = weight.to(tl.float32) * (x * gains)
+        products = weight.to(tl.float32) * (x * norm_weight)
         sums += tl.sum(tl.reshape(products, (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)), 3) * scales
         squares += x * x
     y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
-    if norm_ptr is not None:  # the norm's divisor is one number, so it can come after the product
+    if norm_ptr is not None:  # RMSNorm divides by a scalar, so the division can follow the matmul
         y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
     out_ptrs = out_ptr + out_row * (HEIGHT // (1 + GATED))
     finish(y, strip, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)

@@ -1,4 +1,4 @@
-"""All that happens between the QKV product and attention: head norms, RoPE, quantisation and the store."""
+"""One kernel between the QKV matmul and attention: QK norm, RoPE, quantization and the KV cache write."""
 
 import triton
 import triton.language as tl
@@ -30,35 +30,34 @@ def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) ->
 
 
 @triton.jit
-def _load_halves(ptrs, real, HALF: tl.constexpr):
+def _load_halves(ptrs, mask, HALF: tl.constexpr):
     """RoPE pairs channel i with channel i + HALF, so a vector is handled as its two halves."""
-    return tl.load(ptrs, real, 0.0).to(tl.float32), tl.load(ptrs + HALF, real, 0.0).to(tl.float32)
+    return tl.load(ptrs, mask, 0.0).to(tl.float32), tl.load(ptrs + HALF, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _normalize(x, gains, eps, HALF: tl.constexpr):
+def _normalize(x, weight, eps, HALF: tl.constexpr):
     factor = tl.rsqrt(tl.sum(x[0] * x[0] + x[1] * x[1], 1, keep_dims=True) / (2 * HALF) + eps)
-    return x[0] * factor * gains[0], x[1] * factor * gains[1]
+    return x[0] * factor * weight[0], x[1] * factor * weight[1]
 
 
 @triton.jit
-def _turn(x, cos, sin):
+def _rotate(x, cos, sin):
     return x[0] * cos - x[1] * sin, x[1] * cos + x[0] * sin
 
 
 @triton.jit
-def _store(
-    x, pool_ptr, scales_ptr, places, real_heads, channels, HALF: tl.constexpr, FORMAT: tl.constexpr, TOP
-):
+def _store(x, out_ptr, scales_ptr, rows, head_mask, channels, HALF: tl.constexpr, FORMAT: tl.constexpr, TOP):
     low, high = x
     if FORMAT != "unquantized":
-        poison = tl.sum(low * 0 + high * 0, 1, keep_dims=True)  # NaN and infinity must not be clamped away
+        # Clamping would hide NaN and infinity. This sum is NaN if the vector has either, and otherwise 0.
+        nan_or_zero = tl.sum(low * 0 + high * 0, 1, keep_dims=True)
         low, high = tl.clamp(low, -_KV_LIMIT, _KV_LIMIT), tl.clamp(high, -_KV_LIMIT, _KV_LIMIT)
         scale = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), _MIN_PEAK) / TOP
         low, high = to_codes(low / scale, FORMAT), to_codes(high / scale, FORMAT)
-        tl.store(scales_ptr + places, scale + poison, real_heads)
-    tl.store(pool_ptr + places * (2 * HALF) + channels, low, real_heads & (channels < HALF))
-    tl.store(pool_ptr + places * (2 * HALF) + HALF + channels, high, real_heads & (channels < HALF))
+        tl.store(scales_ptr + rows, scale + nan_or_zero, head_mask)
+    tl.store(out_ptr + rows * (2 * HALF) + channels, low, head_mask & (channels < HALF))
+    tl.store(out_ptr + rows * (2 * HALF) + HALF + channels, high, head_mask & (channels < HALF))
 
 
 @triton.jit
@@ -72,26 +71,26 @@ def _rope_and_store(
     DIM: tl.constexpr = 2 * HALF
     token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HALF)[None, :]
     heads, kv_heads = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_KV_HEADS)[:, None]
-    real_q, real_kv = (heads < HEADS) & (channels < HALF), (kv_heads < KV_HEADS) & (channels < HALF)
+    q_mask, kv_mask = (heads < HEADS) & (channels < HALF), (kv_heads < KV_HEADS) & (channels < HALF)
     position, slot = tl.load(positions_ptr + token).to(tl.int64), tl.load(slots_ptr + token).to(tl.int64)
     cos, sin = _load_halves(table_ptr + position * DIM + channels, channels < HALF, HALF)
     if q_norm_ptr is not None:
-        q_gains = _load_halves(q_norm_ptr + channels, channels < HALF, HALF)
-        k_gains = _load_halves(k_norm_ptr + channels, channels < HALF, HALF)
+        q_weight = _load_halves(q_norm_ptr + channels, channels < HALF, HALF)
+        k_weight = _load_halves(k_norm_ptr + channels, channels < HALF, HALF)
     q_factor, k_factor = 1.0, 1.0
     if balance_ptr is not None:
-        q_factor = tl.load(balance_ptr + heads // (HEADS // KV_HEADS) * HALF + channels, real_q, 1.0)
-        k_factor = 1 / tl.load(balance_ptr + kv_heads * HALF + channels, real_kv, 1.0)
+        q_factor = tl.load(balance_ptr + heads // (HEADS // KV_HEADS) * HALF + channels, q_mask, 1.0)
+        k_factor = 1 / tl.load(balance_ptr + kv_heads * HALF + channels, kv_mask, 1.0)
     await_inputs(SM)
 
     row = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * DIM + channels
-    q = _load_halves(row + heads * DIM, real_q, HALF)
-    k = _load_halves(row + (HEADS + kv_heads) * DIM, real_kv, HALF)
-    v = _load_halves(row + (HEADS + KV_HEADS + kv_heads) * DIM, real_kv, HALF)
+    q = _load_halves(row + heads * DIM, q_mask, HALF)
+    k = _load_halves(row + (HEADS + kv_heads) * DIM, kv_mask, HALF)
+    v = _load_halves(row + (HEADS + KV_HEADS + kv_heads) * DIM, kv_mask, HALF)
     if q_norm_ptr is not None:
-        q, k = _normalize(q, q_gains, eps, HALF), _normalize(k, k_gains, eps, HALF)
-    q, k = _turn(q, cos * q_factor, sin * q_factor), _turn(k, cos * k_factor, sin * k_factor)
+        q, k = _normalize(q, q_weight, eps, HALF), _normalize(k, k_weight, eps, HALF)
+    q, k = _rotate(q, cos * q_factor, sin * q_factor), _rotate(k, cos * k_factor, sin * k_factor)
     _store(q, q_ptr, None, token * HEADS + heads, heads < HEADS, channels, HALF, "unquantized", TOP)
-    places = (slot // BLOCK * KV_HEADS + kv_heads) * BLOCK + slot % BLOCK
-    _store(k, keys_ptr, key_scales_ptr, places, kv_heads < KV_HEADS, channels, HALF, KEY_FORMAT, TOP)
-    _store(v, values_ptr, value_scales_ptr, places, kv_heads < KV_HEADS, channels, HALF, VALUE_FORMAT, TOP)
+    rows = (slot // BLOCK * KV_HEADS + kv_heads) * BLOCK + slot % BLOCK
+    _store(k, keys_ptr, key_scales_ptr, rows, kv_heads < KV_HEADS, channels, HALF, KEY_FORMAT, TOP)
+    _store(v, values_ptr, value_scales_ptr, rows, kv_heads < KV_HEADS, channels, HALF, VALUE_FORMAT, TOP)

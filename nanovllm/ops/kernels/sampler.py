@@ -1,4 +1,9 @@
-"""Gumbel-max sampling with exact filters and no sort. `reference.sample` says the same more plainly."""
+"""Gumbel-max sampling with exact top-k, top-p and min-p, and no sort.
+
+The filters become one cutoff for each row: logits below it are dropped. The sample is then the argmax of
+logit + temperature * noise, first in each chunk of the vocabulary and then across the chunks.
+`reference.sample` is the same computation in plain PyTorch.
+"""
 
 import torch
 import triton
@@ -11,7 +16,8 @@ from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 _CHUNK = 2048
 _LANES = 4096
 _INF = tl.constexpr(float("inf"))
-_OUT_OF_REACH = tl.constexpr(40.0)  # temperatures below the best logit: no noise bridges that gap
+# The noise is bounded, so a logit more than _MAX_GAP * temperature below the best is never sampled.
+_MAX_GAP = tl.constexpr(40.0)
 
 
 def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
@@ -22,14 +28,14 @@ def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=16)
     chunks = cdiv(vocab, _CHUNK)
     scores = logits.new_empty(rows, chunks, dtype=torch.float32)
-    finalists = logits.new_empty(rows, chunks, dtype=torch.int32)
+    best_ids = logits.new_empty(rows, chunks, dtype=torch.int32)
     ids = logits.new_empty(rows, dtype=torch.int32)
     launch(
         _best_of_chunk, (rows, chunks),
-        logits, sampling.temperature, sampling.noise_a, sampling.noise_b, cutoffs, scores, finalists,
+        logits, sampling.temperature, sampling.noise_a, sampling.noise_b, cutoffs, scores, best_ids,
         vocab, _CHUNK,
     )  # fmt: skip
-    launch(_best_of_row, (rows,), scores, finalists, ids, chunks, power_of_2(chunks), num_warps=1)
+    launch(_best_of_row, (rows,), scores, best_ids, ids, chunks, power_of_2(chunks), num_warps=1)
     return ids
 
 
@@ -39,10 +45,13 @@ def _load_logits(row_ptr, ids, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _weigh(
+def _count_or_mass(
     row_ptr, pivot, best, temperature, VOCAB: tl.constexpr, LANES: tl.constexpr, BY_MASS: tl.constexpr
 ):
-    """The count or mass of the logits at or above `pivot`, and the nearest logit on each side of it."""
+    """The count or mass of the logits at or above `pivot`, and the nearest logit on each side of it.
+
+    Mass is unnormalized probability: the sum of exp((logit - best) / temperature).
+    """
     weight = tl.zeros((LANES,), tl.float32)
     above, below = tl.full((LANES,), _INF, tl.float32), tl.full((LANES,), -_INF, tl.float32)
     rate = 1.4426950408889634 / temperature
@@ -61,13 +70,13 @@ def _bisect(
 ):
     """The highest cutoff, from `low` up, that keeps a count or mass of `goal`.
 
-    The bounds snap to logits that exist, so a few passes over the row find it exactly.
+    Each pass moves a bound to a logit that occurs in the row, so a few passes find the exact cutoff.
     """
     high = best
     while low < high:
         pivot = 0.5 * low + 0.5 * high
         pivot = tl.where(pivot > low, pivot, high)
-        weight, above, below = _weigh(row_ptr, pivot, best, temperature, VOCAB, LANES, BY_MASS)
+        weight, above, below = _count_or_mass(row_ptr, pivot, best, temperature, VOCAB, LANES, BY_MASS)
         low, high = tl.where(weight >= goal, above, low), tl.where(weight >= goal, high, below)
     return tl.minimum(low, best)
 
@@ -88,9 +97,10 @@ def _find_cutoff(
         for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
             lane_best = tl.maximum(lane_best, _load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB))
         best = tl.max(lane_best)
-        cutoff = best - _OUT_OF_REACH * temperature
+        cutoff = best - _MAX_GAP * temperature
         if top_k > 0:
-            # If k lanes reach a value then k logits do: a close lower bound, found without reading the row.
+            # If the maxima of k lanes reach a value, then at least k logits do. That gives a close lower
+            # bound for the cutoff without reading the row again.
             high = best
             for _ in range(10):
                 pivot = 0.5 * cutoff + 0.5 * high
@@ -98,8 +108,8 @@ def _find_cutoff(
                 cutoff, high = tl.where(enough, pivot, cutoff), tl.where(enough, high, pivot)
             cutoff = _bisect(row_ptr, cutoff, top_k, best, temperature, VOCAB, LANES, False)
         if top_p < 1:
-            mass, _above, _below = _weigh(row_ptr, cutoff, best, temperature, VOCAB, LANES, True)
-            # Even if every logit were just under this one, together they would weigh less than is dropped.
+            mass, _above, _below = _count_or_mass(row_ptr, cutoff, best, temperature, VOCAB, LANES, True)
+            # A lower bound for the cutoff: even VOCAB logits just below it have less mass than top-p drops.
             cutoff = tl.maximum(cutoff, best + temperature * tl.log((1 - top_p) * mass / VOCAB))
             cutoff = _bisect(row_ptr, cutoff, top_p * mass, best, temperature, VOCAB, LANES, True)
         if min_p > 0:
@@ -116,7 +126,7 @@ def _scramble(x):
 
 @triton.jit
 def _log(x, SM: tl.constexpr):
-    """The hardware's logarithm is good to 2**-22, and takes one instruction where tl.log takes twenty."""
+    """The hardware's logarithm is accurate to 2**-22, and takes one instruction where tl.log takes twenty."""
     if SM == 0:
         log2 = tl.log2(x)
     else:
@@ -128,20 +138,20 @@ def _log(x, SM: tl.constexpr):
 def _gumbel_noise(ids, a, b, SM: tl.constexpr):
     bits = _scramble(_scramble((ids + a).to(tl.uint32)) ^ b.to(tl.uint32))
     u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would round u away.
+    # For small u, 1 - u loses precision, so -log(1 - u) is computed by its Taylor series.
     return -_log(tl.where(u < 2.0**-6, u * (1 + u * (1 / 2 + u * (1 / 3))), -_log(1 - u, SM)), SM)
 
 
 @triton.jit
 def _best_of_chunk(
-    logits_ptr, temperature_ptr, noise_a_ptr, noise_b_ptr, cutoffs_ptr, scores_ptr, finalists_ptr,
+    logits_ptr, temperature_ptr, noise_a_ptr, noise_b_ptr, cutoffs_ptr, scores_ptr, best_ids_ptr,
     VOCAB: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     await_inputs(SM)
     x, temperature = _load_logits(logits_ptr + row * VOCAB, ids, VOCAB), tl.load(temperature_ptr + row)
-    x = tl.where(x < _INF, x, _INF)  # NaN too, so that it wins and is noticed
+    x = tl.where(x < _INF, x, _INF)  # NaN becomes infinity, for which _best_of_row returns the id -1
     needs_noise = temperature > 0
     if cutoffs_ptr is not None:
         x = tl.where(x < tl.load(cutoffs_ptr + row), -_INF, x)
@@ -150,16 +160,16 @@ def _best_of_chunk(
         x += temperature * _gumbel_noise(ids, tl.load(noise_a_ptr + row), tl.load(noise_b_ptr + row), SM)
     score = tl.max(x)
     tl.store(scores_ptr + row * tl.num_programs(1) + chunk, score)
-    tl.store(finalists_ptr + row * tl.num_programs(1) + chunk, tl.min(tl.where(x == score, ids, VOCAB - 1)))
+    tl.store(best_ids_ptr + row * tl.num_programs(1) + chunk, tl.min(tl.where(x == score, ids, VOCAB - 1)))
 
 
 @triton.jit
 def _best_of_row(
-    scores_ptr, finalists_ptr, ids_ptr, CHUNKS: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr
+    scores_ptr, best_ids_ptr, ids_ptr, CHUNKS: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr
 ):
     row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     await_inputs(SM)
     scores = tl.load(scores_ptr + row * CHUNKS + chunks, chunks < CHUNKS, -_INF)
-    finalists = tl.load(finalists_ptr + row * CHUNKS + chunks, chunks < CHUNKS, 2**31 - 1)
+    best_ids = tl.load(best_ids_ptr + row * CHUNKS + chunks, chunks < CHUNKS, 2**31 - 1)
     best = tl.max(scores)
-    tl.store(ids_ptr + row, tl.where(best < _INF, tl.min(tl.where(scores == best, finalists, 2**31 - 1)), -1))
+    tl.store(ids_ptr + row, tl.where(best < _INF, tl.min(tl.where(scores == best, best_ids, 2**31 - 1)), -1))

@@ -1,4 +1,4 @@
-"""Reads a file of requests as people save it. batch_output.py writes the answers."""
+"""Reads a batch's input file: one request on each line, in UTF-8, UTF-16 or UTF-32."""
 
 import codecs
 import io
@@ -18,7 +18,7 @@ _BOMS = [
     (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
 ]  # fmt: skip
 _ONE_A_LINE = "; a batch file has one whole object on each line, ended by LF or CRLF"
-_UNDECODABLE = "\udcff"  # no file decodes to a lone surrogate
+_UNDECODABLE = "\udcff"  # marks invalid bytes: valid text never decodes to a lone surrogate
 codecs.register_error("nanovllm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
     line: int
     record_id: str  # it must stay the same in later releases: records without a custom_id resume by it
-    custom_id: str | int | None  # None if the line has none that could stand for it
+    custom_id: str | int | None  # None if the line has no usable id: it is invalid, or a duplicate
     size: int
     url: str
     body: Json
@@ -47,7 +47,7 @@ def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, st
                 rest = line
                 while rest and not rest.endswith("\n"):
                     rest = text.readline(MAX_BODY_BYTES)
-                # Files that were joined have a BOM at each seam.
+                # Concatenated files may have a byte order mark (BOM) at the start of each part.
                 if line := line if len(line) > MAX_BODY_BYTES else line.lstrip("\ufeff").strip():
                     yield number, line
 
@@ -73,7 +73,7 @@ def request_of(entry: Json) -> tuple[str, Json]:
 
 
 def read_tasks(path: Path) -> Iterator[Task]:
-    """A task's record_id does not depend on where its line stands, unless that is its custom_id."""
+    """A task's record_id does not depend on its line number, unless that number is its default custom_id."""
     seen: Counter[str] = Counter()
     for number, line in read_lines(path):
         custom_id, error = None, None

@@ -34,11 +34,13 @@ def _record(task: Task, response: Json | None, error: Json | None) -> Record:
 
 
 class OutputFile:
-    """Only ever appended to, with no buffer, so the worst that a crash leaves is a last line cut short."""
+    """An append-only, unbuffered file. At worst, a crash leaves an incomplete last line."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._failed: dict[tuple[bool, str], bool] = {}  # for each record that was there
+        self._failed: dict[
+            tuple[bool, str], bool
+        ] = {}  # for each record of an earlier run: whether it failed
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
         self._is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
@@ -51,7 +53,7 @@ class OutputFile:
             raise
 
     def has_failed(self, task: Task) -> bool | None:
-        """What an earlier run's record says, or None if there is none."""
+        """Whether the task failed in an earlier run, or None if the file has no record of it."""
         return self._failed.get(_key(task.custom_id, task.record_id))
 
     def write(self, text: str) -> None:
@@ -86,7 +88,7 @@ class OutputFile:
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    if line.removeprefix(codecs.BOM_UTF8).strip():  # an editor may have saved it
+                    if line.removeprefix(codecs.BOM_UTF8).strip():  # an editor may add a BOM or blank lines
                         record = json.loads(line)
                         self._failed[_key(record["custom_id"], record["id"])] = record["response"] is None
                 except (ValueError, LookupError, TypeError, RecursionError):
@@ -103,7 +105,10 @@ class OutputFile:
 
 
 def _is_cut_record(line: bytes) -> bool:
-    """With a CR in it, the line may be many whole records that an editor has saved."""
+    """Whether the line is an incomplete record left by a crash, and so is safe to remove.
+
+    A line with a CR is not: it may be many complete records that an editor saved with CR line endings.
+    """
     start = line.rstrip(b"\0")[: len(_RECORD_START)]  # a power cut may leave zeros
     return _RECORD_START.startswith(start) and b"\n" not in line and b"\r" not in line
 

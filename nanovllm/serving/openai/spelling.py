@@ -17,7 +17,7 @@ class Spelling(dict[int, tuple[str, bytes]]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend: Any = getattr(tokenizer.transformers, "backend_tokenizer", None)
-        # Tokens are decoded behind this one, since SentencePiece drops the space of the first.
+        # Each token is decoded after this one, because SentencePiece drops the first token's leading space.
         self._lead = tokenizer.encode("a", False) if self._backend else []
 
     def __missing__(self, id_: int) -> tuple[str, bytes]:
