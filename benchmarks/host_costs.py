@@ -18,8 +18,9 @@ from typing import Any
 from benchmarks.tables import Column, Row, table
 from benchmarks.workloads import WORKLOADS, draw, make_workload
 from nanovllm import SamplingParams, checks, plan_contexts
-from nanovllm.engine.request import Request
-from nanovllm.engine.scheduler import Counters, Scheduler
+from nanovllm.engine.request import Request, WaitingQueue
+from nanovllm.engine.scheduler import Scheduler
+from nanovllm.engine.waiting import PrefixOrder
 from nanovllm.step import Limits
 
 LIMITS = Limits(256, 8192, 8192, 16, 16_384)
@@ -80,7 +81,10 @@ def scheduling(
     prompts: list[list[int]], max_tokens: list[int], limits: Limits, cache_aware: bool = True
 ) -> Callable[[], None]:
     """The scheduler's part in running these prompts, from queueing them all to the last one's end."""
-    params, scheduler = SamplingParams(), Scheduler(limits, Counters(), True, cache_aware)
+    params, scheduler = (
+        SamplingParams(),
+        Scheduler(limits, True, PrefixOrder if cache_aware else WaitingQueue),
+    )
     requests = [Request(array("i", ids), params, len(ids) + n) for ids, n in zip(prompts, max_tokens)]
 
     def work() -> None:

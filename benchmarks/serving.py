@@ -28,7 +28,8 @@ from benchmarks.timing import run_once
 from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
 from nanovllm.cli.load_client.client import Target, run_load, summarize
-from nanovllm.serving.batch.job import Replica, frozen_heap, run_batch
+from nanovllm.serving.batch.job import run_batch
+from nanovllm.serving.batch.replica import Replica, frozen_heap
 from nanovllm.serving.openai.bodies import Defaults, Json
 
 COLUMNS = [
@@ -68,7 +69,7 @@ def through_batch(llm: LLM, folder: Path, workload: Workload) -> Json:
     source.write_text("".join(json.dumps(body) + "\n" for body in bodies_of(workload)))
     target.unlink(missing_ok=True)
     llm.reset_prefix_cache()
-    replica = Replica(llm._engine, "model")
+    replica = Replica(llm._client, "model")
     with frozen_heap():
         start = time.perf_counter()
         tally = run_batch(source, target, Defaults({}), None, replica.run)

@@ -1,4 +1,15 @@
-"""What crosses between the scheduler and the runner. Plain data, so that it also fits down a pipe."""
+"""The data that passes between the scheduler and the runner. It holds no tensors, so it can be pickled.
+
+Terms that the whole engine uses:
+
+- A *step* is one forward pass of the model, over tokens of many requests, and the sampling after it.
+- A *chunk* is the run of tokens that one request has in a step: part of its prompt (prefill), or the one
+  token that it sampled last (decode).
+- A *row* is a running request's index in the runner's tables, from 0 to max_num_seqs - 1.
+- The KV cache is cut into *blocks* of block_size tokens. A row's *block table* lists its blocks in order,
+  so position p is stored in block `table[p // block_size]`.
+- A step is *in flight* from its launch until the host has read its result.
+"""
 
 from array import array
 from dataclasses import dataclass, field
@@ -6,65 +17,71 @@ from typing import NamedTuple
 
 from nanovllm.sampling_params import SamplingParams
 
-IN_FLIGHT = -1  # as an input: the token that the step before is sampling for this row
-NOT_FINITE = -1  # as a result: this row's logits held NaN or infinity
+# In place of an input token that the host does not know, because the step in flight is still sampling it.
+# The runner fills it in on the device.
+IN_FLIGHT = -1
+# In place of a sampled token, if the logits held NaN or infinity.
+NOT_FINITE = -1
 
 
 class Limits(NamedTuple):
-    """What the runner was sized for, and so what the scheduler must keep to."""
+    """The sizes of the runner's buffers. The scheduler must stay within them."""
 
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_model_len: int
+    max_num_seqs: int  # running requests
+    max_num_batched_tokens: int  # tokens in a step: the token budget
+    max_model_len: int  # tokens in a request, prompt and output together
     block_size: int
     num_blocks: int
 
 
 class Admission(NamedTuple):
-    """A request takes a row, and keeps it until it ends or is preempted."""
+    """Tells the runner that a request now has this row. It keeps it until it finishes or is preempted."""
 
     row: int
-    params: SamplingParams
-    noise_key: int  # 64 bits, from the seed and the sample number
+    params: SamplingParams  # the caller's settings: temperature, top_p and so on
+    noise_key: int  # 64 bits, from the seed and the sample number; all its randomness follows from them
     prompt_length: int
-    stop_ids: frozenset[int]
+    stop_ids: frozenset[int]  # tokens that end the request, such as EOS
 
 
 class NewBlocks(NamedTuple):
+    """Extends a row's block table: `table[first:] = blocks`."""
+
     row: int
-    first: int  # where they go in the row's block table
+    first: int
     blocks: list[int]
 
 
 class ScoreSpan(NamedTuple):
-    """A run of the step's tokens whose successors are known, and are to be given log-probabilities."""
+    """Asks for the log-probabilities of prompt tokens. The logits of each token score the token after it."""
 
     first: int  # an index into StepPlan.token_ids
-    successors: list[int]
-    num_alternatives: int
+    successors: list[int]  # the token after that one, the token after the next, and so on
+    num_alternatives: int  # how many of the likeliest tokens to report as well
 
 
 @dataclass
 class StepPlan:
-    """One forward pass. Chunk i is counts[i] tokens of the request in rows[i], from position starts[i]."""
+    """One step. Chunk i is counts[i] tokens of the request in rows[i], starting at position starts[i]."""
 
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # the chunks, end to end
-    sampled: list[int] = field(default_factory=list)  # the chunks that reach their request's end
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # all chunks, concatenated
+    # Indices of the chunks that sample a token. A chunk in the middle of a prompt samples nothing.
+    sampled: list[int] = field(default_factory=list)
     scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
 
 
 class Logprobs(NamedTuple):
-    own: float
-    top_ids: list[int]  # best first
+    own: float  # of the token that was sampled or scored
+    top_ids: list[int]  # the likeliest tokens, best first
     top_values: list[float]
 
 
 class StepResult(NamedTuple):
-    token_ids: list[int]  # aligned with StepPlan.sampled
-    logprobs: list[Logprobs]  # likewise, or empty if no request of the step asked
-    scores: list[list[Logprobs]]  # aligned with StepPlan.scored
+    token_ids: list[int]  # one for each of StepPlan.sampled
+    logprobs: list[Logprobs]  # likewise, or empty if no request of the step asked for them
+    scores: list[list[Logprobs]]  # one list for each of StepPlan.scored

@@ -1,5 +1,6 @@
 """Real processes of the command line, on loopback. Run as a module, it is the command line with faults."""
 
+import asyncio
 import json
 import os
 import re
@@ -100,9 +101,14 @@ class Server:
 
         wait_for(idle, 30)
 
+    def permit_step(self):
+        """Returns once the step has begun."""
+        (self.folder / "permit").touch()
+        wait_for(lambda: not (self.folder / "permit").exists())
+
     @contextmanager
     def fault(self, name):
-        """While this lasts, steps are "slow", or "broken"."""
+        """While this lasts, steps are "slow", or "broken", or "gated": each waits for a `permit_step()`."""
         (self.folder / name).touch()
         try:
             yield
@@ -161,15 +167,25 @@ def count_lines(path):
 if __name__ == "__main__":
     from nanovllm.cli import main
     from nanovllm.runtime.executor import Executor
+    from nanovllm.serving.http import server
 
-    launch, faults = Executor.launch, Path(os.environ["FAULTS"])
+    forward, faults = Executor.forward, Path(os.environ["FAULTS"])
 
-    def faulty_launch(self, plan):
+    def faulty_forward(self, plan):
         if (faults / "broken").exists():
             raise RuntimeError("the device fell off the bus")
         if (faults / "slow").exists():
             time.sleep(0.05)
-        return launch(self, plan)
+        if (faults / "gated").exists():
+            wait_for(lambda: (faults / "permit").exists() or not (faults / "gated").exists())
+            (faults / "permit").unlink(missing_ok=True)
+        return forward(self, plan)
 
-    Executor.launch = faulty_launch
+    async def end_grace_on_cue():
+        while not (faults / "grace over").exists():
+            await asyncio.sleep(0.005)
+
+    Executor.forward = faulty_forward
+    server.grace_period = end_grace_on_cue
+    server.GRACE_SECONDS = 120  # uvicorn's own deadline follows from it
     sys.exit(main())

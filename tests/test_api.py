@@ -13,7 +13,7 @@ import torch
 
 from nanovllm import LLM
 from nanovllm.config import EngineConfig
-from nanovllm.llm import MIN_WINDOW
+from nanovllm.frontend.calls import MIN_WINDOW
 from tests.support import VOCAB, assert_matches, engine, greedy, ids_of, random_prompts, run
 
 

@@ -261,7 +261,7 @@ def test_sigkill_and_a_full_disk_lose_and_double_nothing(model, files, uninterru
 
 def test_an_engine_failure_is_not_blamed_on_the_lines(model, files, monkeypatch, capsys):
     write_lines(files[0], LINES)
-    monkeypatch.setattr("nanovllm.runtime.executor.Executor.launch", lambda *_: 1 / 0)
+    monkeypatch.setattr("nanovllm.runtime.executor.Executor.forward", lambda *_: 1 / 0)
     assert main(arguments(model, files)) == 2  # 1 would say that every line has its record
     assert re.search("Traceback.*ZeroDivisionError", capsys.readouterr().err, re.DOTALL)
     assert files[1].read_bytes() == b""

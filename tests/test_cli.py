@@ -31,7 +31,7 @@ def keep_sigterm():
 def test_help_and_the_package_import_no_extra_and_no_torch():
     code = (
         "import sys; sys.modules.update(dict.fromkeys("
-        "'torch fastapi uvicorn prometheus_client aiohttp psutil pynvml ray'.split()));"
+        "'torch starlette uvicorn prometheus_client aiohttp psutil pynvml ray'.split()));"
         "import runpy; sys.argv[1:] = ['serve', '--help']; runpy.run_module('nanovllm', run_name='__main__')"
     )
     text = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
@@ -41,7 +41,7 @@ def test_help_and_the_package_import_no_extra_and_no_torch():
 @pytest.mark.parametrize(
     ("missing", "command", "cause"),
     [
-        ("fastapi", "serve m", "pip install '.[serve]'"),
+        ("starlette", "serve m", "pip install '.[serve]'"),
         ("pynvml", "bench-serve --base-url x", "-m pip install nvidia-ml-py"),
         ("ray", "run-batch m -i a -o b --ray local", "pip install '.[ray]'"),
         (None, "run-batch m -i a -o b --replicas 2", "needs --ray"),

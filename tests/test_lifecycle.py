@@ -14,6 +14,7 @@ from nanovllm import LLM
 from nanovllm.engine.blocks import BlockManager
 from nanovllm.engine.request import Request
 from nanovllm.engine.scheduler import Scheduler
+from nanovllm.frontend.updates import Reporter
 from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.executor import Executor
 from nanovllm.runtime.runner import Launched
@@ -70,7 +71,7 @@ def test_leaving_a_stream_cancels_the_rest(llm, qwen3):
 def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step):
     stream = llm.stream([5], greedy(20))
     deltas = [next(stream)]
-    before_call(Executor, "launch", step, ctrl_c)
+    before_call(Executor, "forward", step, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         run(llm, PROMPTS, greedy(200))
     assert llm.stats()["generated_tokens"] < 20
@@ -81,7 +82,7 @@ def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call):
-    before_call(Executor, "launch", 1, lambda: (ctrl_c(), ctrl_c(), pytest.fail("the step went on")))
+    before_call(Executor, "forward", 1, lambda: (ctrl_c(), ctrl_c(), pytest.fail("the step went on")))
     with pytest.raises(KeyboardInterrupt):
         run(llm, PROMPTS, greedy())
     assert_recovered(llm, qwen3)
@@ -90,14 +91,14 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call):
 def test_a_callers_own_handler_runs_and_the_call_goes_on(llm, qwen3, before_call):
     seen = []
     signal.signal(signal.SIGINT, lambda *_: seen.append(llm.stats()["running"]))
-    before_call(Executor, "launch", 5, ctrl_c)
+    before_call(Executor, "forward", 5, ctrl_c)
     assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
     assert seen == [3]
 
 
 def test_closing_from_inside_a_step_as_a_signal_handler_would(qwen3, before_call):
     llm = LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64)
-    before_call(Executor, "launch", 2, llm.close)
+    before_call(Executor, "forward", 2, llm.close)
     assert {output["error"] for output in run(llm, PROMPTS, greedy())} == {"the engine was closed"}
 
 
@@ -105,8 +106,9 @@ def test_closing_from_inside_a_step_as_a_signal_handler_would(qwen3, before_call
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Scheduler, "add", 1), (BlockManager, "allocate", 2), (BlockManager, "release", 1), (Executor, "launch", 1),
-        (Executor, "launch", 4), (Launched, "result", 3), (Request, "record", 5),
+        (Scheduler, "add", 1), (BlockManager, "allocate", 2), (BlockManager, "release", 1),
+        (Executor, "forward", 1), (Executor, "forward", 4), (Executor, "sample", 4), (Launched, "result", 3),
+        (Request, "record", 5), (Reporter, "report", 1),
     ],
 )  # fmt: skip
 def test_an_exception_anywhere_ends_every_request(llm, qwen3, before_call, owner, name, number, kind):

@@ -1,4 +1,4 @@
-"""The scheduler and the block pool, against a device that remembers the prefix behind each slot."""
+"""The scheduler and the block manager, against a device that remembers the prefix behind each slot."""
 
 import random
 from array import array
@@ -9,10 +9,10 @@ import pytest
 
 from nanovllm import SamplingParams
 from nanovllm.engine.blocks import BlockManager, extend_block_hashes
-from nanovllm.engine.loop import Loop
-from nanovllm.engine.request import Request
-from nanovllm.engine.scheduler import Counters, Scheduler
-from nanovllm.engine.waiting import MAX_OVERTAKES
+from nanovllm.engine.loop import Engine
+from nanovllm.engine.request import Request, WaitingQueue
+from nanovllm.engine.scheduler import Scheduler
+from nanovllm.engine.waiting import MAX_OVERTAKES, PrefixOrder
 from nanovllm.step import IN_FLIGHT, Limits, StepResult
 
 PARAMS = SamplingParams(prompt_logprobs=0)
@@ -89,15 +89,18 @@ class Simulation:
     """The real loop and scheduler. It is their executor, and `run` stands for the device."""
 
     def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None):
-        self.counters, self.admitted = Counters(), []
-        self.scheduler = Scheduler(limits, self.counters, prefix_caching, cache_aware)
-        self.engine = Loop(self, self.scheduler)
+        self.scheduler = Scheduler(limits, prefix_caching, PrefixOrder if cache_aware else WaitingQueue)
+        self.counters, self.admitted = self.scheduler.counters, []
+        self.engine = Engine(self, self.scheduler)
         self.run = run or (lambda plan: ([0] * len(plan.sampled), []))
 
-    def launch(self, plan):
+    def forward(self, plan):
         by_row = {request.row: request for request in self.scheduler.running}
         self.admitted += [by_row[admission.row] for admission in plan.admitted]
-        token_ids, scores = self.run(plan)
+        self.results = self.run(plan)
+
+    def sample(self):
+        token_ids, scores = self.results
         return lambda: StepResult(token_ids, [], scores)
 
     def complete(self, prompts, num_generated=1):
@@ -105,7 +108,7 @@ class Simulation:
         self.engine.add(requests)
         while not self.engine.is_idle:
             self.engine.step()
-        assert self.scheduler.pool.num_free == self.scheduler.limits.num_blocks
+        assert self.scheduler.block_manager.num_free == self.scheduler.limits.num_blocks
         return requests
 
 
@@ -143,13 +146,13 @@ def simulate(seed, prefix_caching, cache_aware):
             victim.error = rng.choice([None, "NaN"]) if victim in scheduler.running else None
             simulation.engine.cancel([victim])
         if rng.random() < 0.01:
-            scheduler.pool.withdraw_all()
+            scheduler.block_manager.withdraw_all()
         simulation.engine.step()
         held = {block for request in scheduler.running for block in request.blocks}
-        assert len(held) + scheduler.pool.num_free == num_blocks
+        assert len(held) + scheduler.block_manager.num_free == num_blocks
 
-    assert scheduler.pool.num_free == num_blocks and not scheduler.waiting.wanted
-    assert sorted(scheduler.pool.allocate(num_blocks)) == list(range(num_blocks))
+    assert scheduler.block_manager.num_free == num_blocks and not scheduler.waiting.wanted
+    assert sorted(scheduler.block_manager.allocate(num_blocks)) == list(range(num_blocks))
     for request in requests:
         ids, expected = request.token_ids.tolist(), run_alone(request)
         if request.finish_reason == "cancelled":

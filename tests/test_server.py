@@ -12,7 +12,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults, read_body
+from nanovllm.frontend.tokenizer import plain_message
+from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
 from tests import scripted
 from tests.serving_support import serving, wait_for
 
@@ -90,7 +91,16 @@ def test_template_kwargs_and_characters_split_over_tokens(server):
     deltas = [ChatCompletionChunk.model_validate(chunk, strict=True).choices[0].delta for chunk in chunks]
     assert "".join(delta.content for delta in deltas) == "😀中 big world"
     assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
-    assert len(deltas) > 2  # a lone client is not kept waiting for the end
+
+
+def test_a_lone_client_gets_each_token_before_the_next_exists(server, client):
+    with server.fault("gated"):
+        stream = client.completions.create(model="m", prompt=">", stream=True)
+        server.permit_step()
+        for piece in "ab", "cd", "ef":
+            server.permit_step()  # a step's token is collected after the next step's launch
+            assert next(stream).choices[0].text == piece
+    assert "".join(chunk.choices[0].text for chunk in stream) == "gh"
 
 
 @pytest.mark.parametrize(
@@ -167,7 +177,7 @@ def test_offsets_point_into_an_echo_that_spells_special_tokens(server, prompt):
 
 def test_a_template_never_sees_a_null_field():
     message = {"role": "assistant", "content": "hi"}
-    assert read_body(CHAT, {"messages": [{**message, "tool_calls": None}]}, {}).prompts == [[message]]
+    assert plain_message({**message, "tool_calls": None}) == message
 
 
 def test_a_default_does_not_double_max_completion_tokens():
@@ -315,6 +325,7 @@ def test_sigterm_lets_short_requests_end_and_tells_the_others(model, tmp_path):
         short = client.completions.create(model=str(model), prompt=".", max_tokens=8, stream=True)
         server.process.send_signal(signal.SIGTERM)
         assert "".join(chunk.choices[0].text for chunk in short) == "." * 8
+        (tmp_path / "grace over").touch()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(long)
         assert server.process.wait(60) == 0

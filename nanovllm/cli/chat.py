@@ -4,23 +4,21 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import partial
 
 from nanovllm.config import EngineConfig
-from nanovllm.engine.driver import Driver
-from nanovllm.engine.loop import Engine
+from nanovllm.frontend.client import EngineClient
 from nanovllm.serving.openai.bodies import CHAT, Defaults, Json
 from nanovllm.serving.openai.completion import Api, Completion
 
-# A model's text must not steer the terminal.
+# A model's text must not send control codes to the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})
 
 
 def chat(config: EngineConfig, defaults: Defaults) -> int:
     """Returns the exit code: 1 if a piped line got no answer."""
-    engine, all_answered = Engine(config), True
-    api, history = Api(engine, str(config.model)), list[Json]()
-    with closing(Driver(engine)) as driver:
+    history, all_answered = list[Json](), True
+    with closing(EngineClient(config)) as client:
+        api = Api(client, str(config.model))
         for line in _lines():
             if line in ("/exit", "/quit"):
                 break
@@ -29,10 +27,13 @@ def chat(config: EngineConfig, defaults: Defaults) -> int:
             elif line:
                 messages = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = _answer(engine, driver, api.prepare(CHAT, defaults.fill({"messages": messages})))
+                    answer = _answer(client, api.prepare(CHAT, defaults.fill({"messages": messages})))
                     history = [*messages, {"role": "assistant", "content": answer}]
                 except ValueError as error:
-                    print(f"error: {error}" + (" (/clear starts afresh)" if history else ""), file=sys.stderr)
+                    print(
+                        f"error: {error}" + (" (/clear forgets the conversation)" if history else ""),
+                        file=sys.stderr,
+                    )
                     all_answered = False
     return int(not (all_answered or sys.stdin.isatty()))
 
@@ -49,12 +50,12 @@ def _lines() -> Iterator[str]:
             yield input("> ").strip()
 
 
-def _answer(engine: Engine, driver: Driver, call: Completion) -> str:
-    text, start, (choice,) = "", time.perf_counter(), call.choices
-    driver.post(partial(engine.add, call.requests))
+def _answer(client: EngineClient, completion: Completion) -> str:
+    text, start, (choice,) = "", time.perf_counter(), completion.choices
+    handles = client.submit(completion.specs, completion.subscription()._replace(stream=True))
     try:
-        while not (choice.is_closed or call.error):
-            driver.run_until(choice.has_news)
+        while not (choice.is_closed or completion.error):
+            client.run_until(choice.has_news)
             if piece := choice.take(streamed=True):
                 text += (new := piece["delta"]["content"])
                 print(new.translate(_CONTROLS) if sys.stdout.isatty() else new, end="", flush=True)
@@ -62,11 +63,11 @@ def _answer(engine: Engine, driver: Driver, call: Completion) -> str:
         if not sys.stdin.isatty():
             raise
     finally:
-        driver.cancel(call.requests)
+        client.cancel(handles)
         print(flush=True)
-    if call.error:
-        raise ValueError(call.error)
-    usage = call.usage()
+    if completion.error:
+        raise ValueError(completion.error)
+    usage = completion.usage()
     count, cached = usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     rate = count / (time.perf_counter() - start)
     summary = (

@@ -56,7 +56,7 @@ def _serve(args: argparse.Namespace) -> int:
         shown = {"host": args.host, "port": args.port, "served_model_name": name, "max_queue": args.max_queue}
         dry_run(config, {**shown, "api_key": "set" if key else None})
         return 0
-    _require("serve", "fastapi", "uvicorn", "prometheus_client")
+    _require("serve", "starlette", "uvicorn", "prometheus_client")
     from nanovllm.serving.http.routes import Settings
     from nanovllm.serving.http.server import serve
 
@@ -65,11 +65,11 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _run_batch(args: argparse.Namespace) -> int:
-    from nanovllm.serving.batch.job import run_batch, run_here
+    from nanovllm.serving.batch.job import run_batch
+    from nanovllm.serving.batch.replica import run_here
 
     config, name = _config(args), args.served_model_name or args.model
     checks.integer("--replicas", args.replicas, 1, 1024)
-    run = partial(run_here, config, name)
     if args.ray:
         _require("ray", "ray")
         from nanovllm.serving.batch.on_ray import run_on_ray
@@ -77,6 +77,8 @@ def _run_batch(args: argparse.Namespace) -> int:
         run = partial(run_on_ray, config, name, args.ray, args.replicas)
     elif args.replicas > 1:
         raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
+    else:
+        run = partial(run_here, config, name)
     tally = run_batch(args.input, args.output, _defaults(args), config.seed, run)
     resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
     advice = "; to try a failed line again, delete its record" if tally.failed else ""

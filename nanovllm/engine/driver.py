@@ -1,15 +1,16 @@
-"""Shares one engine between callers. There is no background thread: whoever waits for a result steps it."""
+"""The only code that steps the engine. It has no thread of its own: whoever waits for a result steps."""
 
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from nanovllm.engine.loop import Engine
+from nanovllm.engine.loop import Engine, Executor
 from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import Scheduler
 
 T = TypeVar("T")
 
@@ -19,54 +20,73 @@ class _InsideStep(RuntimeError):
 
 
 class Driver:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """Shares one engine between threads.
+
+    Changes are posted as commands, which run between two steps. Posting never blocks, so an event loop or a
+    finalizer may do it.
+    """
+
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._engine = Engine(executor, scheduler)
         self._lock = threading.RLock()  # a signal handler that calls us must not wait for its own thread
         self._in_turn = False
         self._commands: deque[Callable[[], object]] = deque()
         self._closed = False
 
+    @property
+    def is_idle(self) -> bool:
+        return self._engine.is_idle and not self._commands
+
     def check_open(self) -> None:
         if self._closed:
             raise RuntimeError("this LLM has been closed")
 
-    def post(self, command: Callable[[], object]) -> None:
-        """Have `command` run before the next step. It never blocks, so even a finaliser may call it."""
-        self._commands.append(command)
+    def add(self, requests: list[Request]) -> None:
+        self._commands.append(partial(self._engine.add, requests))
 
-    def submit(self, requests: list[Request], listener: Callable[[Request], None]) -> None:
-        """Those that have ended already, as invalid ones have, go straight to the listener."""
-        for request in requests:
-            request.listener = listener
-            if request.finish_reason:
-                listener(request)
-        self.post(partial(self._engine.add, [r for r in requests if not r.finish_reason]))
+    def cancel(self, requests: list[Request]) -> None:
+        self._commands.append(partial(self._engine.cancel, requests))
 
-    def cancel(self, requests: Iterable[Request]) -> None:
-        self.post(partial(self._engine.cancel, [r for r in requests if not r.finish_reason]))
+    def fail_all(self, message: str) -> None:
+        self._commands.append(partial(self._engine.fail_all, message))
 
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps, and return its result."""
         self.check_open()
         results: list[T] = []
-        self.post(lambda: results.append(command()))
+        self._commands.append(lambda: results.append(command()))
         self.run_until(lambda: results)
         return results[0]
 
     def run_until(self, done: Callable[[], object]) -> None:
+        """Run commands and steps until `done()`. If one raises, all requests fail, and so does this call."""
         while not done():
             with _deferred_interrupt() as interrupted:
                 while not (interrupted or done()):
-                    # While another thread steps, it does our work too: see now and then if that is done.
+                    # A thread that holds the lock steps our requests too, so check `done` now and then.
                     if self._lock.acquire(timeout=0.005):
                         try:
                             self._take_turn(done)
                         finally:
                             self._lock.release()
 
-    def close(self) -> None:
-        self.post(self._close)
-        with suppress(_InsideStep):  # then it closes when the step is whole
+    def step(self) -> None:
+        """Run the commands, and then one step if there are requests. It fails as `run_until` does."""
+        with self._lock:
+            self._take_turn(lambda: self._engine.is_idle)
+
+    def close(self, free: Callable[[], None]) -> None:
+        """End all requests, and then call `free`."""
+
+        def command() -> None:
+            try:
+                self._engine.fail_all("the engine was closed")
+                free()
+            finally:
+                self._closed = True
+
+        self._commands.append(command)
+        with suppress(_InsideStep):  # then the command runs once the step has ended
             self.run_until(lambda: self._closed)
 
     def _take_turn(self, done: Callable[[], object]) -> None:
@@ -74,33 +94,25 @@ class Driver:
             raise _InsideStep("this LLM was called from inside one of its own steps, as by a signal handler")
         try:
             self._in_turn = True
-            self._run_commands()
+            # Only the commands that are there now, so that a flood of arrivals cannot delay the step.
+            for _ in range(len(self._commands)):
+                if not self._closed:
+                    self._commands.popleft()()
             if not done():
                 self.check_open()
                 self._engine.step()
-        finally:
-            self._in_turn = False
-
-    def _run_commands(self) -> None:
-        try:
-            while self._commands and not self._closed:
-                self._commands.popleft()()
         except BaseException as error:
             self._engine.fail_all(f"the engine failed: {error!r}")
             raise
-
-    def _close(self) -> None:
-        try:
-            self._engine.close()
         finally:
-            self._closed = True
+            self._in_turn = False
 
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[list[Any]]:
-    """Hold Ctrl-C back until the step is whole: that saves the cache, and other threads' requests.
+    """Delay Ctrl-C until the step has ended, which saves the prefix cache and other threads' requests.
 
-    Yields a list that stays empty until then. A second Ctrl-C does not wait.
+    Yields a list that is empty until Ctrl-C is pressed. A second Ctrl-C is not delayed.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

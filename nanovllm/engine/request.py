@@ -1,70 +1,102 @@
-"""One prompt on its way to one output."""
+"""A request inside the engine, and the queue that it waits in."""
 
 from array import array
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
-from nanovllm.frontend.detokenizer import Detokenizer
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import Logprobs
 
 
+class State(Enum):
+    WAITING = auto()  # it has never run
+    RUNNING = auto()  # it has a row and blocks
+    PREEMPTED = auto()  # it gave up its row and blocks to make room, and will run again
+    FINISHED = auto()
+
+
 @dataclass(eq=False, slots=True)
 class Request:
-    """The host plans a step ahead, so a request has three lengths.
+    """One prompt, and the tokens generated for it. Once it is added to the engine, only the engine writes it.
 
-    `token_ids` is what the host has seen. `num_tokens` also counts what launched steps are sampling.
-    `num_planned` tokens have their keys and values written, or will have once those steps have run.
-    The request owes the model `num_tokens - num_planned` tokens: a whole prompt at first, then one a step.
+    The host plans a step while the one before is in flight, so a request has three lengths:
+
+    - `len(token_ids)`: the tokens whose ids the host knows.
+    - `num_tokens`: those, plus any that launched steps are still sampling.
+    - `num_planned`: the tokens whose keys and values are in the KV cache, or will be once the launched
+      steps have run.
+
+    The scheduler still has to plan `num_tokens - num_planned` tokens: the prompt at first, then one a step.
     """
 
-    token_ids: "array[int]"  # the prompt, then what was generated
+    token_ids: "array[int]"  # the prompt, then the generated tokens
     params: SamplingParams
     max_length: int  # of the prompt and the output together
     stop_ids: frozenset[int] = frozenset()
     noise_key: int = 0
-    next_scored: int | None = None  # the first prompt position still to be given a log-probability
+    # The first prompt position that still needs a log-probability. None if there is none, as is usual.
+    next_scored: int | None = None
 
-    # The caller's: `listener` hears of the request's end, and of every token if `streamed`.
-    index: int = 0
-    listener: Callable[["Request"], None] | None = None
+    # `listener` is called when the request finishes and, if `streamed`, after each earlier token.
+    listener: Callable[["Request"], None] = lambda request: None
     streamed: bool = False
-    detokenizer: Detokenizer | None = None  # only if text is needed before the end
+    # Only for a request with stop strings. It is given each token, and says whether that completes one.
+    finds_stop_string: Callable[[int], bool] | None = None
 
-    # The scheduler's.
+    # Written by the scheduler.
+    state: State = State.WAITING
     prompt_length: int = field(init=False)
     num_tokens: int = field(init=False)
     num_planned: int = 0
-    tree: Any = None  # the prefix tree that it waits in
     row: int = -1  # while it is running
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of the full blocks of `token_ids`
-    num_published: int = 0  # leading blocks that have been offered to the prefix cache
-    num_cached_tokens: int | None = None  # at first admission
+    blocks: list[int] = field(default_factory=list)  # its block table
+    block_hashes: list[bytes] = field(default_factory=list)  # one for each full block of `token_ids`
+    num_published: int = 0  # how many of its leading blocks have been entered in the prefix cache
+    num_cached_tokens: int = 0  # prompt tokens found in the prefix cache when it was first admitted
 
-    # The outcome. Times are time.perf_counter()'s.
+    # Written by the loop. Times are from time.perf_counter().
     finish_reason: str | None = None
     error: str | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     first_token_time: float | None = None
     second_token_time: float | None = None
-    finish_time: float | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = self.num_tokens = len(self.token_ids)
 
     def record(self, token_id: int, now: float) -> str | None:
-        """Take a sampled token. Returns the finish reason if it is the last."""
+        """Append a sampled token. Returns the finish reason if it is the request's last."""
         self.token_ids.append(token_id)
         num_generated = len(self.token_ids) - self.prompt_length
         if num_generated == 1:
             self.first_token_time = now
         elif num_generated == 2:
             self.second_token_time = now
-        if token_id in self.stop_ids:
-            return "stop"
-        if self.detokenizer and self.detokenizer.push(token_id, num_generated > self.params.min_tokens):
+        if token_id in self.stop_ids or (self.finds_stop_string and self.finds_stop_string(token_id)):
             return "stop"
         return "length" if len(self.token_ids) == self.max_length else None
+
+
+class WaitingQueue:
+    """First come, first served. A subclass may choose another order, such as by shared prefix."""
+
+    def __init__(self) -> None:
+        # Hashes of blocks that should be evicted last, because a waiting request will need them.
+        self.wanted: Container[bytes] = ()
+        self._requests: OrderedDict[Request, None] = OrderedDict()  # used as an ordered set
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, batch: list[Request], cached: Container[object]) -> None:
+        """`cached` holds the block hashes that are in the prefix cache now. This order ignores it."""
+        self._requests.update(dict.fromkeys(batch))
+
+    def first(self) -> Request:
+        return next(iter(self._requests))
+
+    def remove(self, request: Request) -> None:
+        del self._requests[request]

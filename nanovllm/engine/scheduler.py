@@ -1,26 +1,32 @@
-"""Continuous batching: one token budget a step, for running requests first and new prompts after them."""
+"""Continuous batching: requests join and leave the batch at every step.
+
+There are no separate prefill and decode phases. Each step has one token budget, which goes to the running
+requests first and then to new ones. A prompt that does not fit continues in the next step (chunked prefill).
+"""
 
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
 from nanovllm.engine.blocks import BlockManager, extend_block_hashes
-from nanovllm.engine.request import Request
-from nanovllm.engine.waiting import ArrivalOrder, PrefixOrder
+from nanovllm.engine.request import Request, State, WaitingQueue
 from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, ScoreSpan, StepPlan
 
-# A request is admitted with room for this many generated tokens, or a 32nd of the pool if that is less.
-# With none, a wave of requests fills the pool, and then grows by evicting its own youngest's prompts.
+# A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
+# less. Without headroom, new requests fill the cache and are preempted as soon as they generate.
 HEADROOM = 64
 
 
 @dataclass
 class ScheduledStep:
-    """A plan, and whom its results are for. Rows cannot say: one may have changed hands by then."""
+    """A plan, and the requests that its results are for.
+
+    Results are not matched by row, since a row may belong to another request by the time that they arrive.
+    """
 
     plan: StepPlan = field(default_factory=StepPlan)
-    sampled: list[Request] = field(default_factory=list)
-    scored: list[Request] = field(default_factory=list)
+    sampled: list[Request] = field(default_factory=list)  # one for each of plan.sampled
+    scored: list[Request] = field(default_factory=list)  # one for each of plan.scored
 
 
 @dataclass
@@ -34,62 +40,68 @@ class Counters:
 
 
 class Scheduler:
-    """Plans steps while the one before is still running.
+    """Plans each step while the one before is still in flight.
 
-    The device runs steps in order, so the blocks of a launched step may be freed and reused at once.
-    Within a step there is no order, so nothing is freed while a plan is being made.
+    The device runs steps in order. So a block that a launched step uses may be freed at once: its next
+    owner writes to it only in a later step. The chunks of one step run together, so nothing is freed while
+    a plan is being made.
     """
 
-    def __init__(self, limits: Limits, counters: Counters, prefix_caching: bool, cache_aware: bool) -> None:
-        self.limits, self.counters, self._prefix_caching = limits, counters, prefix_caching
-        self._cache_aware = cache_aware
+    def __init__(
+        self, limits: Limits, prefix_caching: bool = True, queue_type: type[WaitingQueue] = WaitingQueue
+    ) -> None:
+        self.limits, self._prefix_caching, self._queue_type = limits, prefix_caching, queue_type
+        self.counters = Counters()
+        self._headroom = min(HEADROOM, limits.num_blocks * limits.block_size // 32)
         self.reset()
 
     def reset(self) -> None:
-        limits = self.limits
-        self.waiting = PrefixOrder() if self._prefix_caching and self._cache_aware else ArrivalOrder()
-        self.preempted: deque[Request] = deque()  # they go before all that wait
-        self.running: dict[Request, None] = {}  # oldest first
-        self.pool = BlockManager(limits.num_blocks, self.waiting.wanted)
-        self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self._headroom = min(HEADROOM, limits.num_blocks * limits.block_size // 32)
-        self._growing: set[Request] = set()  # running, and admitted with fewer blocks than they may need
+        """Forget all requests, and the prefix cache."""
+        self.waiting = self._queue_type()
+        self.preempted: deque[Request] = deque()  # they are admitted before any waiting request
+        self.running: dict[Request, None] = {}  # used as an ordered set, oldest first
+        self.block_manager = BlockManager(self.limits.num_blocks, self.waiting.wanted)
+        self._free_rows = list(reversed(range(self.limits.max_num_seqs)))
+        self._growing: set[Request] = set()  # running requests that may need more blocks than they began with
 
     def add(self, batch: list[Request]) -> None:
-        """Queue requests that arrive together. Each must fit the pool when it runs alone."""
-        if self._prefix_caching:
-            for request in batch:
-                extend_block_hashes(request.keys, request.token_ids, self.limits.block_size)
-        self.waiting.add(batch, self.pool)
+        """Queue requests that arrive together. Each must fit the KV cache when it runs alone."""
+        for request in batch:
+            self._hash_blocks(request)
+        self.waiting.add(batch, self.block_manager)
 
     def remove(self, request: Request) -> None:
-        """The one way out, whether a request finished, failed or was cancelled."""
-        if request in self.running:
-            self._vacate(request)
-        elif request.num_cached_tokens is None:
+        """Every request leaves through here, whether it finished, failed or was cancelled."""
+        if request.state is State.RUNNING:
+            self._release(request)
+        elif request.state is State.WAITING:
             self.waiting.remove(request)
         else:
             self.preempted.remove(request)
+        request.state = State.FINISHED
 
     def has_room(self) -> bool:
-        """Whether each running request that is about to start a new block can have one."""
-        if self.pool.num_free >= len(self._growing):
+        """Whether there is a free block for each running request whose next token needs one."""
+        num_free, size = self.block_manager.num_free, self.limits.block_size
+        if num_free >= len(self._growing):
             return True
-        size = self.limits.block_size
-        return self.pool.num_free >= sum(
-            len(r.blocks) * size < r.num_tokens < r.max_length for r in self._growing
-        )
+        return num_free >= sum(len(r.blocks) * size < r.num_tokens < r.max_length for r in self._growing)
 
     def make_room(self) -> None:
-        """Preempt the youngest requests until the others can go on. No step may be in flight."""
+        """Preempt the newest requests until the others can continue. No step may be in flight.
+
+        A preempted request keeps its token ids. When it is admitted again, they all count as its prompt,
+        and it recomputes those whose blocks have been evicted meanwhile.
+        """
         while not self.has_room():
             request = next(reversed(self.running))
-            self._vacate(request)
+            self._release(request)
+            request.state = State.PREEMPTED
             self.preempted.appendleft(request)
             self.counters.preemptions += 1
 
     def plan(self) -> ScheduledStep | None:
-        """The next step, which the caller must launch. It has seen to `has_room()`."""
+        """The next step, which the caller must launch. Call this only when `has_room()` is true."""
         step = ScheduledStep()
         others = self._plan_plain_decodes(step)
         budget = self.limits.max_num_batched_tokens - len(step.sampled)
@@ -101,10 +113,81 @@ class Scheduler:
         self.counters.computed_tokens += len(step.plan.token_ids)
         return step if step.plan.rows else None
 
-    def _plan_plain_decodes(self, step: ScheduledStep) -> list[Request]:
-        """_plan_chunk's most common case, in a tight loop: a token in flight, for a block already begun.
+    def _admit_next(self, plan: StepPlan) -> Request | None:
+        """Give the next request a row, and blocks for its tokens and some headroom. None if there is no room.
 
-        These were all in the step before, so they fit the budget. Returns the other requests that owe tokens.
+        Its leading blocks come from the prefix cache where possible, and those tokens are not computed.
+        """
+        if not self._free_rows or not (self.preempted or self.waiting):
+            return None
+        request = self.preempted[0] if self.preempted else self.waiting.first()
+        manager, size = self.block_manager, self.limits.block_size
+        # The cache holds no logits, so the tokens whose logits we need must be computed: the last one, which
+        # predicts the next token, and those that predict a prompt token that is to be scored.
+        first_needed = (request.next_scored or request.num_tokens) - 1
+        cached = manager.lookup(request.block_hashes[: first_needed // size])
+        most_stored = request.max_length - 1  # the last generated token is never an input
+        num_reserved = min(request.num_tokens + self._headroom, most_stored)
+        num_new = (num_reserved + size - 1) // size - len(cached)
+        # Cached blocks that nobody uses count as free, so sharing them uses up free blocks too. And one
+        # block stays free for each growing request, or this one might be preempted right away.
+        if num_new + manager.count_free(cached) + len(self._growing) > manager.num_free:
+            return None
+
+        if request.state is State.PREEMPTED:
+            self.preempted.popleft()
+        else:
+            self.waiting.remove(request)
+            request.num_cached_tokens = len(cached) * size
+            self.counters.prompt_tokens += request.prompt_length
+            self.counters.cached_prompt_tokens += request.num_cached_tokens
+        manager.share(cached)
+        request.blocks = cached + manager.allocate(num_new)
+        request.num_published, request.num_planned = len(cached), len(cached) * size
+        request.row = row = self._free_rows.pop()
+        request.state = State.RUNNING
+        self.running[request] = None
+        if len(request.blocks) * size < most_stored:
+            self._growing.add(request)
+        plan.admitted.append(
+            Admission(row, request.params, request.noise_key, request.prompt_length, request.stop_ids)
+        )
+        plan.new_blocks.append(NewBlocks(row, 0, request.blocks.copy()))
+        return request
+
+    def _plan_chunk(self, request: Request, budget: int, step: ScheduledStep) -> int:
+        """Add the request's unplanned tokens to the step, at most `budget` of them. Returns how many."""
+        plan, size, start = step.plan, self.limits.block_size, request.num_planned
+        end = request.num_planned = min(request.num_tokens, start + budget)
+        if end > len(request.blocks) * size:  # only when decoding: admission covered the whole prompt
+            new_blocks = self.block_manager.allocate(1)
+            plan.new_blocks.append(NewBlocks(request.row, len(request.blocks), new_blocks))
+            request.blocks += new_blocks
+        if request.next_scored is not None and request.next_scored <= end:
+            self._plan_scoring(request, request.next_scored, start, step)
+        if end == request.num_tokens:
+            # The chunk reaches the request's end, so it samples. Count that token now: the next plan needs
+            # only its position, not its id.
+            plan.sampled.append(len(plan.rows))
+            step.sampled.append(request)
+            request.num_tokens += 1
+        plan.rows.append(request.row)
+        plan.starts.append(start)
+        plan.counts.append(end - start)
+        if start == len(request.token_ids):  # the host has not seen this token yet
+            plan.token_ids.append(IN_FLIGHT)
+        else:
+            plan.token_ids += request.token_ids[start:end]
+            self.counters.prefilled_tokens += max(min(end, request.prompt_length) - start, 0)
+        if end >= (request.num_published + 1) * size:
+            self._publish(request)
+        return end - start
+
+    def _plan_plain_decodes(self, step: ScheduledStep) -> list[Request]:
+        """A faster `_plan_chunk` for its most common case: one token in flight, which starts no new block.
+
+        These requests were all in the step before, so they fit the budget. Returns the other running
+        requests that have tokens to plan.
         """
         plan, size, others = step.plan, self.limits.block_size, []
         for request in self.running:
@@ -124,68 +207,8 @@ class Scheduler:
         plan.token_ids = array("i", [IN_FLIGHT]) * count
         return others
 
-    def _admit_next(self, plan: StepPlan) -> Request | None:
-        """Give the next request a row, and blocks for its tokens and some headroom, if there is room."""
-        if not self._free_rows or not (self.preempted or self.waiting):
-            return None
-        request = self.preempted[0] if self.preempted else self.waiting.first()
-        size = self.limits.block_size
-        # Logits come only from tokens that are computed: the last one, and those before a scored one.
-        first_needed = (request.next_scored or request.num_tokens) - 1
-        cached = self.pool.lookup(request.keys[: first_needed // size])
-        most_stored = request.max_length - 1  # the last token is never an input
-        num_new = -(-min(request.num_tokens + self._headroom, most_stored) // size) - len(cached)
-        # A spare block for each request that may grow keeps a newcomer from being preempted right away.
-        if num_new + self.pool.count_free(cached) + len(self._growing) > self.pool.num_free:
-            return None
-
-        if self.preempted:
-            self.preempted.popleft()
-        else:
-            self.waiting.remove(request)
-            request.num_cached_tokens = len(cached) * size
-            self.counters.prompt_tokens += request.prompt_length
-            self.counters.cached_prompt_tokens += request.num_cached_tokens
-        self.pool.share(cached)
-        request.blocks = cached + self.pool.allocate(num_new)
-        request.num_published, request.num_planned = len(cached), len(cached) * size
-        request.row = row = self._free_rows.pop()
-        self.running[request] = None
-        if len(request.blocks) * size < most_stored:
-            self._growing.add(request)
-        plan.admitted.append(
-            Admission(row, request.params, request.noise_key, request.prompt_length, request.stop_ids)
-        )
-        plan.new_blocks.append(NewBlocks(row, 0, request.blocks.copy()))
-        return request
-
-    def _plan_chunk(self, request: Request, budget: int, step: ScheduledStep) -> int:
-        """Put as much of what the request owes into the step as the budget allows. Returns how much."""
-        plan, size, start = step.plan, self.limits.block_size, request.num_planned
-        end = request.num_planned = min(request.num_tokens, start + budget)
-        if end > len(request.blocks) * size:
-            plan.new_blocks.append(NewBlocks(request.row, len(request.blocks), self.pool.allocate(1)))
-            request.blocks += plan.new_blocks[-1].blocks
-        if request.next_scored is not None and request.next_scored <= end:
-            self._plan_scoring(request, request.next_scored, start, step)
-        if end == request.num_tokens:
-            plan.sampled.append(len(plan.rows))
-            step.sampled.append(request)
-            request.num_tokens += 1
-        plan.rows.append(request.row)
-        plan.starts.append(start)
-        plan.counts.append(end - start)
-        if start == len(request.token_ids):
-            plan.token_ids.append(IN_FLIGHT)
-        else:
-            plan.token_ids += request.token_ids[start:end]
-            self.counters.prefilled_tokens += max(min(end, request.prompt_length) - start, 0)
-        if end >= (request.num_published + 1) * size:
-            self._publish(request)
-        return end - start
-
     def _plan_scoring(self, request: Request, first: int, chunk_start: int, step: ScheduledStep) -> None:
-        """The token at position p is scored by the logits at p - 1."""
+        """Ask for prompt log-probabilities from position `first` on. The logits at p - 1 score position p."""
         end = min(request.num_planned + 1, request.prompt_length)
         index = len(step.plan.token_ids) + first - 1 - chunk_start
         successors = request.token_ids[first:end].tolist()
@@ -193,24 +216,29 @@ class Scheduler:
         step.scored.append(request)
         request.next_scored = end if end < request.prompt_length else None
 
-    def _publish(self, request: Request) -> None:
-        """Offer the cache each full block whose ids the host knows, as soon as its write is planned.
-
-        A layer stores all of a step's keys and values before it attends, so even a request that is
-        admitted to this same step may read them.
-        """
+    def _hash_blocks(self, request: Request) -> None:
+        """With prefix caching off a request has no hashes, so it finds and publishes nothing."""
         if self._prefix_caching:
-            extend_block_hashes(request.keys, request.token_ids, self.limits.block_size)
+            extend_block_hashes(request.block_hashes, request.token_ids, self.limits.block_size)
+
+    def _publish(self, request: Request) -> None:
+        """Enter in the prefix cache each full block whose ids the host knows, once its write is planned.
+
+        That is before the write has run. It is safe because a layer stores all of a step's keys and values
+        before its attention reads any. So even a request that is admitted to this same step may share them.
+        """
+        self._hash_blocks(request)
         first = request.num_published
         end = min(request.num_planned, len(request.token_ids)) // self.limits.block_size
-        self.pool.publish(request.keys[first:end], request.blocks[first:end])
+        self.block_manager.publish(request.block_hashes[first:end], request.blocks[first:end])
         request.num_published = end
 
-    def _vacate(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
+        """Take back a running request's row and blocks. Its full blocks stay in the prefix cache."""
         self._publish(request)
         if request.error:  # its blocks may hold NaN
-            self.pool.withdraw(request.keys)
-        self.pool.release(request.blocks)
+            self.block_manager.withdraw(request.block_hashes)
+        self.block_manager.release(request.blocks)
         self._free_rows.append(request.row)
         del self.running[request]
         self._growing.discard(request)

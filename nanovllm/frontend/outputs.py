@@ -4,8 +4,8 @@ import math
 import time
 from typing import TypedDict
 
-from nanovllm.engine.request import Request
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.frontend.prompts import RequestSpec
+from nanovllm.frontend.updates import Update
 from nanovllm.step import Logprobs
 
 
@@ -51,29 +51,23 @@ class Score(_IfFailed):
     is_greedy: bool
 
 
-def make_output(request: Request, tokenizer: Tokenizer) -> Output:
-    """The output of a request that has ended."""
-    params, ids = request.params, request.token_ids.tolist()
-    prompt_ids, generated = ids[: request.prompt_length], ids[request.prompt_length :]
-    detokenizer = request.detokenizer
-    if detokenizer is None and generated:
-        detokenizer = tokenizer.detokenizer(prompt_ids, params)
-        detokenizer.push_all(generated[:-1] if generated[-1] in request.stop_ids else generated)
-        detokenizer.flush()
+def make_output(spec: RequestSpec, update: Update) -> Output:
+    """`update` covers the whole request."""
+    params, prompt_ids = spec.params, spec.prompt_ids.tolist()
     output = Output(
-        text=detokenizer.text if detokenizer else "",
-        token_ids=generated,
+        text=update.text,
+        token_ids=list(update.token_ids),
         prompt_token_ids=prompt_ids,
-        finish_reason=str(request.finish_reason),
-        num_cached_tokens=request.num_cached_tokens or 0,
+        finish_reason=str(update.finish_reason),
+        num_cached_tokens=update.num_cached_tokens,
     )
-    if request.error:
-        output["error"] = request.error
+    if update.error:
+        output["error"] = update.error
     if params.logprobs is not None:
-        output["logprobs"] = [entry.own for entry in request.logprobs]
-        output["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in request.logprobs]
+        output["logprobs"] = [entry.own for entry in update.logprobs]
+        output["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in update.logprobs]
     if params.prompt_logprobs is not None and prompt_ids:
-        scores = request.prompt_logprobs
+        scores = update.prompt_logprobs
         output["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
         tops = [alternatives(entry, params.prompt_logprobs) for entry in scores]
         output["top_prompt_logprobs"] = [None, *tops]
@@ -85,41 +79,39 @@ def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
     return dict(zip(entry.top_ids[:count], entry.top_values))
 
 
-def make_score(request: Request) -> Score:
-    if request.error:
-        return Score(logprob=math.nan, is_greedy=False, error=request.error)
+def make_score(update: Update) -> Score:
+    if update.error:
+        return Score(logprob=math.nan, is_greedy=False, error=update.error)
     return Score(
-        logprob=math.fsum(entry.own for entry in request.prompt_logprobs),
-        is_greedy=all(entry.own >= entry.top_values[0] for entry in request.prompt_logprobs),
+        logprob=math.fsum(entry.own for entry in update.prompt_logprobs),
+        is_greedy=all(entry.own >= entry.top_values[0] for entry in update.prompt_logprobs),
     )
 
 
-def make_delta(request: Request) -> Delta:
-    """What is new, each time that a streamed request's listener is called."""
-    has_token = not request.error and len(request.token_ids) > request.prompt_length
+def make_delta(update: Update) -> Delta:
     delta = Delta(
-        index=request.index,
-        text=request.detokenizer.take() if request.detokenizer else "",
-        token_ids=[request.token_ids[-1]] if has_token else [],
-        finish_reason=request.finish_reason,
+        index=update.number,
+        text=update.text,
+        token_ids=list(update.token_ids),
+        finish_reason=update.finish_reason,
     )
-    if request.error:
-        delta["error"] = request.error
+    if update.error:
+        delta["error"] = update.error
     return delta
 
 
-def make_result(requests: list[Request], outputs: list[Output], start: float) -> Result:
+def make_result(updates: list[Update], outputs: list[Output], start: float) -> Result:
     def since_start(moment: float | None) -> float | None:
         return None if moment is None else moment - start
 
-    first_token = min((r.first_token_time for r in requests if r.first_token_time), default=None)
-    second_token = min((r.second_token_time for r in requests if r.second_token_time), default=None)
+    first_token = min((u.first_token_time for u in updates if u.first_token_time), default=None)
+    second_token = min((u.second_token_time for u in updates if u.second_token_time), default=None)
     return Result(
         outputs=outputs,
         ttft=since_start(first_token),
         ttft_token=since_start(first_token),
-        per_request_ttft=[since_start(r.first_token_time) for r in requests],
-        per_request_completion_time=[since_start(r.finish_time) for r in requests],
+        per_request_ttft=[since_start(u.first_token_time) for u in updates],
+        per_request_completion_time=[since_start(u.finish_time) for u in updates],
         ttfd_decode_step=since_start(second_token),
         total_time=time.perf_counter() - start,
     )

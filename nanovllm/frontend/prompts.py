@@ -1,4 +1,4 @@
-"""The door: what callers give becomes checked requests here, so nothing unchecked reaches the device."""
+"""Validates prompts and turns them into RequestSpecs, so that nothing unchecked reaches the device."""
 
 import itertools
 import secrets
@@ -6,19 +6,31 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nanovllm import checks
-from nanovllm.engine.loop import Engine
-from nanovllm.engine.request import Request
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.sampling_params import SamplingParams
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = list[dict[str, Any]]
 Encoder = Callable[[Any], list[int]]  # for what is not a Prompt, such as a conversation
+
+
+class RequestSpec(NamedTuple):
+    """A checked request, as its caller keeps it. The engine works on a Request of its own."""
+
+    prompt_ids: "array[int]"  # never changed: the `n` samples of a prompt share them
+    params: SamplingParams
+    max_length: int = 0  # of the prompt and the output together
+    stop_ids: frozenset[int] = frozenset()
+    noise_key: int = 0
+    first_scored: int | None = None  # prompt tokens from this position on get log-probabilities
+    error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
 
 
 def _is_message(value: Any) -> bool:
@@ -42,15 +54,16 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 
 class RequestFactory:
-    """It touches nothing that a step changes, so any thread may call it."""
+    """Any thread may call it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.tokenizer, self._checkpoint = engine.tokenizer, engine.checkpoint
-        self.max_model_len = engine.limits.max_model_len
-        self._vocab_size = engine.checkpoint.model.vocab_size
-        eos_ids = engine.checkpoint.eos_ids | engine.tokenizer.eos_ids
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, seed: int | None
+    ) -> None:
+        self.tokenizer, self._checkpoint, self.max_model_len = tokenizer, checkpoint, max_model_len
+        self._vocab_size = checkpoint.model.vocab_size
+        eos_ids = checkpoint.eos_ids | tokenizer.eos_ids
         self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
-        self._seed = secrets.randbits(64) if engine.config.seed is None else engine.config.seed
+        self._seed = secrets.randbits(64) if seed is None else seed
         self._num_unseeded = itertools.count()
 
     def default_params(self, **overrides: Any) -> SamplingParams:
@@ -58,7 +71,7 @@ class RequestFactory:
 
     def for_batch(
         self, prompts: list[Any], params: Any, skip_invalid: bool = False, encode: Encoder | None = None
-    ) -> list[list[Request]]:
+    ) -> list[list[RequestSpec]]:
         """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None."""
         if not isinstance(params, list | tuple):
             all_params = [self._own_params(params)] * len(prompts)
@@ -72,12 +85,12 @@ class RequestFactory:
             for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
         ]
 
-    def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[Request]:
+    def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[RequestSpec]:
         """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
         shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
         all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
 
-        def read() -> Iterator[Request]:
+        def read() -> Iterator[RequestSpec]:
             for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
                 if (own := next(all_params, None)) is None:
                     raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
@@ -88,7 +101,7 @@ class RequestFactory:
 
         return read()
 
-    def requests(self, prompt: Any, params: SamplingParams) -> list[Request]:
+    def requests(self, prompt: Any, params: SamplingParams) -> list[RequestSpec]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
         ids = self.token_ids(prompt)
         if params.truncate_prompt_tokens:
@@ -107,20 +120,13 @@ class RequestFactory:
             stop_ids |= frozenset(params.stop_token_ids)
         if params.min_tokens and len(stop_ids) == self._vocab_size:
             raise ValueError("min_tokens leaves nothing to generate, since every token is a stop token")
+        if params.stop and self.tokenizer.transformers is None:
+            raise ValueError("stop strings need a tokenizer, and this checkpoint has none")
         # In hex, since Python will not print every int in decimal.
         seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
-        return [
-            Request(
-                ids[:],
-                params,
-                max_length,
-                stop_ids,
-                noise_key=xxh3_64_intdigest(f"{seed}#{sample}".encode()),
-                next_scored=1 if params.prompt_logprobs is not None and len(ids) > 1 else None,
-                detokenizer=self.tokenizer.detokenizer(ids, params) if params.stop else None,
-            )
-            for sample in range(params.n)
-        ]
+        noise_keys = [xxh3_64_intdigest(f"{seed}#{sample}".encode()) for sample in range(params.n)]
+        first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
+        return [RequestSpec(ids, params, max_length, stop_ids, key, first_scored) for key in noise_keys]
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):
@@ -148,15 +154,14 @@ class RequestFactory:
 
     def _for_prompt(
         self, index: int, prompt: Any, params: SamplingParams, skip_invalid: bool, encode: Encoder | None
-    ) -> list[Request]:
+    ) -> list[RequestSpec]:
         try:
             return self.requests(encode(prompt) if encode else prompt, params)
         except ValueError as error:
             cause = str(error)
         if not skip_invalid:
             raise ValueError(f"prompt {index}: {cause}")
-        # Stand-ins keep the prompt's places among the outputs.
-        return [Request(array("i"), params, 0, finish_reason="error", error=cause) for _ in range(params.n)]
+        return [RequestSpec(array("i"), params, error=cause)] * params.n
 
     def _own_params(self, params: Any) -> SamplingParams:
         """A checked copy, so that the caller may go on changing theirs.
@@ -175,5 +180,5 @@ class RequestFactory:
         try:
             encoded = iter(self.tokenizer.encode_batch(texts) if texts else ())
         except ValueError:
-            return prompts  # requests() will find out whose fault it is
+            return prompts  # requests() will raise the same error again, for the prompt that caused it
         return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]

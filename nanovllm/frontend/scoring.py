@@ -3,15 +3,14 @@
 from typing import Any
 
 from nanovllm import checks
-from nanovllm.engine.request import Request
-from nanovllm.frontend.prompts import RequestFactory, as_prompts
+from nanovllm.frontend.prompts import RequestFactory, RequestSpec, as_prompts
 from nanovllm.sampling_params import SamplingParams
 
 # The one alternative is the likeliest token, which tells whether a continuation is the greedy one.
 _PARAMS = SamplingParams(temperature=0, seed=0, max_tokens=0, prompt_logprobs=1)
 
 
-def scoring_requests(factory: RequestFactory, contexts: Any, continuations: Any) -> list[Request]:
+def scoring_requests(factory: RequestFactory, contexts: Any, continuations: Any) -> list[RequestSpec]:
     contexts, continuations = as_prompts(contexts), as_prompts(continuations)
     if len(contexts) != len(continuations):
         expected = f"{len(contexts)}, one a context"
@@ -25,7 +24,7 @@ def scoring_requests(factory: RequestFactory, contexts: Any, continuations: Any)
     return requests
 
 
-def _request(factory: RequestFactory, context: Any, continuation: Any) -> Request:
+def _request(factory: RequestFactory, context: Any, continuation: Any) -> RequestSpec:
     if isinstance(continuation, str):
         if isinstance(context, str) and continuation:
             context, continuation = factory.tokenizer.encode_pair(context, continuation)
@@ -40,6 +39,5 @@ def _request(factory: RequestFactory, context: Any, continuation: Any) -> Reques
     ids, limit = parts[0] + parts[1], factory.max_model_len
     if len(ids) > limit:
         raise ValueError(f"its {len(ids)} tokens exceed max_model_len={limit}")
-    (request,) = factory.requests(ids, _PARAMS)
-    request.next_scored = len(parts[0])  # so the context may come from the prefix cache
-    return request
+    (spec,) = factory.requests(ids, _PARAMS)
+    return spec._replace(first_scored=len(parts[0]))  # so the context may come from the prefix cache

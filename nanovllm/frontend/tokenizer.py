@@ -1,5 +1,6 @@
 """Text and conversations to token ids, through the checkpoint's transformers tokenizer."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -81,14 +82,16 @@ class Tokenizer:
             options["add_generation_prompt"] = False
         if not isinstance(messages, list | tuple) or not messages:
             raise checks.refuse("a conversation", "a non-empty list of messages", messages)
-        conversation = [_plain_message(message) for message in messages]
+        conversation = [plain_message(message) for message in messages]
         try:
             return tokenizer.apply_chat_template(conversation, **options)
         except Exception as error:  # a template may raise whatever it likes
             raise ValueError(f"the chat template refused the conversation: {error}") from None
 
-    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        text = self.render_chat(messages, template_kwargs)
+    def encode_chat(
+        self, messages: Any, template_kwargs: Mapping[str, Any] | None = None, max_chars: float = math.inf
+    ) -> list[int]:
+        text = check_length(self.render_chat(messages, template_kwargs), max_chars)
         return self.with_chat_bos(self.encode(text, add_special_tokens=False))
 
     def with_chat_bos(self, ids: list[int]) -> list[int]:
@@ -97,8 +100,6 @@ class Tokenizer:
 
     def detokenizer(self, prompt_ids: Sequence[int], params: SamplingParams) -> Detokenizer:
         if self.transformers is None:
-            if params.stop_strings:
-                raise ValueError("stop strings need a tokenizer, and this checkpoint has none")
             return Detokenizer(lambda ids: "", lambda id_: False, (), ())
         backend = self.transformers.backend_tokenizer
         hidden = self.special_tokens if params.skip_special_tokens else ()
@@ -119,10 +120,17 @@ class Tokenizer:
         return self.transformers
 
 
+def check_length(text: str, max_chars: float) -> str:
+    """Tokenizing a huge text would block the tokenizer for seconds, so a server refuses it beforehand."""
+    if len(text) > max_chars:
+        raise ValueError(f"its {len(text)} characters are beyond the limit of {max_chars}")
+    return text
+
+
 def _load(folder: Path, has_remote_code: bool) -> Any:
     import transformers
 
-    # AutoTokenizer reads config.json, and stumbles over one that points to code.
+    # AutoTokenizer reads config.json, and fails if that names custom code.
     loader = transformers.PreTrainedTokenizerFast if has_remote_code else transformers.AutoTokenizer
     try:
         tokenizer = loader.from_pretrained(str(folder), trust_remote_code=False)
@@ -133,12 +141,12 @@ def _load(folder: Path, has_remote_code: bool) -> Any:
     return tokenizer
 
 
-def _plain_message(message: Any) -> dict[str, Any]:
-    """Check a message, and join content that comes as text parts: most templates take only a string."""
+def plain_message(message: Any) -> dict[str, Any]:
+    """Check a message, and bring it into the form that chat templates expect."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.refuse("a message", "a dict with 'role' and 'content'", message)
     content = message.get("content")
-    if isinstance(content, list):
+    if isinstance(content, list):  # most templates take only a string
         for part in content:
             if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
                 raise checks.refuse("a part of a message's content", "text", part)
@@ -147,4 +155,8 @@ def _plain_message(message: Any) -> dict[str, Any]:
         content = ""
     if not isinstance(content, str):
         raise checks.refuse("a message's content", "text", content)
-    return {**message, "content": content}
+    # "developer" is OpenAI's newer name for "system", and templates know only the older.
+    role = "system" if message["role"] == "developer" else message["role"]
+    # A reply that is sent back has "tool_calls": null, and Llama's template takes that for a call.
+    fields = {name: value for name, value in message.items() if value is not None}
+    return {**fields, "role": role, "content": content}

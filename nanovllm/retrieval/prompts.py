@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from nanovllm import checks
+from nanovllm.engine.blocks import extend_block_hashes
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.retrieval.planner import plan_contexts
 
 DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
 MAX_REMEMBERED = 2048  # prompts of earlier calls, whose orders a later call may follow
 
-# Marks in rendered text, which nobody's own text can hold: where the documents go, and where a token ends.
+# Random markers, which no user's text can contain. One stands where the documents go, and the other where
+# the text must be tokenized in two parts.
 _DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
 
 
@@ -63,7 +66,7 @@ class PromptBuilder:
         self._texts: dict[bytes, str] = {}  # of the distinct documents, by digest
         if tokenizer.transformers is None:
             raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
-        self._render("?")  # what fails for any question is not one question's fault
+        self._render("?")  # raise now if the template fails for every question
 
     def build(
         self, questions: Any, documents: Any, titles: Any, reorder: bool, memory: "OrderMemory"
@@ -90,13 +93,13 @@ class PromptBuilder:
         return prompts, run_order
 
     def _read(self, question: Any, documents: Any, titles: Any) -> RetrievalPrompt:
-        """Check one question and its documents. A fault is kept for later, since it may be skipped."""
+        """Check one question and its documents. An error is stored, not raised: it may be skipped."""
         try:
             texts = _document_texts(documents, titles)
             head, tail = self._render(checks.text("the question", question))
         except ValueError as error:
             return RetrievalPrompt(error=str(error))
-        # Behind another head a document shares nothing, so there it counts as another document.
+        # Hash the preceding text too: a different prefix cannot share KV blocks.
         digests = [xxh3_128_digest(text.encode(), seed=hash(head) % 2**64) for text in texts]
         self._texts.update(zip(digests, texts))
         return RetrievalPrompt(head, tail, titles, digests, order=list(range(len(digests))))
@@ -127,7 +130,7 @@ class PromptBuilder:
         return {"role": role, "content": self._as_plain(text)}
 
     def _as_plain(self, text: str) -> str:
-        """Cut through what spells a special token, so that a document cannot end the user's turn."""
+        """Split any text that spells a special token, so that a document cannot end the user's turn."""
         return self._special.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -143,19 +146,22 @@ class PromptBuilder:
 
 
 class OrderMemory:
-    """The document orders of recent prompts. It keeps digests and block keys, never text."""
+    """The document orders of recent prompts. It keeps digests and block hashes, never text."""
 
     def __init__(self, block_size: int, is_cached: Callable[[bytes], bool]) -> None:
         self._block_size, self._is_cached = block_size, is_cached
-        # For each of a prompt's documents in order, its digest and the key of its last full block.
+        # For each of a prompt's documents in order, its digest and the hash of its last full block.
         self._prompts: deque[list[tuple[bytes, bytes]]] = deque(maxlen=MAX_REMEMBERED)
 
-    def remember(self, prompt: RetrievalPrompt, block_keys: list[bytes]) -> None:
+    def remember(self, prompt: RetrievalPrompt, token_ids: "array[int]") -> None:
+        """`token_ids` are the prompt's as it ran, after any truncation."""
+        hashes: list[bytes] = []
+        extend_block_hashes(hashes, token_ids, self._block_size)
         blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
         documents = [
-            (prompt.digests[position], block_keys[block])
+            (prompt.digests[position], hashes[block])
             for position, block in zip(prompt.order, blocks)
-            if block < len(block_keys)
+            if block < len(hashes)
         ]
         if documents:
             self._prompts.append(documents)

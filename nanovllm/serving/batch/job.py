@@ -1,31 +1,19 @@
-"""run-batch: the job, which reads and writes, and the replica, which runs an engine for it."""
+"""A batch job: which lines of the input still have to run, and where their records go."""
 
-import gc
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
-from nanovllm.config import EngineConfig
 from nanovllm.serving.batch.input_file import Task, read_lines, read_tasks
-from nanovllm.serving.batch.output_file import OutputFile, Record, answered, failed
+from nanovllm.serving.batch.output_file import OutputFile, Record, failed
 from nanovllm.serving.openai.bodies import Defaults
 
-if TYPE_CHECKING:  # torch takes seconds to import, and a job on Ray has no use for it
-    from nanovllm.engine.loop import Engine
-    from nanovllm.engine.request import Request
-    from nanovllm.serving.openai.completion import Completion
-
-# A replica gets its lines a window at a time, and the next window when no more than one is left.
+# A replica (one engine) gets its lines a window at a time, and the next window when no more than one is left.
 WINDOW_LINES, WINDOW_CHARS = 1024, 32 << 20
-LINES_PER_STEP = 16  # tokenised while the device is busy, so that a new window does not stall it
 
 
 @dataclass
@@ -103,98 +91,3 @@ def run_batch(
 
 def wants_more(num_lines: int, num_chars: int) -> bool:
     return num_lines <= WINDOW_LINES and num_chars <= WINDOW_CHARS
-
-
-@contextmanager
-def frozen_heap() -> Iterator[None]:
-    """Or each full collection would walk all of torch and transformers, while the device waits."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def run_here(config: EngineConfig, model_name: str, job: Job) -> None:
-    with closing(Replica.load(config, model_name)) as replica, frozen_heap():
-        replica.run(job)
-
-
-class Replica:
-    """An engine that turns tasks into records, in the job's process or in a Ray actor."""
-
-    def __init__(self, engine: "Engine", model_name: str) -> None:
-        from nanovllm.serving.openai.completion import Api
-
-        self._engine, self._api = engine, Api(engine, model_name)
-        self._unread: deque[Task] = deque()
-        self._staged: list[Request] = []  # they join the engine together, so that it can order them by prefix
-        self._calls: dict[int, tuple[Task, Completion]] = {}  # by line
-        self._heard: deque[int] = deque()  # lines of which a request has ended
-
-    @classmethod
-    def load(cls, config: EngineConfig, model_name: str) -> "Replica":
-        from nanovllm.engine.loop import Engine
-
-        return cls(Engine(config), model_name)
-
-    def run(self, job: Job) -> None:
-        sizes: dict[int, int] = {}  # of the lines that have no record yet
-        total = 0
-        while True:
-            tasks = job.window() if wants_more(len(sizes), total) else []
-            sizes.update((task.line, task.size) for task in tasks)
-            total += sum(task.size for task in tasks)
-            if not sizes:
-                return
-            for record in self.work(tasks):
-                job.write(record)
-                total -= sizes.pop(record.line)
-
-    def work(self, tasks: list[Task], seconds: float = 0) -> list[Record]:
-        """Take these on too, and run for a step or for `seconds`. Returns the records of what has ended.
-
-        If the engine fails, this raises: the lines are not to blame, and the next run must find them undone.
-        """
-        engine, deadline = self._engine, time.perf_counter() + seconds
-        self._unread += tasks
-        records: list[Record] = []
-        while True:
-            if self._unread:
-                self._read(LINES_PER_STEP if engine.stats()["waiting"] else len(self._unread), records)
-            if not engine.is_idle:
-                engine.step()
-            self._collect(records)
-            if engine.is_idle or time.perf_counter() > deadline:
-                return records
-
-    def close(self) -> None:
-        self._engine.close()
-
-    def _read(self, count: int, records: list[Record]) -> None:
-        for _ in range(min(count, len(self._unread))):
-            task = self._unread.popleft()
-            try:
-                call = self._api.prepare(task.url, task.body)
-            except ValueError as error:
-                records.append(failed(task, str(error)))
-                continue
-            self._calls[task.line] = task, call
-            for request in call.requests:
-                request.listener = partial(self._hear, task.line)
-            self._staged += call.requests
-        if not self._unread:
-            self._engine.add(self._staged)
-            self._staged = []
-
-    def _hear(self, line: int, request: "Request") -> None:
-        self._heard.append(line)
-
-    def _collect(self, records: list[Record]) -> None:
-        while self._heard:
-            line = self._heard.popleft()
-            if line in self._calls and self._calls[line][1].has_ended:
-                task, call = self._calls.pop(line)
-                self._engine.cancel(call.requests)  # the others, if one has failed
-                error = call.error
-                records.append(failed(task, error, "server_error") if error else answered(task, call.reply()))

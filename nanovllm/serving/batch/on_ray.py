@@ -15,8 +15,9 @@ from xxhash import xxh3_64_intdigest
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.serving.batch.input_file import Task
-from nanovllm.serving.batch.job import Job, Replica, wants_more
+from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record
+from nanovllm.serving.batch.replica import Replica
 from nanovllm.serving.openai.bodies import to_json
 
 TURN_SECONDS = 0.25  # an actor reports this often

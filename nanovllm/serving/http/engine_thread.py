@@ -1,101 +1,84 @@
-"""Steps the engine in a thread of its own, and wakes the event loop as seldom as it can.
+"""Steps the engine in a thread of its own, and wakes the event loop at most once a step.
 
-The two threads share the GIL, and the device runs dry if the host is a few milliseconds late. So a token
-costs nothing here: a handler that has just written pauses, and then reads all that has come meanwhile.
+The two threads share the GIL, and the GPU goes idle if the host is a few milliseconds late. So the more
+streams there are, the more tokens each of their chunks carries.
 """
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from queue import SimpleQueue
 
-from nanovllm.engine.loop import Engine
-from nanovllm.engine.request import Request
+from nanovllm.frontend.client import EngineClient
+from nanovllm.frontend.updates import Update
 from nanovllm.log import logger
 from nanovllm.serving.openai.completion import Completion
 
-CHUNKS_PER_SECOND = 500  # shared by all streams. A lone one never pauses, so it gets each token
+CHUNKS_PER_SECOND = 500  # shared by all streams. A single stream gets each token at once
 
 
 class EngineThread:
-    """All methods are for the event loop's thread."""
+    """The public methods are for the event loop's thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, client: EngineClient) -> None:
         self.failure: str | None = None  # from a failed step until a request next ends well
         self.num_open = 0  # requests whose handlers have not returned
-        self._engine = engine
+        self._client = client
         self._num_streamed = 0
-        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._to_wake: set[asyncio.Event] = set()  # the engine thread's
+        self._has_work, self._stopping = threading.Event(), False
+        self._to_wake: set[asyncio.Event] = set()  # used only by the engine's thread
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def running(self, call: Completion) -> Iterator[asyncio.Event]:
-        """The event is set when a request ends, or gives its first token to a stream. Leaving cancels."""
-        news, count = asyncio.Event(), len(call.requests)
-        for request in call.requests:
-            request.listener, request.streamed = partial(self._hear, news), call.ask.stream
-        self._commands.put(partial(self._engine.add, call.requests))
+    def running(self, completion: Completion) -> Iterator[asyncio.Event]:
+        """Submit the completion, and cancel it on leaving. The event is set whenever it gets an update."""
+        news, count = asyncio.Event(), len(completion.specs)
+
+        def deliver(update: Update) -> None:
+            completion.receive(update)
+            self._to_wake.add(news)
+            if update.finish_reason and not update.error:
+                self.failure = None
+
+        to = completion.subscription()._replace(deliver=deliver, interval=self._seconds_between_chunks)
         self.num_open += count
-        self._num_streamed += count * call.ask.stream
+        self._num_streamed += count * to.stream
+        handles = self._client.submit(completion.specs, to)
+        self._has_work.set()
         try:
             yield news
         finally:
             self.num_open -= count
-            self._num_streamed -= count * call.ask.stream
-            self._commands.put(partial(self._engine.cancel, call.requests))
-
-    async def next_chunk_due(self, call: Completion, news: asyncio.Event) -> None:
-        """Wait for new tokens, and at least for this stream's turn. A request's end cuts that short."""
-
-        def listen() -> None:
-            for request in call.requests:
-                request.streamed = True
-            if any(choice.has_news() for choice in call.choices):
-                for request in call.requests:
-                    request.streamed = False
-                news.set()
-
-        turn = self._loop.call_later((self._num_streamed - 1) / CHUNKS_PER_SECOND, listen)
-        try:
-            await news.wait()
-        finally:
-            turn.cancel()
+            self._num_streamed -= count * to.stream
+            self._client.cancel(handles)
+            self._has_work.set()
 
     def fail_all(self, message: str) -> None:
-        self._commands.put(partial(self._engine.fail_all, message))
+        self._client.fail_all(message)
+        self._has_work.set()
 
     def stop(self) -> None:
-        self._commands.put(None)
+        self._stopping = True
+        self._has_work.set()
         self._thread.join()
 
-    def _hear(self, news: asyncio.Event, request: Request) -> None:
-        request.streamed = False
-        self._to_wake.add(news)
-        if request.finish_reason and not request.error:
-            self.failure = None
+    def _seconds_between_chunks(self) -> float:
+        return (self._num_streamed - 1) / CHUNKS_PER_SECOND
 
     def _run(self) -> None:
-        engine = self._engine
-        while True:
+        while not self._stopping:
+            if self._client.is_idle:
+                self._has_work.wait()
+                self._has_work.clear()
             try:
-                # No more than are there now, so that a flood of arrivals cannot hold up the steps.
-                for _ in range(self._commands.qsize() or engine.is_idle):
-                    if (command := self._commands.get()) is None:
-                        return
-                    command()
-                if not engine.is_idle:
-                    engine.step()
+                self._client.step()
             except Exception as error:
                 self.failure = f"the engine failed: {error!r}"
-                engine.fail_all(self.failure)
-                logger.exception("the engine failed, and with it the requests that it held")
+                logger.exception("the engine failed, and so did all its requests")
             if self._to_wake:
-                with suppress(RuntimeError):  # the loop has closed
+                with suppress(RuntimeError):  # the event loop has closed
                     self._loop.call_soon_threadsafe(_set_all, self._to_wake)
                 self._to_wake = set()
 

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from nanovllm.engine.loop import Engine
-from nanovllm.engine.request import Request
+from nanovllm.frontend.client import EngineClient
+from nanovllm.serving.openai.choices import Choice
 
 _GAUGES = {
     "running": "Requests in the running batch",
@@ -25,8 +25,8 @@ _SECONDS = [0.001 * 2**power for power in range(20)]
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self.refused = Counter("nanovllm_refused", "HTTP requests refused", ["status"], registry=registry)
@@ -46,17 +46,17 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()  # it only reads numbers, so it need not wait for a step's end
+        stats = self._client.peek_stats()
         for family, meanings in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, meaning in meanings.items():
                 yield family(f"nanovllm_{name}", meaning, value=stats[name])
 
-    def observe(self, request: Request, arrival: float) -> None:
-        self._ended.labels(request.finish_reason or "cancelled").inc()
-        first, last = request.first_token_time, request.finish_time
+    def observe(self, choice: Choice, arrival: float) -> None:
+        self._ended.labels(choice.latest.finish_reason or "cancelled").inc()
+        first, last = choice.latest.first_token_time, choice.latest.finish_time
         if first:
             self._first.observe(first - arrival)
         if last:
             self._last.observe(last - arrival)
-        if first and last and (steps := len(request.token_ids) - request.prompt_length - 1):
+        if first and last and (steps := choice.num_tokens - 1):
             self._each.observe((last - first) / steps)

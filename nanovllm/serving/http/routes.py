@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import prometheus_client
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nanovllm.engine.loop import Engine
+from nanovllm.frontend.client import EngineClient
 from nanovllm.serving.http.engine_thread import EngineThread
 from nanovllm.serving.http.metrics import Metrics
 from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object, to_json
@@ -42,19 +43,19 @@ class Settings:
 class Service:
     thread: EngineThread  # while the app runs
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self._engine, self._settings = engine, settings
-        self._api, self._metrics = Api(engine, settings.model_name), Metrics(engine)
+    def __init__(self, client: EngineClient, settings: Settings) -> None:
+        self._client, self._settings = client, settings
+        self._api, self._metrics = Api(client, settings.model_name), Metrics(client)
         self._card = {
             "id": settings.model_name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "nanovllm",
-            "max_model_len": engine.limits.max_model_len,
+            "max_model_len": client.limits.max_model_len,
         }
 
-    def app(self) -> FastAPI:
-        app = FastAPI(lifespan=self._lifespan, openapi_url=None)
+    def app(self) -> Starlette:
+        app = Starlette(lifespan=self._lifespan)
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._show_metrics)
         app.add_route("/v1/models", self._models)
@@ -66,14 +67,14 @@ class Service:
         return app
 
     @asynccontextmanager
-    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        self.thread = EngineThread(self._engine)
+    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        self.thread = EngineThread(self._client)
         yield
 
     async def _health(self, http: Request) -> Response:
         if failure := self.thread.failure:
             return _json({"status": "error", **_error(503, failure)}, 503)
-        return _json({"status": "ok", "model": self._settings.model_name, **self._engine.stats()})
+        return _json({"status": "ok", "model": self._settings.model_name, **self._client.peek_stats()})
 
     async def _show_metrics(self, http: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
@@ -90,10 +91,10 @@ class Service:
         raw = await _receive_body(http)
         self._check_room(1)
         try:
-            call = await asyncio.to_thread(self._prepare, url, raw)
+            completion = await asyncio.to_thread(self._prepare, url, raw)
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
-        return _WhileConnected(partial(self._answer, call, arrival))
+        return _WhileConnected(partial(self._answer, completion, arrival))
 
     def _prepare(self, url: str, raw: bytearray) -> Completion:
         body = parse_object(raw.decode("utf-8-sig"))
@@ -101,38 +102,37 @@ class Service:
         return self._api.prepare(url, body)
 
     async def _answer(
-        self, call: Completion, arrival: float, scope: Scope, receive: Receive, send: Send
+        self, completion: Completion, arrival: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self._check_room(len(call.requests))
+        self._check_room(len(completion.specs))
         try:
-            with self.thread.running(call) as news:
-                if call.ask.stream:
-                    return await self._stream(call, news, send)
-                while not call.has_ended:
+            with self.thread.running(completion) as news:
+                if completion.body.stream:
+                    return await self._stream(completion, news, send)
+                while not completion.has_ended:
                     await news.wait()
                     news.clear()
         finally:
-            for request in call.requests:
-                self._metrics.observe(request, arrival)
-        if call.error:
-            response = _json(_error(500, call.error), 500)
+            for choice in completion.choices:
+                self._metrics.observe(choice, arrival)
+        if completion.error:
+            response = _json(_error(500, completion.error), 500)
         else:
-            response = await asyncio.to_thread(lambda: _json(call.reply()))
+            response = await asyncio.to_thread(lambda: _json(completion.reply()))
         await response(scope, receive, send)
 
-    async def _stream(self, call: Completion, news: asyncio.Event, send: Send) -> None:
+    async def _stream(self, completion: Completion, news: asyncio.Event, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await news.wait()
         while True:
+            await news.wait()
             news.clear()
-            # Scores for a whole prompt would keep the loop from everyone else.
-            is_large = call.ask.echo or call.ask.prompt_logprobs is not None
-            text, more = await asyncio.to_thread(_events, call) if is_large else _events(call)
+            # Scores for a whole prompt would block the event loop.
+            is_large = completion.body.echo or completion.body.prompt_logprobs is not None
+            text, more = await asyncio.to_thread(_events, completion) if is_large else _events(completion)
             if text:
                 await send({"type": "http.response.body", "body": text, "more_body": more})
             if not more:
                 return
-            await self.thread.next_chunk_due(call, news)
 
     def _check_key(self, http: Request) -> None:
         if key := self._settings.api_key:
@@ -198,13 +198,13 @@ async def _receive_body(http: Request) -> bytearray:
     return raw
 
 
-def _events(call: Completion) -> tuple[bytes, bool]:
-    """What a stream has to say now, and whether more will follow."""
-    events = call.chunks()
-    ended = all(choice.is_closed for choice in call.choices)
-    if ended and call.ask.include_usage:
-        events.append(call.usage_chunk())
-    if error := call.error:
+def _events(completion: Completion) -> tuple[bytes, bool]:
+    """The stream's new events, and whether more will follow."""
+    events = completion.chunks()
+    ended = all(choice.is_closed for choice in completion.choices)
+    if ended and completion.body.include_usage:
+        events.append(completion.usage_chunk())
+    if error := completion.error:
         events.append(_error(500, error))
     lines = [*map(to_json, events), *(["[DONE]"] if ended or error else [])]
     return "".join(f"data: {line}\n\n" for line in lines).encode(), not (ended or error)

@@ -10,23 +10,23 @@ from contextlib import closing
 import uvicorn
 
 from nanovllm.config import EngineConfig
-from nanovllm.engine.loop import Engine
+from nanovllm.frontend.client import EngineClient
 from nanovllm.log import logger
 from nanovllm.serving.http.routes import Service, Settings
 
 GRACE_SECONDS = 5  # for running requests, after SIGTERM
-SWITCH_SECONDS = 0.0005  # every torch call gives the GIL away, and by default may wait 5 ms to get it back
+SWITCH_SECONDS = 0.0005  # every torch call releases the GIL, and by default may wait 5 ms to get it back
 
 
 def serve(config: EngineConfig, settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on, once it has shut down
-    with _bind(settings.host, settings.port) as listener, closing(Engine(config)) as engine:
-        service = Service(engine, settings)
+    with _bind(settings.host, settings.port) as listener, closing(EngineClient(config)) as client:
+        service = Service(client, settings)
         options = uvicorn.Config(
             service.app(), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS + 3
         )
         sys.setswitchinterval(SWITCH_SECONDS)
-        gc.freeze()  # or each full collection walks all of torch and transformers, while the device waits
+        gc.freeze()  # existing objects, so that garbage collection does not stall the GPU
         _Server(options, service).run([listener])
 
 
@@ -41,10 +41,18 @@ class _Server(uvicorn.Server):
             logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        thread = self._service.thread
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, thread.fail_all, "the server is shutting down")
+        ending = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
-        thread.stop()
+        ending.cancel()
+        self._service.thread.stop()
+
+    async def _end_requests(self) -> None:
+        await grace_period()
+        self._service.thread.fail_all("the server is shutting down")
+
+
+async def grace_period() -> None:
+    await asyncio.sleep(GRACE_SECONDS)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -38,7 +38,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 @dataclass(frozen=True)
 class ParsedBody:
-    """What a body asks for."""
+    """What a request's body asks for, checked and with its defaults filled in."""
 
     is_chat: bool
     prompts: list[Any]  # one conversation, or texts and lists of ids
@@ -169,10 +169,7 @@ def _object(body: Json, name: str) -> Json:
 def _conversation(messages: Any) -> list[Json]:
     if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
         raise checks.refuse("messages", "a non-empty list of messages", messages)
-    # A reply that is sent back has "tool_calls": null, and Llama's template takes that for a call.
-    messages = map(without_nulls, messages)
-    # "developer" is OpenAI's newer name for "system", and templates know only the older.
-    return [{**each, "role": "system"} if each.get("role") == "developer" else each for each in messages]
+    return messages
 
 
 def _prompts(prompt: Any) -> list[Any]:

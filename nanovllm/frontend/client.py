@@ -1,0 +1,119 @@
+"""The one way to the engine. LLM, the server, run-batch, Ray and the terminal chat all go through it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NewType
+
+from nanovllm.config import EngineConfig
+from nanovllm.engine.driver import Driver
+from nanovllm.engine.request import Request, WaitingQueue
+from nanovllm.engine.scheduler import Scheduler
+from nanovllm.engine.waiting import PrefixOrder
+from nanovllm.frontend.prompts import RequestFactory, RequestSpec
+from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.frontend.updates import Reporter, Subscription, Update
+from nanovllm.log import logger
+from nanovllm.models.loading.checkpoint import open_checkpoint
+from nanovllm.runtime.executor import Executor
+
+Handle = NewType("Handle", object)  # names a submitted request, for cancel()
+
+
+class EngineClient:
+    """Builds an engine from a config, and runs requests on it. Any thread may call any method.
+
+    Nothing runs until some thread calls `run_until` or `step`. That thread then runs everybody's requests.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.checkpoint = checkpoint = open_checkpoint(config)
+        model = checkpoint.model
+        self.tokenizer = Tokenizer(
+            checkpoint.folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos
+        )
+        self.executor = Executor(config, checkpoint)
+        self.limits = self.executor.limits
+        self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
+        queue_type = PrefixOrder if config.enable_prefix_caching and config.cache_aware else WaitingQueue
+        self._scheduler = Scheduler(self.limits, config.enable_prefix_caching, queue_type)
+        self.counters = self._scheduler.counters
+        self._driver = Driver(self.executor, self._scheduler)
+        logger.info("%s: %s", config.model, self.executor.describe())
+
+    def submit(self, specs: Sequence[RequestSpec], to: Subscription, first_number: int = 0) -> list[Handle]:
+        """Queue requests, without waiting. Their updates are numbered in order, from `first_number`."""
+        return self.submit_all((spec, to, number) for number, spec in enumerate(specs, first_number))
+
+    def submit_all(self, entries: Iterable[tuple[RequestSpec, Subscription, int]]) -> list[Handle]:
+        """The same for several subscribers. Requests that arrive together are ordered by prefix together."""
+        requests = [self._request(*entry) for entry in entries]
+        self._driver.add([request for request in requests if request])
+        return list(map(Handle, requests))
+
+    def cancel(self, handles: Iterable[Handle]) -> None:
+        """Stop those that have not finished, before the next step. They get no last update."""
+        self._driver.cancel([each for each in handles if isinstance(each, Request)])
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Step the engine until `done()`. If a step raises, all requests fail, and so does this call."""
+        self._driver.run_until(done)
+
+    def step(self) -> None:
+        """One step of `run_until`, for a caller that has work of its own between steps."""
+        self._driver.step()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._driver.is_idle
+
+    def check_open(self) -> None:
+        self._driver.check_open()
+
+    def stats(self) -> dict[str, int]:
+        """As they are between two steps, after all earlier submissions and cancellations."""
+        return self._driver.call(self.peek_stats)
+
+    def peek_stats(self) -> dict[str, int]:
+        """As they are now, perhaps in the middle of a step. This never waits."""
+        scheduler = self._scheduler
+        return {
+            "total_blocks": self.limits.num_blocks,
+            "free_blocks": scheduler.block_manager.num_free,
+            "block_size": self.limits.block_size,
+            "max_model_len": self.limits.max_model_len,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(scheduler.preempted),
+            "kv_bytes_per_token": self.executor.kv_bytes_per_token,
+            "weight_bytes": self.executor.weight_bytes,
+            **vars(self.counters),
+        }
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._scheduler.block_manager
+
+    def reset_prefix_cache(self) -> None:
+        self._driver.call(lambda: self._scheduler.block_manager.withdraw_all())
+
+    def fail_all(self, message: str) -> None:
+        """End every request with this error, before the next step. This never waits."""
+        self._driver.fail_all(message)
+
+    def close(self) -> None:
+        self._driver.close(self.executor.close)
+
+    def _request(self, spec: RequestSpec, to: Subscription, number: int) -> Request | None:
+        if spec.error:
+            to.deliver(Update(number, finish_reason="error", error=spec.error))
+            return None
+        reporter = Reporter(number, spec, self.tokenizer, to)
+        return Request(
+            spec.prompt_ids[:],
+            spec.params,
+            spec.max_length,
+            spec.stop_ids,
+            spec.noise_key,
+            spec.first_scored,
+            listener=reporter.report,
+            streamed=to.stream,
+            finds_stop_string=reporter.push if spec.params.stop else None,
+        )
