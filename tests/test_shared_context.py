@@ -15,8 +15,8 @@ from benchmarks import host_costs, lookup_accuracy, timing
 from benchmarks.retrieval_cases import Texts
 from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import make_workload
-from nanovllm import retrieval
 from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.retrieval import prompts as retrieval
 from tests import scripted
 from tests.support import assert_matches, engine, greedy, oracle_logprobs, random_prompts, run, tiny_model
 
