@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> None:
         workload, baseline = make_workload(name, setup.size), None
         for num_on, mode in enumerate(MODES):
             switches = {switch: index < num_on for index, switch in enumerate(SWITCHES)}
-            options = setup.options_for(workload.pool_tokens) | switches
+            options = setup.options_for(workload.pool_tokens, workload.max_model_len) | switches
             with setup.engine(options) as llm:
                 row = measure(llm, workload, setup.runs) | setup.memory(llm)
             baseline = baseline or row["seconds"]

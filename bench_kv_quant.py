@@ -119,7 +119,7 @@ def main(argv: list[str] | None = None) -> None:
             args.modes.remove("fp8_weights")
         print("This checkpoint's weights are FP8 already, in every row.")
     batch, single = make_workload(args.workload, setup.size), make_workload("single", setup.size)
-    options = setup.options_for(batch.pool_tokens)
+    options = setup.options_for(batch.pool_tokens, batch.max_model_len)
 
     judge = None
     if setup.checkpoint.weight_files and (tokenizer := setup.tokenizer()).transformers is not None:

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.timing import warm_up
 from benchmarks.word_tokenizer import with_word_tokenizer
-from benchmarks.workloads import SIZES
+from benchmarks.workloads import MAX_MODEL_LEN, SIZES
 from nanovllm import LLM, checks
 from nanovllm.config import EngineConfig
 from nanovllm.flags import add_engine_flags, engine_options
@@ -28,7 +28,6 @@ MODEL_HELP = (
     f"a folder or a hub id; default: {LOCAL_MODEL} if it exists, "
     f"else {HUB_MODELS['cuda']} on a GPU and {HUB_MODELS['cpu']} on a CPU"
 )
-MAX_MODEL_LEN = 8192
 
 
 def default_model(device: str = "auto") -> str:
@@ -82,10 +81,12 @@ class Setup:
         runs = args.runs or (1 if size == "small" else None)
         return cls(options, checkpoint, device, dtype, size, runs)
 
-    def options_for(self, pool_tokens: int | None = None) -> dict[str, Any]:
+    def options_for(
+        self, pool_tokens: int | None = None, max_model_len: int = MAX_MODEL_LEN
+    ) -> dict[str, Any]:
         """The options of one engine. A pool size that the user gave goes before the workload's."""
         options = dict(self.options)
-        length = min(MAX_MODEL_LEN, self.checkpoint.model.max_positions)
+        length = min(max_model_len, self.checkpoint.model.max_positions)
         if pool_tokens or "num_kvcache_blocks" in options:
             block_size = options.setdefault("kvcache_block_size", EngineConfig.kvcache_block_size)
             num_blocks = options.setdefault("num_kvcache_blocks", -(-(pool_tokens or 0) // block_size))

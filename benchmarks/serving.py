@@ -49,6 +49,7 @@ def bodies_of(workload: Workload) -> list[Json]:
         "top_k": 0,
         "min_p": 0,
         "repetition_penalty": 1,
+        "logprobs": workload.logprobs,
     }
     return [
         {"prompt": prompt, "max_tokens": count, "ignore_eos": True, **fields}
@@ -128,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     setup = Setup.from_args(args)
     report = Report("serving", setup, args.json, workload=args.workload)
     workload = make_workload(args.workload, setup.size)
-    options = setup.options_for(workload.pool_tokens)
+    options = setup.options_for(workload.pool_tokens, workload.max_model_len)
     warm_up = make_workload(args.workload, setup.size, seed=1).with_max_tokens(8)
 
     def measure(name: str, run: Callable[[Workload], Json]) -> None:

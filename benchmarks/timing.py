@@ -65,7 +65,9 @@ def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
     """`llm` is an LLM or a Vllm. The clock is ours, so checking prompts and building outputs count too."""
     make_params = getattr(llm, "sampling_params", SamplingParams)
     params = [
-        make_params(temperature=workload.temperature, max_tokens=count, ignore_eos=True)
+        make_params(
+            temperature=workload.temperature, max_tokens=count, ignore_eos=True, logprobs=workload.logprobs
+        )
         for count in workload.max_tokens
     ]
     llm.reset_prefix_cache()

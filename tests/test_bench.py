@@ -67,6 +67,12 @@ def run(tmp_path, monkeypatch, config_only):
         ("shared_prefix", 256, 1_040_428, 65_536, "aff9b0dcf0ce54b4"),
         ("cache_pressure", 512, 1_568_382, 16_384, "8194c34e84e4bc7a"),
         ("rag", 256, 1_311_144, 16_384, "c43e8f02aeb76d8e"),
+        ("batch4", 4, 2_088, 1_024, "30935fd28c5073c4"),
+        ("batch16", 16, 7_828, 4_096, "f32be9db76a79866"),
+        ("batch64", 64, 33_796, 16_384, "00e856f452f9243f"),
+        ("long", 4, 120_000, 1_024, "b574a4ab36669082"),
+        ("rollout", 256, 68_656, 210_607, "01ba8b759e874969"),
+        ("classify", 8192, 3_033_181, 8_192, "944eea8583f6e2c5"),
     ],
 )
 def test_the_workloads_are_those_of_the_published_figures(name, requests, tokens_in, tokens_out, digest):
@@ -74,7 +80,8 @@ def test_the_workloads_are_those_of_the_published_figures(name, requests, tokens
     assert (len(work.prompts), sum(map(len, work.prompts))) == (requests, tokens_in)
     assert sum(work.max_tokens) == tokens_out
     assert hashlib.sha256(json.dumps([work.prompts, work.max_tokens]).encode()).hexdigest()[:16] == digest
-    assert work.temperature == (0 if name == "single" else 0.6)
+    assert work.temperature == {"single": 0, "classify": 0, "rollout": 1}.get(name, 0.6)
+    assert work.logprobs == {"classify": 20, "rollout": 0}.get(name)
     assert work.pool_tokens == (65_536 if name == "cache_pressure" else None)
 
 
