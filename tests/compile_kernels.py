@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
+from nanovllm.ops.interface import Residual
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.quantize import compact_scales
 from tests import kernel_cases as cases
@@ -50,7 +51,16 @@ def attention(dtype, kv_dtype, heads=16, kv_heads=8):
     kernels.attention(q, cache, batch)
 
 
-def products(dtype, fp8, token_counts):
+def add_both_ways(op, x, weights):
+    """A pending addition is finished by the next norm, or by a flush."""
+    residual = Residual(x)
+    op(residual, x, weights, 1.0)
+    kernels.normalize(residual, cases.norm(x.shape[1]))
+    op(residual, x, weights, 1.0)
+    kernels.flush(residual)
+
+
+def matmuls(dtype, fp8, token_counts):
     tall, short, norm = (
         cases.weight(8320, 1024, dtype, fp8),
         cases.weight(1024, 1024, dtype, fp8),
@@ -61,23 +71,23 @@ def products(dtype, fp8, token_counts):
         x = cases.randn(tokens, 1024, dtype=dtype)
         kernels.linear(x, tall, norm, gated=True)
         kernels.linear(x, short)
-        kernels.add_linear(x, x, short, 1.0, cases.norm(x.shape[1]))
+        add_both_ways(kernels.add_linear, x, short)
 
 
 def experts(fp8, token_counts):
     weights = cases.experts(16, 2, 1024, 128, BF16, fp8)
     for tokens in token_counts:
         x = cases.randn(tokens, 1024, dtype=BF16)
-        kernels.add_experts(x, x, weights, 1.0, cases.norm(x.shape[1]))
+        add_both_ways(kernels.add_experts, x, weights)
 
 
 def every_kernel():
-    for kv_dtype in BF16, *cases.NARROW:
+    for kv_dtype in BF16, *cases.QUANTIZED:
         attention(BF16, kv_dtype)
     attention(torch.float32, torch.float32)
-    products(BF16, False, [1, 8, 64, 128])
-    products(BF16, True, [1, 8, 64, 128, 600])
-    products(torch.float32, True, [8])
+    matmuls(BF16, False, [1, 8, 64, 128])
+    matmuls(BF16, True, [1, 8, 64, 128, 600])
+    matmuls(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
     kernels.sample(cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)]), filtered=True)

@@ -8,8 +8,8 @@ from nanovllm.ops.quantize import quantize_heads, quantize_matrix
 from nanovllm.runtime.tiles import Tiler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter's bf16 products are wrong
-NARROW = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter's bf16 matmuls are wrong
+QUANTIZED = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def randn(*shape, dtype=torch.float32):
@@ -63,7 +63,7 @@ def empty_cache(num_blocks, kv_heads, block_size, head_dim, key_dtype, value_dty
         return torch.full((size,), 255, dtype=torch.uint8, device=DEVICE).view(dtype).view(shape)
 
     dtypes = key_dtype, value_dtype
-    scales = [poisoned(torch.float32) if dtype in NARROW else None for dtype in dtypes]
+    scales = [poisoned(torch.float32) if dtype in QUANTIZED else None for dtype in dtypes]
     return KVCache(*(poisoned(dtype, head_dim) for dtype in dtypes), *scales)
 
 
@@ -82,15 +82,18 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
     rows = np.arange(len(chunks), dtype=np.int32)
     positions = np.concatenate([np.arange(start, start + count) for start, count in chunks])
     slots = tables[rows.repeat(counts), positions // block_size] * block_size + positions % block_size
-    tiles = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options).tiles(
-        rows, counts, starts + counts, counts.cumsum() - 1, tables
-    )
-    arrays = {"chunks": tiles.pop("chunks")}
-    arrays |= {name: np.pad(array, ((0, padding), (0, 0))) for name, array in tiles.items()}
-    arrays |= {"positions": positions, "slots": slots, "block_tables": tables}
-    return Batch(
-        **{name: torch.tensor(np.ascontiguousarray(a, np.int32), device=DEVICE) for name, a in arrays.items()}
-    )
+    chunk_array = np.array([rows, counts.cumsum() - counts, counts, starts + counts]).T
+    tiler = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options)
+    tiles = tiler.tiles(chunk_array, tables)
+
+    def tensor(array):
+        return torch.tensor(np.ascontiguousarray(array, np.int32), device=DEVICE)
+
+    def padded(array):  # flash_chunks, the only flat one, is never in a graph
+        return tensor(np.pad(array, ((0, padding), (0, 0))) if array.ndim == 2 else array)
+
+    tiles = tiles._make(map(padded, tiles))
+    return Batch(tensor(positions), tensor(slots), padded(chunk_array), tensor(tables), tiles)
 
 
 def fill(cache, chunks, tables):
@@ -98,21 +101,21 @@ def fill(cache, chunks, tables):
     _, kv_heads, block_size, head_dim = cache.keys.shape
     for table, (start, count) in zip(tables, chunks):
         blocks, places = _where(table, start + count, block_size)
-        for pool, scales in (cache.keys, cache.key_scales), (cache.values, cache.value_scales):
+        for stored, scales in (cache.keys, cache.key_scales), (cache.values, cache.value_scales):
             x = randn(len(blocks), kv_heads, head_dim) * (
                 0.5 + torch.rand(len(blocks), kv_heads, 1, device=DEVICE)
             )
             if scales is not None:
-                x, scales[blocks, :, places] = quantize_heads(x, pool.dtype)
-            pool.view(torch.uint8)[blocks, :, places] = x.to(pool.dtype).view(torch.uint8)
+                x, scales[blocks, :, places] = quantize_heads(x, stored.dtype)
+            stored.view(torch.uint8)[blocks, :, places] = x.to(stored.dtype).view(torch.uint8)
 
 
 def read(cache, blocks, places):
     """Keys and values as [tokens, kv_heads, head_dim] fp32."""
     return [
-        pool.view(torch.uint8)[blocks, :, places].view(pool.dtype).float()
+        stored.view(torch.uint8)[blocks, :, places].view(stored.dtype).float()
         * (1 if scales is None else scales[blocks, :, places][..., None])
-        for pool, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales))
+        for stored, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales))
     ]
 
 

@@ -1,25 +1,35 @@
 """Steps that are padded to a CUDA graph's shape give what transformers gives.
 
 A CPU has no graphs. There the same padded inputs are run directly, so that CI covers the padding too.
+They run with tiled attention, as on a GPU, and with plain attention.
 """
 
+from array import array
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
 
 from nanovllm import SamplingParams
+from nanovllm.ops import reference, tiled
+from nanovllm.step import IN_FLIGHT, Admission, NewBlocks, StepPlan
 from tests import support
 from tests.support import assert_matches, greedy, ids_of, random_prompts, run
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=["cpu-plain", "cpu-tiled", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @contextmanager
 def graphed(folder, device, **options):
+    device, _, attention = device.partition("-")
     with support.engine(folder, device=device, **options) as llm, pytest.MonkeyPatch.context() as patch:
-        runner = llm._engine.executor._runner
+        runner = llm._client.executor._runner
         if device == "cpu":
+            runner.decoder = replace(runner.decoder, ops=tiled if attention == "tiled" else reference)
             patch.setattr("nanovllm.runtime.runner.capture", lambda work, device: dict(work))
             runner.capture_graphs()
         replayed = set()
@@ -30,9 +40,9 @@ def graphed(folder, device, **options):
 
 
 def poison(llm):
-    runner = llm._engine.executor._runner
+    runner = llm._client.executor._runner
     with torch.inference_mode():
-        for tensor in [runner._hidden, *(t for cache in runner.pool.caches for t in cache if t is not None)]:
+        for tensor in [runner._hidden, *(t for cache in runner.cache.caches for t in cache if t is not None)]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type
 
 
@@ -78,12 +88,29 @@ def test_nan_in_unused_slots_and_padding_changes_nothing(qwen3, device, options)
 
 def test_sampling_draws_what_the_eager_reference_draws(qwen3, device):
     kinds = [{}, {"top_k": 5}, {"top_p": 0.7, "min_p": 0.02}, {"temperature": 0}]
-    extras = [{"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5, "min_tokens": 3}]
-    with graphed(qwen3.folder, device, max_num_seqs=8) as llm, support.engine(qwen3.folder) as reference:
-        for fields in kinds[:1], kinds, kinds + extras:
+    processed = [
+        {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5, "min_tokens": 3}
+    ]
+    with graphed(qwen3.folder, device, max_num_seqs=8) as llm, support.engine(qwen3.folder) as eager:
+        for fields in kinds[:1], kinds, kinds + processed:
             params = [SamplingParams(seed=i, n=2, max_tokens=12, **each) for i, each in enumerate(fields)]
             prompts = random_prompts(*[9] * len(fields))
-            assert ids_of(run(llm, prompts, params)) == ids_of(run(reference, prompts, params))
+            assert ids_of(run(llm, prompts, params)) == ids_of(run(eager, prompts, params))
+
+
+def test_a_result_collected_between_forward_and_sample(qwen3, device):
+    """The second step's input is the first step's token, which it must find on the device."""
+    (prompt,) = random_prompts(5)
+    with graphed(qwen3.folder, device, max_num_seqs=4) as llm:
+        executor = llm._client.executor
+        admitted = [Admission(0, greedy(logprobs=None), 0, 5, frozenset())]
+        blocks = [NewBlocks(0, 0, [0])]
+        executor.forward(StepPlan([0], [0], [5], array("i", prompt), [0], [], admitted, blocks))
+        first = executor.sample()
+        executor.forward(StepPlan([0], [5], [1], array("i", [IN_FLIGHT]), [0]))
+        token_ids = first().token_ids
+        token_ids += executor.sample()().token_ids
+    assert_matches(qwen3.oracle, [{"prompt_token_ids": prompt, "token_ids": token_ids}])
 
 
 def test_shared_prefixes_on_several_levels(qwen3, device):

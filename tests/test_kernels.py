@@ -4,17 +4,17 @@ import pytest
 import torch
 import triton
 
-from nanovllm.ops import flash, kernels, reference
-from nanovllm.ops.interface import Weight
+from nanovllm.ops import flash, kernels, reference, tiled
+from nanovllm.ops.interface import Residual, Weight
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul_tiles import choose_tile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
-from tests.kernel_cases import DEVICE, HALF, NARROW, assert_near, randn
+from tests.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, randn
 
 # The interpreter computes masked lanes too, and NumPy remarks on what it finds there.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-INT8, E4M3, E5M2 = NARROW
+INT8, E4M3, E5M2 = QUANTIZED
 F16, F32 = torch.float16, torch.float32
 
 
@@ -23,19 +23,29 @@ def seeded():
     torch.manual_seed(0)
 
 
+def added(ops, op, residual, x, weights, scale):
+    stream = Residual(residual.clone())
+    getattr(ops, op)(stream, x, weights, scale)
+    ops.flush(stream)
+    return stream.hidden
+
+
 def assert_adds_alike(op, residual, x, weights, slack=1):
-    """Both the new residual and its norm, whoever is left to work that out."""
-    actual, expected, norm = residual.clone(), residual.clone(), cases.norm(residual.shape[1])
-    normed = getattr(kernels, op)(actual, x, weights, 0.7, norm)
-    getattr(reference, op)(expected, x, weights, 0.7, norm)
-    assert_near(actual, expected, x.dtype, slack)
-    actual = kernels.rms_norm(*normed) if normed.norm else normed.x
-    assert_near(actual, reference.rms_norm(expected, norm), x.dtype, slack)
+    """Both the new residual and its norm, whether a flush or the next norm finishes the addition."""
+    expected, norm = added(reference, op, residual, x, weights, 0.7), cases.norm(residual.shape[1])
+    stream = Residual(residual.clone())
+    getattr(kernels, op)(stream, x, weights, 0.7)
+    flushed = Residual(stream.hidden.clone(), stream.pending)
+    kernels.flush(flushed)
+    assert_near(flushed.hidden, expected, x.dtype, slack)
+    assert_near(kernels.normalize(stream, norm), reference.rms_norm(expected, norm), x.dtype, slack)
+    kernels.flush(stream)  # must not add a second time
+    assert_near(stream.hidden, expected, x.dtype, slack)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40, 130, 260])
 @pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False), (F32, True)])
-def test_products(tokens, dtype, fp8):
+def test_matmuls(tokens, dtype, fp8):
     width = 2200 if tokens == 1 else 200
     x, norm = randn(tokens, width, dtype=dtype) * 3, cases.norm(width)
     plain, biased = cases.weight(74, width, dtype, fp8), cases.weight(74, width, dtype, fp8, bias=True)
@@ -46,7 +56,7 @@ def test_products(tokens, dtype, fp8):
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(("tokens", "width", "splits"), [(3, 512, 2), (40, 1024, 4), (130, 1024, 4)])
-def test_products_that_are_split_along_their_depth(tokens, width, splits, fp8):
+def test_split_k_matmuls(tokens, width, splits, fp8):
     x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8)
     assert choose_tile(x, weight, may_split=True).splits == splits
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=HALF), x, weight)
@@ -88,7 +98,7 @@ def test_kernels_run_and_compile_again_after_an_interrupted_compile(monkeypatch)
     assert_near(kernels.rms_norm(x, norm), reference.rms_norm(x, norm), F32)
 
 
-def test_every_fp8_weight_is_widened_exactly():
+def test_every_fp8_weight_is_dequantized_exactly():
     codes = torch.tensor([c for c in range(256) if c % 128 != 127], dtype=torch.uint8, device=DEVICE).view(
         E4M3
     )
@@ -111,10 +121,9 @@ def test_experts(tokens, dtype, fp8, renormalize):
 
 def test_a_row_of_nan_leaves_the_other_rows_experts_alone():
     experts, x = cases.experts(6, 3, 136, 24, F32, renormalize=False), randn(5, 136)
-    actual, expected = torch.zeros_like(x), torch.zeros_like(x)
-    reference.add_experts(expected, x, experts, 1.0, cases.norm(expected.shape[1]))
+    expected = added(reference, "add_experts", torch.zeros_like(x), x, experts, 1.0)
     x[0] = torch.nan
-    kernels.add_experts(actual, x, experts, 1.0, cases.norm(actual.shape[1]))
+    actual = added(kernels, "add_experts", torch.zeros_like(x), x, experts, 1.0)
     assert actual[0].isnan().all()
     assert_near(actual[1:], expected[1:], F32)
 
@@ -135,6 +144,9 @@ SHAPES = [
 each_shape = pytest.mark.parametrize(
     "shape", SHAPES, ids=lambda s: "-".join(map(str, s)).replace("torch.", "")
 )
+each_attention = pytest.mark.parametrize(
+    "ops", [kernels, tiled, reference], ids=["kernels", "tiled", "reference"]
+)
 
 
 def stored_by(ops, qkv, rotary, shape, first_block=1, cache=None):
@@ -153,36 +165,36 @@ def stored_by(ops, qkv, rotary, shape, first_block=1, cache=None):
 def test_rope_and_store(shape):
     dtype, _, value_dtype, heads, kv_heads, head_dim, _ = shape
     qkv = randn(9, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
-    rotary = cases.rotary(kv_heads, head_dim, qk_norm=heads % 2 == 0, balance=value_dtype in NARROW)
+    rotary = cases.rotary(kv_heads, head_dim, qk_norm=heads % 2 == 0, balance=value_dtype in QUANTIZED)
     results = zip(shape[:3], stored_by(kernels, qkv, rotary, shape), stored_by(reference, qkv, rotary, shape))
     for stored_as, actual, expected in results:
-        if stored_as in NARROW:  # a value on a boundary may go to either code
+        if stored_as in QUANTIZED:  # a value on a boundary may go to either code
             assert actual.isclose(expected, rtol=1e-4).float().mean() > 0.99
             assert_near(actual, expected, F16, slack=25)
         else:
             assert_near(actual, expected, dtype)
 
 
-@pytest.mark.parametrize("narrow", NARROW)
-def test_every_code_and_midpoint_is_rounded_as_torch_does(narrow):
-    top = TOP_CODE[narrow]
-    codes = torch.arange(256, device=DEVICE).byte().view(narrow).float()
+@pytest.mark.parametrize("quantized", QUANTIZED)
+def test_every_code_and_midpoint_is_rounded_as_torch_does(quantized):
+    top = TOP_CODE[quantized]
+    codes = torch.arange(256, device=DEVICE).byte().view(quantized).float()
     codes = codes[codes.abs() <= top].unique()
     values = torch.cat([codes, (codes[1:] + codes[:-1]) / 2, codes * 0.99])
     values = torch.cat([values, values.new_zeros(-len(values) % 127)]).view(-1, 127)
     values = torch.cat([values, values.new_full((len(values), 1), top)], 1)  # so that the scale is 1
-    shape = F32, narrow, narrow, 1, 1, 128, 16
+    shape = F32, quantized, quantized, 1, 1, 128, 16
     _, _, stored = stored_by(kernels, values.repeat(1, 3), cases.rotary(1, 128, qk_norm=False), shape)
-    expected = values.round() if narrow == INT8 else values.to(narrow).float()
+    expected = values.round() if quantized == INT8 else values.to(quantized).float()
     assert torch.equal(stored[:, 0], expected)
 
 
-@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
-@pytest.mark.parametrize("narrow", NARROW)
-def test_zeros_and_huge_values_stay_finite_in_an_8_bit_cache(ops, narrow):
+@each_attention
+@pytest.mark.parametrize("quantized", QUANTIZED)
+def test_zeros_and_huge_values_stay_finite_in_an_8_bit_cache(ops, quantized):
     chunks, sizes = [(0, 4), (0, 1)], torch.tensor([0, 1000, 1e30, 1, 0], device=DEVICE)
     tables = cases.block_tables(chunks, 16)
-    cache = cases.empty_cache(3, 2, 16, 32, narrow, narrow)
+    cache = cases.empty_cache(3, 2, 16, 32, quantized, quantized)
     batch = cases.batch(chunks, tables, cache, 4)
     q = ops.rope_and_store(randn(5, 8 * 32) * sizes[:, None], cases.rotary(2, 32, False, True), cache, batch)
     out = ops.attention(q, cache, batch)
@@ -191,7 +203,7 @@ def test_zeros_and_huge_values_stay_finite_in_an_8_bit_cache(ops, narrow):
 
 
 @each_shape
-@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+@each_attention
 def test_attention(ops, shape):
     dtype, key_dtype, value_dtype, heads, kv_heads, head_dim, block_size = shape
     chunks = [(0, 1), (15, 1), (0, 70), (16, 1), (290, 1), (131, 2), (100, 33)]
@@ -200,15 +212,15 @@ def test_attention(ops, shape):
     cases.fill(cache, chunks, tables)
     q = randn(109, heads, head_dim, dtype=dtype) * 2
     batch = cases.batch(chunks, tables, cache, heads)
-    assert batch.merges[:, 2].max() > 1, "the long context is meant to be split"
+    assert batch.tiles.merges[:, 2].max() > 1, "the long context is meant to be split"
     # An 8-bit cache is read as fp16, and prefill rounds it twice: once the scale, and once the product.
-    precision, slack = (F16, 2) if value_dtype in NARROW and dtype != torch.bfloat16 else (dtype, 1)
+    precision, slack = (F16, 2) if value_dtype in QUANTIZED and dtype != torch.bfloat16 else (dtype, 1)
     expected = cases.dense_attention(q, cache, chunks, tables)
     assert_near(ops.attention(q, cache, batch), expected, precision, slack)
 
 
 @pytest.mark.parametrize(("kv_dtype", "heads"), [(HALF, 4), (E4M3, 4), (INT8, 12)])
-@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
+@each_attention
 def test_attention_over_shared_prefixes(ops, kv_dtype, heads):
     chunks = [(500 + 3 * i, 1) for i in range(18)] + [(40, 1), (480, 5)]
     shared = [(range(12), 320), (range(4), 496), ([13, 15, 17, 19], 400)]
@@ -217,7 +229,7 @@ def test_attention_over_shared_prefixes(ops, kv_dtype, heads):
     cases.fill(cache, chunks, tables)
     q = randn(24, heads, 128, dtype=HALF) * 2
     batch = cases.batch(chunks, tables, cache, heads)
-    assert set(batch.shared_tiles[:, 2].tolist()) >= {320, 496, 400}
+    assert set(batch.tiles.shared[:, 2].tolist()) >= {320, 496, 400}
     assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
 
 
@@ -232,7 +244,7 @@ def test_flash_attn_reads_the_same_pages():
         cases.fill(cache, chunks, tables)
         q = randn(sum(count for _, count in chunks), heads, head_dim, dtype=HALF) * 2
         batch = cases.batch(chunks, tables, cache, heads, flash_from=0)
-        assert not batch.prefill_tiles.any()
+        assert not batch.tiles.prefill.any()
         assert_near(kernels.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
 
 
@@ -270,7 +282,7 @@ def test_the_sampler_flags_rows_that_are_not_finite(ops, filtered):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kv_dtype", [HALF, *NARROW])
+@pytest.mark.parametrize("kv_dtype", [HALF, *QUANTIZED])
 def test_blocks_past_2_to_the_31_elements(kv_dtype):
     cache = cases.empty_cache(131_200, 8, 16, 128, kv_dtype, kv_dtype)
     qkv, rotary = randn(71, 32 * 128, dtype=HALF), cases.rotary(8, 128)
@@ -310,9 +322,8 @@ def test_activations_past_2_to_the_31_elements():
 
 @pytest.mark.gpu
 def test_experts_results_past_2_to_the_31_elements():
-    x, norm = randn(66_000, 4096, dtype=HALF), cases.norm(4096)
+    x = randn(66_000, 4096, dtype=HALF)
     experts = cases.experts(8, 8, 4096, 64, HALF)  # every token takes all, so rounding cannot change that
-    actual, expected = torch.zeros_like(x), torch.zeros_like(x[-4:])
-    kernels.add_experts(actual, x, experts, 1.0, norm)
-    reference.add_experts(expected, x[-4:], experts, 1.0, norm)
+    actual = added(kernels, "add_experts", torch.zeros_like(x), x, experts, 1.0)
+    expected = added(reference, "add_experts", torch.zeros_like(x[-4:]), x[-4:], experts, 1.0)
     assert_near(actual[-4:], expected, HALF, slack=2)

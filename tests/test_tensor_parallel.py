@@ -116,10 +116,10 @@ def test_weights_quantised_at_load_and_an_int8_cache_with_a_huge_bias_on_one_ran
     assert_equals_one_rank(tmp_path, 2, tolerance=2e-2, quantization="fp8", kv_cache_quant="int8")
 
 
-def test_a_rank_short_of_memory_sets_the_pool_for_all(qwen3, tmp_path, monkeypatch):
+def test_a_rank_short_of_memory_sets_the_cache_size_for_all(qwen3, tmp_path, monkeypatch):
     with engine(qwen3.folder, load_format="dummy") as llm:
         expected, block_bytes = run(llm, PROMPTS, greedy()), 16 * llm.stats()["kv_bytes_per_token"]
-    short = f"from nanovllm.runtime import memory; memory.cpu_pool_bytes = lambda: {block_bytes * 9 // 2}"
+    short = f"from nanovllm.runtime import memory; memory.cpu_cache_bytes = lambda: {block_bytes * 9 // 2}"
     (tmp_path / "sitecustomize.py").write_text(short)  # which only a new process runs
     monkeypatch.syspath_prepend(tmp_path)
     with engine(qwen3.folder, load_format="dummy", tensor_parallel_size=2, num_kvcache_blocks=None) as llm:
@@ -151,7 +151,7 @@ def test_a_bad_size_starts_no_worker(qwen3, tmp_path, monkeypatch, started, size
 
 def test_one_rank_has_no_worker_and_no_group(qwen3, started):
     with engine(qwen3.folder) as llm:
-        assert not started and llm._engine.executor._runner.decoder.ranks.group is None
+        assert not started and llm._client.executor._runner.decoder.ranks.group is None
 
 
 @pytest.mark.parametrize("stage", ["wait", "build_runner"])
@@ -176,14 +176,14 @@ def test_an_error_that_only_a_worker_meets_is_passed_on(qwen3, tmp_path, monkeyp
 
 
 def test_ctrl_c_is_survived_once_but_twice_in_a_step_stops_the_ranks(qwen3, monkeypatch, started):
-    real, presses = Runner.launch, []
+    real, presses = Runner.forward, []
 
-    def launch(runner, plan):  # the workers have the plan by now
+    def forward(runner, plan):  # the workers have the plan by now
         while presses:
             signal.raise_signal(presses.pop())
         return real(runner, plan)
 
-    monkeypatch.setattr(Runner, "launch", launch)
+    monkeypatch.setattr(Runner, "forward", forward)
     with engine(qwen3.folder, tensor_parallel_size=2) as llm:
         presses += [signal.SIGINT]
         with pytest.raises(KeyboardInterrupt):
@@ -205,7 +205,7 @@ from nanovllm import LLM, SamplingParams
 llm = LLM({folder!r}, device="cpu", tensor_parallel_size=2)
 params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 ids = [output["token_ids"] for output in llm.generate({prompts}, params, use_tqdm=False)["outputs"]]
-workers = llm._engine.executor._workers
+workers = llm._client.executor._workers
 def report(*plan):
     print(json.dumps([ids, next(iter(workers._processes.values())).pid, workers._folder]), flush=True)
     if plan:  # the worker sits in this step's first collective
@@ -214,7 +214,7 @@ if sys.argv[1] == "hang":
     if os.fork() == 0:  # keeps our pipes and sockets open until the test ends, as a pool's child would
         sys.stdin.read()
         os._exit(0)
-    workers.runner.launch = report
+    workers.runner.forward = report
     llm.generate([3], params, use_tqdm=False)
 report()
 """

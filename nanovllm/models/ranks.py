@@ -1,26 +1,26 @@
-"""One process's place among those that share a model."""
+"""Tensor parallelism, as the model sees it: which part of each matrix a rank holds, and the collectives."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops.interface import FP8_BLOCK
+from nanovllm.ops.interface import FP8_BLOCK, Experts, Ops, Residual, Weight
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The default is a model that lives in one process, for which every collective does nothing."""
+    """This process is rank `rank` of `size`. By default it is alone, and every collective does nothing."""
 
     rank: int = 0
     size: int = 1
     group: Any = None  # a ProcessGroupNCCL or a ProcessGroupGloo
-    stopped: threading.Event | None = None  # set when a rank is lost
+    stopped: threading.Event | None = None  # set when any rank has failed or died
 
     def share(self, total: int) -> slice:
         """This rank's part of `total` rows. If they do not divide, the last parts run past the end."""
@@ -28,7 +28,7 @@ class Ranks:
         return slice(self.rank * length, (self.rank + 1) * length)
 
     def kv_heads(self, total: int) -> slice:
-        """With fewer KV heads than ranks, neighbours hold copies of the same one."""
+        """With fewer KV heads than ranks, neighbouring ranks hold copies of the same head."""
         first = self.rank * total // self.size
         return slice(first, first + max(total // self.size, 1))
 
@@ -38,8 +38,21 @@ class Ranks:
             self._run(self.group.allreduce, [x], options=dist.AllreduceOptions())
         return x
 
+    def with_all_reduce(self, ops: Ops) -> Ops:
+        """`ops`, changed so that whatever is added to the residual stream is first summed over the ranks."""
+        return ops if self.group is None else cast(Ops, _AllReduceOps(ops, self))
+
+    def look_up(self, embedding: Tensor, token_ids: Tensor, out: Tensor) -> None:
+        """out[:] = the whole embedding's rows for `token_ids`. `embedding` is this rank's part of it."""
+        if self.size == 1:
+            torch.index_select(embedding, 0, token_ids, out=out)
+        else:  # one rank has each token's row, and the others add zeros
+            wanted = token_ids - self.rank * len(embedding)
+            held = wanted.clamp(0, len(embedding) - 1)
+            self.all_reduce(torch.mul(embedding[held], (held == wanted)[:, None], out=out))
+
     def join_columns(self, x: Tensor, total: int) -> Tensor:
-        """The ranks' matrices side by side, without the padding beyond `total` columns."""
+        """All-gather: the ranks' matrices side by side, without the padding beyond `total` columns."""
         if self.group is None:
             return x
         parts = [torch.empty_like(x) for _ in range(self.size)]
@@ -47,6 +60,7 @@ class Ranks:
         return torch.cat(parts, 1)[:, :total].contiguous()
 
     def smallest(self, value: int, device: torch.device) -> int:
+        """The minimum of `value` over the ranks."""
         if self.group is None:
             return value
         return int(self.join_columns(torch.tensor([[value]], device=device), self.size).min())
@@ -55,12 +69,35 @@ class Ranks:
         self.all_reduce(torch.zeros(1, device=device)).item()
 
     def _run(self, collective: Callable[..., Any], *tensors: Any, options: Any) -> None:
-        # A call on a communicator that is being aborted would wait for the abort, which waits for our graphs.
+        # A collective during an abort would deadlock: it waits for the abort, which waits until our CUDA
+        # graphs are freed.
         if self.stopped and self.stopped.is_set():
             raise RuntimeError("another rank has been lost")
         options.asyncOp = False  # NCCL then uses the current stream, and returns nothing to wait for
         if (work := collective(*tensors, options)) is not None:
             work.wait()
+
+
+class _AllReduceOps:
+    """A rank has only some attention heads and MLP channels, so its output is one term of a sum."""
+
+    def __init__(self, ops: Ops, ranks: Ranks) -> None:
+        self._ops, self._ranks = ops, ranks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        self._add(x, self._ops.add_linear, inputs, weight, scale)
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        self._add(x, self._ops.add_experts, inputs, experts, scale)
+
+    def _add(self, x: Residual, op: Callable[..., None], *args: Any) -> None:
+        term = Residual(torch.zeros_like(x.hidden))
+        op(term, *args)
+        self._ops.flush(term)
+        x.hidden.add_(self._ranks.all_reduce(term.hidden))
 
 
 def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:

@@ -1,4 +1,4 @@
-"""Prefill attention by the optional flash-attn-4 package, which reads the same pages as our kernels."""
+"""Prefill attention by the optional flash-attn-4 package, which reads our paged KV cache directly."""
 
 import importlib.util
 
@@ -9,7 +9,7 @@ from nanovllm.ops.interface import Batch, KVCache
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, quantized_cache: bool) -> str | None:
-    """Why it cannot run, if it cannot."""
+    """The reason why flash-attn cannot run, or None if it can."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return "it needs a Hopper GPU (SM90)"
     if dtype == torch.float32 or quantized_cache or head_dim % 16:
@@ -24,17 +24,18 @@ def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, quantized_
 
 
 def prefill(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-    """[tokens, heads, head_dim], with only the rows of `batch.chunks` written."""
+    """[tokens, heads, head_dim], in which only the tokens of `batch.tiles.flash_chunks` are written."""
     from flash_attn.cute import flash_attn_varlen_func
 
-    rows, firsts, counts, ends = batch.chunks.view(4, -1)  # the last entry only closes `firsts`
+    # cu_seqlens_q needs one more entry than there are chunks, so each of these has a spare last entry.
+    rows, firsts, counts, lengths = batch.tiles.flash_chunks.view(4, -1)
     out, _ = flash_attn_varlen_func(
         q,
         cache.keys.transpose(1, 2),
         cache.values.transpose(1, 2),
         cu_seqlens_q=firsts,
         seqused_q=counts[:-1],
-        seqused_k=ends[:-1],
+        seqused_k=lengths[:-1],
         page_table=batch.block_tables.index_select(0, rows[:-1]),
         causal=True,
     )

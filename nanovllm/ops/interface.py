@@ -1,41 +1,52 @@
-"""The operations that a model is made of, and the tensors that they take."""
+"""The operations that a model is made of, and the tensors that they take.
 
-from typing import NamedTuple, Protocol
+The KV cache holds the key and the value of every token that the model has seen. It is paged:
+
+- A *block* holds the keys and values of `block_size` consecutive tokens of a request.
+- A *slot* is the place of one token in the cache: block * block_size + offset in the block.
+- A *block table* lists a request's blocks in order. They can be anywhere in the cache.
+- A *row* is the number of a running request. It is the index of that request's block table.
+- A *chunk* is the consecutive tokens of one request that a step computes: all or a part of its prompt
+  (prefill), or its one newest token (decode). A step's tokens are its chunks, one after the other.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
-FP8_BLOCK = 128  # input channels that share a weight's scale
-# The height of an attention tile with several queries, in query heads of one token each.
-PREFILL_ROWS = 128
-SHARED_ROWS = 64
-PIECE_STEP = 64  # a tile starts at the edge of a block, plus a multiple of this
-WHOLE = -1  # in Batch.parts: the token has no other part, so this one's result is final
+if TYPE_CHECKING:
+    from nanovllm.ops.tiled import Tiles
+
+# An input of a step: a NumPy array while the host prepares it, and a Tensor once it is on the device.
+Array: TypeAlias = Any
+
+FP8_BLOCK = 128  # in an FP8 weight, this many input channels share a scale
 
 
 class Weight(NamedTuple):
+    """The matrix of a linear layer. If it is quantized to FP8, its true values are data * scales."""
+
     data: Tensor  # [out, in], or [experts, out, in]; in the model's dtype or float8_e4m3fn
-    scales: Tensor | None = None  # FP8 only: [..., out / rows_per_scale, ceil(in / FP8_BLOCK)] fp32 factors
+    scales: Tensor | None = None  # FP8 only: [..., out / rows_per_scale, ceil(in / FP8_BLOCK)] fp32
     bias: Tensor | None = None  # [out]
 
     @property
     def rows_per_scale(self) -> int:
-        """1 or FP8_BLOCK."""
+        """How many output channels share a scale: 1 or FP8_BLOCK."""
         return 1 if self.scales is None else self.data.shape[-2] // self.scales.shape[-2]
 
 
 class Norm(NamedTuple):
+    """RMSNorm: x / sqrt(mean(x**2) + eps) * weight."""
+
     weight: Tensor  # fp32
     eps: float
 
 
-class Normed(NamedTuple):
-    """A tensor, and the norm that it still needs, if any. A kernel on either side may apply that for free."""
-
-    x: Tensor
-    norm: Norm | None = None
-
-
 class Experts(NamedTuple):
+    """A mixture of experts: many small MLPs, of which the router picks `top_k` for each token."""
+
     router: Weight
     gate_up: Weight
     down: Weight
@@ -44,73 +55,93 @@ class Experts(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """What happens to each query and key head between its projection and attention, in this order."""
+    """What is applied to each query head and key head before attention, in this order."""
 
     q_norm: Norm | None
     k_norm: Norm | None
-    table: Tensor  # [positions, head_dim] fp32: the cosines, then the sines
-    balance: Tensor | None = None  # [kv_heads, head_dim / 2] fp32: multiplies queries and divides keys
+    table: Tensor  # for RoPE, the rotary position embedding. [positions, head_dim] fp32: cosines, then sines
+    # Only with a quantized cache: [kv_heads, head_dim / 2] fp32. Keys are divided by it and queries are
+    # multiplied by it. That changes no attention score, but the keys lose less when they are rounded.
+    balance: Tensor | None = None
 
 
 class KVCache(NamedTuple):
-    """One layer's pool. Slot s is place s % block_size of block s // block_size."""
+    """One layer's keys and values, for all requests."""
 
     keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
     values: Tensor
-    key_scales: Tensor | None = None  # [blocks, kv_heads, block_size] fp32, if the keys are 8-bit
+    key_scales: Tensor | None = None  # [blocks, kv_heads, block_size] fp32, if the keys are quantized
     value_scales: Tensor | None = None
 
 
 class Batch(NamedTuple):
-    """A step's tokens, and the attention work that they need. All int32; padding is all zeros.
+    """Where a step's tokens are in their requests and in the KV cache. Everything is int32.
 
-    Attention is cut into tiles: (row, kv_start, kv_end, first, count) says that `count` queries read
-    positions [kv_start, kv_end) of the request in `row`.
-
-    A prefill tile's queries are tokens first, first + 1, ..., the last of them at position kv_end - 1.
-    A decoding token may be spread over several tiles: pieces of its own context, and prefixes that it
-    shares with others. There `first` indexes `parts`, and the parts are merged afterwards.
+    A CUDA graph needs fixed shapes, so each array may end in padding, which is all zeros.
+    A padding token therefore writes to slot 0. No request is given block 0.
     """
 
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens] where each token's key and value go; block 0 takes the padding's
-    block_tables: Tensor  # [rows, blocks of the longest request]
-    prefill_tiles: Tensor  # [n, 5]
-    chunks: Tensor  # for flash-attn, in place of prefill tiles. Flat [4, n + 1]: row, first, count, kv_end
-    own_tiles: Tensor  # [n, 5]: pieces of a decoding token's own context, one query each
-    shared_tiles: Tensor  # [n, 5]
-    parts: Tensor  # [n, 2]: (token, where its partial result goes, or WHOLE)
-    merges: Tensor  # [n, 3]: (a token with several parts, its first partial result, how many it has)
+    positions: Array  # [tokens]: each token's position in its request
+    slots: Array  # [tokens]: where each token's key and value are stored
+    # [chunks, 4]: the request's row, the index of the chunk's first token in the step, its token count,
+    # and its context length (the request's tokens up to the end of this chunk).
+    chunks: Array
+    block_tables: Array  # [rows, blocks of the longest possible request]
+    tiles: "Tiles"  # the same attention work as `chunks`, cut up to fill a GPU; plain attention ignores it
 
 
 class SamplingTensors(NamedTuple):
-    """[rows] each. Zeros mean greedy."""
+    """Each is [samples]: an entry for each request that samples a token. All zeros means greedy."""
 
-    temperature: Tensor  # fp32
-    top_p: Tensor  # fp32
-    min_p: Tensor  # fp32
-    top_k: Tensor  # int32; 0 is off
-    noise_a: Tensor  # int32: with noise_b, 64 bits that follow from the seed, sample number and position
-    noise_b: Tensor
+    temperature: Array  # fp32
+    top_p: Array  # fp32
+    min_p: Array  # fp32
+    top_k: Array  # int32; 0 turns it off
+    noise_a: Array  # int32: with noise_b, a 64-bit seed made from the request's seed and the position
+    noise_b: Array
+
+
+@dataclass(slots=True)
+class Residual:
+    """The residual stream: the hidden states that each layer reads and adds its results to.
+
+    A GPU kernel may leave its addition in `pending`. The next op that normalizes the stream then adds and
+    normalizes in one kernel. So call `Ops.flush` before you read `hidden` yourself.
+    """
+
+    hidden: Tensor  # [tokens, hidden_size]; it is updated in place
+    pending: Any = None
 
 
 class Ops(Protocol):
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    """Implemented in PyTorch by reference.py, and in Triton by kernels/.
 
-    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-        """norm(x) @ weight.T + bias. If `gated`, silu(first half of that) * second half."""
+    Some ops do two things, such as a norm and a matmul, because one GPU kernel can do both.
+    """
 
-    def add_linear(self, residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
-        """residual += scale * linear(x, weight). Returns the next branch's input: residual, with `norm`."""
+    def normalize(self, x: Residual, norm: Norm) -> Tensor:
+        """norm(x)."""
 
-    def add_experts(self, residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
-        """The same, with the weighted sum of the MLPs that the router picks for each token."""
+    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+        """norm(x) @ weight.T + bias. If `gated`, silu(the first half of that) * the second half."""
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        """x += scale * (inputs @ weight.T + bias)."""
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        """x += scale * the weighted sum of the MLPs that the router picks for each token of `inputs`."""
+
+    def flush(self, x: Residual) -> None:
+        """Finish any pending addition, so that `x.hidden` is up to date."""
 
     def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
-        """Put the keys and values of `qkv` in the cache. Returns the queries, [tokens, heads, head_dim]."""
+        """Apply `rotary`, and store the keys and values. Returns the queries: [tokens, heads, head_dim]."""
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        """[tokens, heads * head_dim]. The rows of padding tokens hold anything."""
+        """Causal attention: [tokens, heads * head_dim]. The results of padding tokens are undefined."""
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
-        """[rows] int32: an id, or -1 for a row with NaN or +infinity. Filters apply only if `filtered`."""
+        """[samples] int32: a token id, or -1 where the logits hold NaN or +infinity.
+
+        Top-k, top-p and min-p apply only if `filtered`.
+        """

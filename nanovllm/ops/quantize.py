@@ -1,4 +1,4 @@
-"""The 8-bit formats, in PyTorch."""
+"""Quantization to 8 bits, in PyTorch. A value is stored as an 8-bit *code*: value = code * scale."""
 
 import torch
 from torch import Tensor
@@ -7,15 +7,15 @@ from torch.nn.functional import pad
 from nanovllm.ops.interface import FP8_BLOCK, Weight
 
 KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-# The code that a vector's largest element gets. e5m2 could go higher, but it has range to spare, and the
-# kernels want a scale near the vector's own size, since they apply it in fp16.
+# The code that a vector's largest element gets. e5m2 could go much higher, but it does not need the range,
+# and the kernels apply the scale in fp16, so the scale should be close to the size of the values.
 TOP_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 1.75}
-KV_LIMIT = 60_000.0  # an 8-bit cache is read as fp16, so what is larger saturates
+KV_LIMIT = 60_000.0  # the kernels dequantize the KV cache to fp16, so larger values are clamped to this
 MIN_PEAK = 1e-12  # keeps the scale of an all-zero vector above 0
 
 
 def quantize_heads(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[..., head_dim] to codes, and a scale for each vector."""
+    """Quantize [..., head_dim]. Returns the codes, and one scale for each vector of head_dim values."""
     x = x.float().clamp(-KV_LIMIT, KV_LIMIT)
     scales = x.abs().amax(-1).clamp(min=MIN_PEAK) / TOP_CODE[dtype]
     codes = (x / scales[..., None]).clamp(-TOP_CODE[dtype], TOP_CODE[dtype])
@@ -23,7 +23,7 @@ def quantize_heads(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def quantize_matrix(matrix: Tensor) -> Weight:
-    """To e4m3, with one scale for each square block."""
+    """Quantize to FP8 (e4m3) with one scale for each square block. The scale is repeated for each row."""
     rows, columns = matrix.shape
     top = TOP_CODE[torch.float8_e4m3fn]
     blocks = pad(matrix, (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK)).to(torch.float32, copy=True)
@@ -35,11 +35,15 @@ def quantize_matrix(matrix: Tensor) -> Weight:
 
 
 def compact_scales(weight: Weight) -> Weight:
-    """A scale for each row can be cut and joined anywhere, but is 3% more to read than one for each block."""
+    """Keep one scale for each block of rows, if all rows of each block have the same.
+
+    The loader uses a scale for each row, which it can slice and join anywhere. But that is 3% more to read.
+    """
     if weight.scales is None or weight.scales.shape[-2] % FP8_BLOCK:
         return weight
     blocks = weight.scales.unflatten(-2, (-1, FP8_BLOCK))
-    if not (blocks == blocks[..., :1, :]).all():
+    # A meta tensor has no values to compare. Assume block scales, which is what quantize_matrix makes.
+    if not blocks.is_meta and not (blocks == blocks[..., :1, :]).all():
         return weight
     return weight._replace(scales=blocks[..., 0, :].clone(memory_format=torch.contiguous_format))
 

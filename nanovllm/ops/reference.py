@@ -4,20 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import (
-    WHOLE,
-    Batch,
-    Experts,
-    KVCache,
-    Norm,
-    Normed,
-    Rotary,
-    SamplingTensors,
-    Weight,
-)
+from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 from nanovllm.ops.quantize import dequantize, quantize_heads
 
-_SLICE_ELEMENTS = 1 << 22  # temporaries that grow with the batch are made in slices of about this size
+SLICE_ELEMENTS = 1 << 22  # to bound memory, large temporaries are computed in slices of about this size
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -32,157 +22,150 @@ def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = Fa
     return y
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
-    return Normed(residual.add_(linear(x, weight), alpha=scale), norm)
+def normalize(x: Residual, norm: Norm) -> Tensor:
+    return rms_norm(x.hidden, norm)
 
 
-def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
-    shares, chosen = linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
+def norm_linear(x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+    return linear(x.hidden, weight, norm, gated)
+
+
+def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+    x.hidden.add_(linear(inputs, weight), alpha=scale)
+
+
+def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+    probabilities = linear(inputs, experts.router).float().softmax(-1)
+    shares, chosen = probabilities.topk(experts.top_k)  # each [tokens, top_k]
     if experts.renormalize:
         shares /= shares.sum(-1, keepdim=True)
-    total = torch.zeros_like(x, dtype=torch.float32)
+    total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         gate_up, down = (
             Weight(w.data[expert], None if w.scales is None else w.scales[expert])
             for w in (experts.gate_up, experts.down)
         )
         tokens, picks = torch.where(chosen == expert)
-        total[tokens] += shares[tokens, picks, None] * linear(linear(x[tokens], gate_up, gated=True), down)
-    return Normed(residual.add_(total, alpha=scale), norm)
+        outputs = linear(linear(inputs[tokens], gate_up, gated=True), down)
+        total[tokens] += shares[tokens, picks, None] * outputs
+    x.hidden.add_(total, alpha=scale)
+
+
+def flush(x: Residual) -> None:
+    """The ops in this file add at once, so nothing is ever pending."""
 
 
 def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
     _, kv_heads, block_size, head_dim = cache.keys.shape
-    heads = qkv.unflatten(1, (-1, head_dim)).float()
+    heads = qkv.unflatten(1, (-1, head_dim)).float()  # [tokens, query + key + value heads, head_dim]
     q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
     cos, sin = rotary.table[batch.positions, None].chunk(2, -1)
 
-    def turn(x: Tensor, norm: Norm | None) -> Tensor:
+    def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+        """RoPE: rotate each pair of channels (i, i + head_dim / 2) by an angle that the position sets."""
         a, b = (rms_norm(x, norm) if norm else x).chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
-    q, k = turn(q, rotary.q_norm), turn(k, rotary.k_norm)
+    q, k = rotate(q, rotary.q_norm), rotate(k, rotary.k_norm)
     if rotary.balance is not None:
         balance = rotary.balance.repeat(1, 2)
         q, k = q * balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / balance
-    blocks, places = batch.slots // block_size, batch.slots % block_size
-    for x, pool, scales in (k, cache.keys, cache.key_scales), (v, cache.values, cache.value_scales):
-        if scales is None:
-            pool[blocks, :, places] = x.to(pool.dtype)
-        else:
-            codes, scales[blocks, :, places] = quantize_heads(x, pool.dtype)
-            pool.view(torch.uint8)[blocks, :, places] = codes.view(torch.uint8)
+    write_cache(cache, batch.slots // block_size, batch.slots % block_size, k, v)
     return q.to(qkv.dtype)
 
 
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    """Paged attention, one request at a time. The step's own keys and values are in the cache already."""
+    block_size = cache.keys.shape[2]
     out = torch.zeros_like(q)
-    for tiles in _slices(batch.prefill_tiles, q):
-        tokens, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
-        q_positions = tokens + (tiles[:, 2] - tiles[:, 3] - tiles[:, 4])[:, None]
-        visible = kv_positions[:, None, None, :] <= q_positions[:, None, :, None]
-        result = F.scaled_dot_product_attention(
-            q[tokens].transpose(1, 2).float(), keys, values, visible, enable_gqa=True
-        )
-        out[tokens[real]] = result.transpose(1, 2)[real].to(q.dtype)
-
-    # Each part attends as if its piece were the whole context. Its log-sum-exp is its weight in the merge.
-    partial = q.new_zeros(len(batch.parts), *q.shape[1:], dtype=torch.float32)
-    lse = partial.new_zeros(partial.shape[:2])
-    for tiles in _slices(batch.own_tiles, q) + _slices(batch.shared_tiles, q):
-        parts, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
-        tokens, places = batch.parts[parts].unbind(-1)
-        queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, KV head, group, dim
-        scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
-        scores.masked_fill_((kv_positions >= tiles[:, 2:3])[:, None, None, None], -torch.inf)
-        result = torch.einsum("tqhgk,thkd->tqhgd", scores.softmax(-1), values).flatten(2, 3)
-        whole, part = real & (places == WHOLE), real & (places != WHOLE)
-        out[tokens[whole]] = result[whole].to(q.dtype)
-        partial[places[part]], lse[places[part]] = result[part], scores.logsumexp(-1).flatten(2)[part]
-    if len(merges := batch.merges[batch.merges[:, 2] > 0]):
-        places, real = _ranges(merges[:, 1], merges[:, 2])
-        weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
-        out[merges[:, 0]] = (weights[..., None] * partial[places]).sum(1).to(q.dtype)
+    for row, first, count, length in batch.chunks.tolist():
+        if count == 0:  # padding
+            continue
+        positions = torch.arange(length, device=q.device)
+        blocks = batch.block_tables[row, positions // block_size]
+        keys, values = read_cache(cache, blocks, positions % block_size)
+        # The chunk is the last `count` positions. Each of them sees itself and the positions before it.
+        visible = positions <= positions[-count:, None]
+        out[first : first + count] = _attend(q[first : first + count].float(), keys, values, visible)
     return out.flatten(1)
 
 
-def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
-    """Batches of tiles. They go by length, so little goes to padding each batch to its longest."""
-    if not len(tiles):
-        return []
-    tiles = tiles[tiles[:, 4] > 0]
-    by_length = (tiles[:, 2] - tiles[:, 1]).sort(descending=True, stable=True)
-    tiles, lengths = tiles[by_length.indices], by_length.values.tolist()
-    slices, start = [], 0
-    while start < len(tiles):
-        count = max(1, _SLICE_ELEMENTS // (lengths[start] * q[0].numel()))
-        slices.append(tiles[start : start + count])
-        start += count
-    return slices
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """softmax(q @ k.T / sqrt(head_dim)) @ v for each head, over the keys that are `visible`.
+
+    q, k and v are [tokens, heads, head_dim]. Several query heads may share a KV head (GQA).
+    """
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # torch wants [1, heads, tokens, head_dim]
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
 
 
-def _ranges(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows of first, first + 1, ..., each padded with its last value; and which entries are not padding."""
-    steps = torch.arange(int(count.max()), device=first.device)
-    return first[:, None] + torch.minimum(steps, count[:, None] - 1), steps < count[:, None]
-
-
-def _gather(tiles: Tensor, cache: KVCache, block_tables: Tensor) -> tuple[Tensor, ...]:
-    """The tiles' query indices, and their keys and values as [tile, KV head, position, dim] in fp32."""
-    rows, kv_start, kv_end, first, count = tiles.unbind(1)
-    positions, written = _ranges(kv_start, kv_end - kv_start)  # never a slot beyond: it might hold NaN
-    block_size = cache.keys.shape[2]
-    blocks, places = block_tables[rows[:, None], positions // block_size], positions % block_size
-
-    def read(pool: Tensor, scales: Tensor | None) -> Tensor:
+def write_cache(cache: KVCache, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Store token i's key and value at offsets[i] of blocks[i]."""
+    for x, stored, scales in (keys, cache.keys, cache.key_scales), (values, cache.values, cache.value_scales):
         if scales is None:
-            return pool[blocks, :, places].float().transpose(1, 2)
-        codes = pool.view(torch.uint8)[blocks, :, places].view(pool.dtype)
-        return (codes.float() * scales[blocks, :, places][..., None]).transpose(1, 2)
+            stored[blocks, :, offsets] = x.to(stored.dtype)
+        else:  # a quantized cache; torch cannot index FP8 tensors on every device, so they go as bytes
+            quantized, scales[blocks, :, offsets] = quantize_heads(x, stored.dtype)
+            stored.view(torch.uint8)[blocks, :, offsets] = quantized.view(torch.uint8)
 
-    keys, values = read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
-    return *_ranges(first, count), keys, values, positions + ~written
+
+def read_cache(cache: KVCache, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The reverse of write_cache. Returns keys and values as [tokens, kv_heads, head_dim] in fp32."""
+
+    def read(stored: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            return stored[blocks, :, offsets].float()
+        quantized = stored.view(torch.uint8)[blocks, :, offsets].view(stored.dtype)
+        return quantized.float() * scales[blocks, :, offsets][..., None]
+
+    return read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
 
 
 def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
-    """Gumbel-max: the best of logits / T + noise is a draw from softmax(logits / T).
+    """The Gumbel-max trick: argmax(logits / T + Gumbel noise) is a draw from softmax(logits / T).
 
-    We compare T times that, so that a small T overflows nothing and T = 0 is a true argmax.
+    We take argmax(logits + T * noise), which is the same token. Then a small temperature T cannot
+    overflow, and T = 0 is greedy decoding.
     """
     ids = []
-    num_rows = max(1, _SLICE_ELEMENTS // logits.shape[1])
-    for x, *values in zip(logits.split(num_rows), *(column[:, None].split(num_rows) for column in sampling)):
-        rows, x = SamplingTensors(*values), x.float()
-        broken = ~(x.amax(-1) < torch.inf)
-        if rows.temperature.any():
+    size = max(1, SLICE_ELEMENTS // logits.shape[1])
+    for start in range(0, len(logits), size):
+        x = logits[start : start + size].float()
+        params = SamplingTensors(*(field[start : start + size, None] for field in sampling))
+        not_finite = ~(x.amax(-1) < torch.inf)
+        if params.temperature.any():
             if filtered:
-                x = x.masked_fill(x < _cutoff(x, rows), -torch.inf)
-            x = x + rows.temperature * _gumbel_noise(rows, x.shape[1])
-        ids.append(x.argmax(-1).masked_fill(broken, -1))
+                x = x.masked_fill(x < _cutoff(x, params), -torch.inf)
+            x = x + params.temperature * _gumbel_noise(params, x.shape[1])
+        ids.append(x.argmax(-1).masked_fill(not_finite, -1))
     return torch.cat(ids).int()
 
 
-def _cutoff(x: Tensor, rows: SamplingTensors) -> Tensor:
-    """The lowest logit that top-k, then top-p, then min-p keep. Ties with it are kept too."""
-    ranked = x.sort(descending=True).values
+def _cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:
+    """The lowest logit that passes top-k, then top-p, then min-p. Logits equal to it pass too."""
+    ranked = logits.sort(descending=True).values
     best = ranked[:, :1]
-    kth = ranked.gather(1, (rows.top_k.long() - 1) % x.shape[1])
-    mass = ((ranked - best) / rows.temperature).exp().masked_fill(ranked < kth, 0).cumsum(-1)
-    nucleus = ranked.gather(1, (mass < rows.top_p * mass[:, -1:]).sum(-1, keepdim=True))
-    return torch.where(rows.top_p < 1, nucleus, kth).fmax(best + rows.temperature * rows.min_p.log())
+    # Top-k keeps the k best tokens. If k is 0, the index wraps around to the worst, which keeps all.
+    top_k = ranked.gather(1, (params.top_k.long() - 1) % logits.shape[1])
+    # Top-p keeps the fewest best tokens that have a share p of the remaining probability.
+    mass = ((ranked - best) / params.temperature).exp().masked_fill(ranked < top_k, 0).cumsum(-1)
+    top_p = ranked.gather(1, (mass < params.top_p * mass[:, -1:]).sum(-1, keepdim=True))
+    # Min-p keeps the tokens that are at least p times as likely as the best.
+    min_p = best + params.temperature * params.min_p.log()
+    return torch.where(params.top_p < 1, top_p, top_k).fmax(min_p)
 
 
-def _gumbel_noise(rows: SamplingTensors, vocab_size: int) -> Tensor:
-    """A hash of the row's noise words and the token id: no generator state, so no batch can change it."""
-    ids = torch.arange(vocab_size, dtype=torch.int32, device=rows.noise_a.device)
-    bits = _scramble(_scramble(ids + rows.noise_a) ^ rows.noise_b)
-    # The winner has a small u, so that is the end where we keep all 31 bits.
+def _gumbel_noise(params: SamplingTensors, vocab_size: int) -> Tensor:
+    """The noise is a hash of the sample's seed and the token id, so other requests cannot change it."""
+    ids = torch.arange(vocab_size, dtype=torch.int32, device=params.noise_a.device)
+    bits = _scramble(_scramble(ids + params.noise_a) ^ params.noise_b)
+    # u is uniform in (0, 1). With log(1 - u), the largest noise comes from a u near 0, where fp32 is precise.
     u = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -(-torch.log1p(-u)).log()
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, on int32 that wraps around. The masks make the shifts unsigned."""
+    """A 32-bit hash (MurmurHash3's last stage). Overflow is intended; the masks make the shifts unsigned."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
     return x ^ ((x >> 16) & 0xFFFF)

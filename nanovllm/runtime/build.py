@@ -1,4 +1,4 @@
-"""Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV pool."""
+"""Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV cache."""
 
 import gc
 import math
@@ -13,23 +13,22 @@ from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.loader import Loader
-from nanovllm.models.loading.tensors import RandomTensors, StoredTensors
+from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
 from nanovllm.models.ranks import Ranks
-from nanovllm.ops import reference
 from nanovllm.runtime import graphs, memory
 from nanovllm.runtime.cache import CacheMemory
-from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops
+from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops, uses_triton
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.step import Limits
 
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
-# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the pool,
-# so on a GPU the defaults go by the room that the weights leave.
+# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the KV cache.
+# So on a GPU the defaults depend on the memory that is left after the weights, which is the key here.
 GPU_STEPS = {16 * GIB: (1024, 16_384), 2 * GIB: (256, 2048), 0: (64, 512)}
 CPU_STEPS = 64, 1024
-LARGEST_STEPS = 4096, 65_536  # larger options are cut to this: it gains nothing, and buffers grow with it
+LARGEST_STEPS = 4096, 65_536  # options are capped at this: more gains nothing, and takes memory
 
 
 def context_length(config: EngineConfig, model: ModelConfig) -> int:
@@ -46,15 +45,16 @@ def gpu_steps(room: int) -> tuple[int, int]:
 
 def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
     if device.type == "cpu":
-        decoder = _load(config, checkpoint, device, ranks)
-        num_blocks = _blocks_in(memory.cpu_pool_bytes() // ranks.size, config, decoder)
-        return _with_pool(config, decoder, step_limits(config, decoder.config, CPU_STEPS), num_blocks)
+        decoder = load_decoder(config, checkpoint, device, ranks)
+        num_blocks = blocks_in(memory.cpu_cache_bytes() // ranks.size, config, decoder)
+        limits = step_limits(config, decoder.config, CPU_STEPS)
+        return _runner(config, decoder, with_cache_size(config, limits, num_blocks))
 
     with torch.cuda.device(device):
         budget = GpuBudget(device, config.gpu_memory_utilization)
         needed = "the weights"
         try:
-            decoder = _load(config, checkpoint, device, ranks)
+            decoder = load_decoder(config, checkpoint, device, ranks)
             torch.cuda.empty_cache()
             needed += f" ({memory.tensor_bytes(decoder) / GIB:.2f} GiB)"
             if (room := ranks.smallest(budget.left(), device)) < 0:
@@ -62,42 +62,45 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
 
             needed += ", one step's activations and a KV cache"
             limits = step_limits(config, decoder.config, gpu_steps(room))
-            use_graphs = not config.enforce_eager and decoder.ops is not reference
+            use_graphs = not config.enforce_eager and uses_triton(decoder.ops)
             if use_graphs:
-                _rehearse(config, decoder, limits)
+                _warm_up(config, decoder, limits)
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
-            if (num_blocks := _blocks_in(room, config, decoder)) < 1:
+            if (num_blocks := blocks_in(room, config, decoder)) < 1:
                 raise budget.exceeded(needed)
             torch.cuda.empty_cache()
 
             needed += f" of {num_blocks} blocks (num_kvcache_blocks)"
-            runner = _with_pool(config, decoder, limits, num_blocks)
+            runner = _runner(config, decoder, with_cache_size(config, limits, num_blocks))
             if use_graphs:
                 runner.capture_graphs()
                 torch.cuda.empty_cache()
-            gc.collect()  # after so many new objects one is due, and it would stall a request by 0.1 s
+            gc.collect()  # a full collection is due by now, and would otherwise stall a request by 0.1 s
             return runner
         except torch.OutOfMemoryError:
             raise budget.exceeded(needed) from None
 
 
-def _load(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Decoder:
+def load_decoder(
+    config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks, meta: bool = False
+) -> Decoder:
+    """With `meta`, the decoder that `device` would get is built from shapes alone, and takes no memory."""
     model, files = checkpoint.model, checkpoint.weight_files
     loader = Loader(
         model,
-        StoredTensors(files, device) if files else RandomTensors(device),
+        MetaTensors() if meta else StoredTensors(files, device) if files else RandomTensors(device),
         choose_dtype(config.dtype, model, device),
         ranks,
         quantize=config.quantization == "fp8" or (model.is_fp8 and not files),
         quantized_cache=config.kv_cache_quant is not None,
     )
-    return loader.decoder(
-        choose_ops(config, model, device), model.rope.table(context_length(config, model), device)
-    )
+    ops = choose_ops(config, model, device)
+    rope_table = model.rope.table(context_length(config, model), torch.device("meta") if meta else device)
+    return loader.decoder(ops, rope_table)
 
 
 def step_limits(config: EngineConfig, model: ModelConfig, defaults: tuple[int, int]) -> Limits:
-    """The limits before there is a pool."""
+    """The limits before the KV cache has a size. `with_cache_size` completes them."""
     length = context_length(config, model)
     num_seqs = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
     num_tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], num_seqs * length)
@@ -105,8 +108,8 @@ def step_limits(config: EngineConfig, model: ModelConfig, defaults: tuple[int, i
 
 
 def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
-    pool = CacheMemory(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
-    device, num_kv_heads = decoder.embedding.device, pool.caches[0].keys.shape[1]
+    cache = CacheMemory(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
+    device, num_kv_heads = decoder.embedding.device, cache.caches[0].keys.shape[1]
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
     tiler = Tiler(
         num_kv_heads,
@@ -117,36 +120,43 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
         quantized_cache=config.kv_cache_quant is not None,
         flash_from=_flash_from(config, decoder, limits),
     )
-    return Runner(decoder, pool, tiler, limits)
+    return Runner(decoder, cache, tiler, limits)
 
 
 def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float:
-    """Steps with flash-attn run eagerly. So unless asked for, it gets only those too large for a graph."""
+    """The fewest tokens for which a step uses flash-attn.
+
+    Such steps run eagerly. So unless the user asked for flash-attn, it gets only those that fit no graph.
+    """
     if config.attention_backend == "flash_attn":
         return 0
     largest_graph = graphs.graph_sizes(limits.max_num_batched_tokens, decoder.config.hidden_size)[-1]
-    if decoder.ops is reference or largest_graph == limits.max_num_batched_tokens:
+    if not uses_triton(decoder.ops) or largest_graph == limits.max_num_batched_tokens:
         return math.inf
     return largest_graph + 1 if can_use_flash(config, decoder.config, decoder.embedding.device) else math.inf
 
 
-def _rehearse(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
-    """Must precede any capture. It also compiles the kernels side by side: one layer has nearly all."""
+def _warm_up(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
+    """Set up cuBLAS, which must precede any capture, and compile the kernels in parallel.
+
+    Two layers use nearly every kernel variant, including those that finish the previous layer's addition.
+    """
     from nanovllm.ops.kernels.launch import only_compile
 
-    only_compile(_runner(config, replace(decoder, layers=decoder.layers[-1:]), limits).rehearse)
+    only_compile(_runner(config, replace(decoder, layers=decoder.layers[-2:]), limits).warm_up)
     torch.cuda.empty_cache()
 
 
 def _room_after_a_step(
     config: EngineConfig, decoder: Decoder, limits: Limits, use_graphs: bool, left: Callable[[], int]
 ) -> int:
-    """Run the largest steps on a pool of nothing but the padding block."""
+    """The bytes left for the KV cache, measured by running the largest steps with only the padding block."""
     runner = _runner(config, decoder, limits)
     for plan in memory.trial_plans(limits):
-        runner.launch(plan).result()
+        runner.forward(plan)
+        runner.sample().result()
     room = left()
-    if use_graphs:  # they keep their memory apart from that of eager steps
+    if use_graphs:  # graphs have their own memory, which eager steps cannot reuse
         torch.cuda.empty_cache()
         before = left()
         runner.capture_graphs(only_largest=True)
@@ -155,14 +165,19 @@ def _room_after_a_step(
     return room
 
 
-def _blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
-    per_token = CacheMemory(decoder, config.kv_cache_quant, 1, 0).bytes_per_token + 4  # and its id
+def kv_bytes_per_token(config: EngineConfig, decoder: Decoder) -> int:
+    return CacheMemory(decoder, config.kv_cache_quant, 1, 0).bytes_per_token
+
+
+def blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
+    """How many blocks the KV cache gets: num_kvcache_blocks if it is set, or else as many as fit."""
+    per_token = kv_bytes_per_token(config, decoder) + 4  # a slot also holds its token's id
     num_blocks = min(num_bytes // (per_token * config.kvcache_block_size), MAX_DEFAULT_BLOCKS)
     return config.num_kvcache_blocks or decoder.ranks.smallest(num_blocks, decoder.embedding.device)
 
 
-def _with_pool(config: EngineConfig, decoder: Decoder, limits: Limits, num_blocks: int) -> Runner:
-    """Whatever fits max_model_len must be able to run alone, or preemption could go on for ever."""
+def with_cache_size(config: EngineConfig, limits: Limits, num_blocks: int) -> Limits:
+    """The final limits. A request of max_model_len must fit in the cache, or it could never finish."""
     capacity = num_blocks * limits.block_size
     if not 0 < capacity < 2**31 - limits.block_size:
         raise ValueError(f"the KV cache must hold 1 to 2**31 tokens, not {capacity}: set num_kvcache_blocks")
@@ -174,4 +189,4 @@ def _with_pool(config: EngineConfig, decoder: Decoder, limits: Limits, num_block
             )
         logger.info("max_model_len is cut to the %d tokens that the KV cache holds", capacity)
         limits = limits._replace(max_model_len=capacity)
-    return _runner(config, decoder, limits._replace(num_blocks=num_blocks))
+    return limits._replace(num_blocks=num_blocks)

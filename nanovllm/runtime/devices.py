@@ -10,8 +10,9 @@ import torch
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops import flash, reference
-from nanovllm.ops.interface import SHARED_ROWS, Ops
+from nanovllm.ops import flash, reference, tiled
+from nanovllm.ops.interface import Ops
+from nanovllm.ops.tiled import SHARED_ROWS
 
 
 def choose_device(name: str) -> torch.device:
@@ -55,17 +56,25 @@ def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device
 
 def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -> Ops:
     if config.attention_backend == "flash_attn":
-        can_use_flash(config, model, device)  # or say why not, before the weights are loaded
+        can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
+    pytorch_ops: Ops = reference
+    if device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
+        pytorch_ops = tiled
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
-        return reference
+        return pytorch_ops
     if obstacle := _obstacle_to_triton(model, device):
         if config.attention_backend != "auto":
             raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
-        return reference
+        return pytorch_ops
     from nanovllm.ops import kernels
 
     return kernels
+
+
+def uses_triton(ops: Ops) -> bool:
+    """Only the Triton ops can be recorded in a CUDA graph: the PyTorch ones read values on the host."""
+    return ops is not reference and ops is not tiled
 
 
 def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:

@@ -3,6 +3,7 @@
 import traceback
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -11,38 +12,42 @@ from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.runtime.build import build_runner, context_length
 from nanovllm.runtime.devices import choose_device
-from nanovllm.runtime.memory import GIB, tensor_bytes
+from nanovllm.runtime.memory import GIB, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
 from nanovllm.runtime.runner import Runner
 from nanovllm.step import StepPlan, StepResult
 
 
 class Executor:
+    """A step is forward(plan) and then sample(). The previous step's result may be collected in between."""
+
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        context_length(config, checkpoint.model)  # for its error, before anything is loaded or started
+        context_length(config, checkpoint.model)  # it raises for a bad length, before anything is loaded
         self._size = size = config.tensor_parallel_size
         check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
         self.device = choose_device(config.device)
         self._runner: Runner | None = None
         self._workers: Workers | None = None
+        self._cpu_plan = StepPlan()  # on a CPU, the plan of the last forward()
         try:
             if size == 1:
                 self._runner = runner = build_runner(config, checkpoint, self.device, Ranks())
             else:
                 self._workers = Workers(config, checkpoint, rank_devices(self.device, size))
                 runner = self._workers.runner
-                # Also at exit, when Python might free the communicator before its graphs, and hang.
+                # This also runs at exit. Otherwise Python might free NCCL's communicator before the CUDA
+                # graphs that use it, and hang.
                 self._close_workers = weakref.finalize(self, self._workers.close)
         except BaseException as error:
-            # Whoever keeps the exception would keep the weights too, in its frames.
+            # The traceback's frames refer to the weights, which would live as long as the exception.
             for cause in filter(None, (error, error.__context__)):
                 traceback.clear_frames(cause.__traceback__)
             self.close()
             raise
         self.limits = runner.limits
         self.dtype = str(runner.decoder.embedding.dtype).removeprefix("torch.")
-        self.kv_bytes_per_token = runner.pool.bytes_per_token
-        self.weight_bytes = tensor_bytes(runner.decoder) - runner.decoder.layers[0].rotary.table.nbytes
+        self.kv_bytes_per_token = runner.cache.bytes_per_token
+        self.weight_bytes = weight_bytes(runner.decoder)
 
     def describe(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
@@ -54,20 +59,26 @@ class Executor:
         )
 
     def forward(self, plan: StepPlan) -> None:
-        self._plan = plan
+        """Start the plan's forward pass on every rank."""
+        if self._workers:
+            self._workers.call("forward", plan)
+            return
+        runner = self._open_runner()
+        if self.device.type == "cpu":
+            self._cpu_plan = plan
+        else:
+            runner.forward(plan)
 
     def sample(self) -> Callable[[], StepResult]:
-        return self.launch(self._plan)
-
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Start the step. Returns what waits for its result."""
+        """Start sampling for the last forward(). Returns a function that waits for the step's result."""
         if self._workers:
-            return self._workers.launch(plan)
-        if (runner := self._runner) is None:
-            raise RuntimeError("the engine has been closed")
-        if self.device.type == "cpu":  # it runs in this thread, so the step before must have its turn first
-            return lambda: runner.launch(plan).result()
-        return runner.launch(plan).result
+            return partial(self._workers.result, self._workers.call("sample"))
+        runner = self._open_runner()
+        if self.device.type == "cpu":
+            # A CPU computes in this thread. Running the step now would delay the previous step's result,
+            # so the whole step runs when its own result is asked for.
+            return partial(_run_step, runner, self._cpu_plan)
+        return runner.sample().result
 
     def close(self) -> None:
         if self._workers:
@@ -77,3 +88,13 @@ class Executor:
         self._runner = None
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise RuntimeError("the engine has been closed")
+        return self._runner
+
+
+def _run_step(runner: Runner, plan: StepPlan) -> StepResult:
+    runner.forward(plan)
+    return runner.sample().result()

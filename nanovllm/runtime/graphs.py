@@ -1,7 +1,7 @@
-"""CUDA graphs. Launching a step's 300 kernels from Python takes longer than a small step runs.
+"""CUDA graphs. Launching a step's 300 kernels from Python takes longer than a small step takes to run.
 
-A step is two graphs: a body, which is the model's layers, and a head, which is the logits and the sampler.
-So each count of tokens does not need a graph for each count of samples.
+A step is two graphs: `forward` (the model's layers) and `sample` (the logits and the sampler). With one
+graph for both, we would need one for each pair of a token count and a sample count.
 """
 
 import functools
@@ -13,15 +13,15 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from nanovllm.runtime.inputs import HEAD_INPUTS, TOKEN_INPUTS
+from nanovllm.ops.interface import Batch, SamplingTensors
+from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.tiles import Tiler
-from nanovllm.runtime.transfer import Arrays, Layout, Upload, host_buffer
+from nanovllm.runtime.transfer import Layout, Upload, host_buffer
 from nanovllm.step import Limits
 
-Inputs = dict[str, Tensor]
-# ("body", tokens, whether it has prefill and shared-prefix tiles) or ("head", rows, whether it filters)
+# Identifies a graph: ("forward", tokens, mixed) or ("sample", samples, filtered).
+# A mixed graph has room for prefill and shared-prefix tiles. The others only decode.
 Shape = tuple[str, int, bool]
 
 _SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 256, 16), *range(256, 1024, 64)]
@@ -32,28 +32,31 @@ _CAPTURING = threading.Lock()
 def graph_sizes(limit: int, hidden_size: int) -> list[int]:
     """A graph has fixed shapes, so a step is padded to the next of these.
 
-    They end where a step keeps the GPU busy for longer than its launches take: early for a wide model.
+    Graphs gain nothing once a step runs for longer than its launches take. So the sizes stop there, which
+    is sooner for a model with a larger hidden size.
     """
     limit = min(limit, 8192, max(8192 * 1024**2 // hidden_size**2, 1024))
     return [*(size for size in _SIZES if size < limit), limit]
 
 
 class StepGraphs:
-    """All graphs read one device buffer. Two host buffers take turns to feed it, for two steps in flight."""
+    """All graphs read their inputs from one device buffer.
+
+    It is filled from two host buffers in turn, because the previous step's upload may not have run yet.
+    """
 
     def __init__(
-        self, limits: Limits, hidden_size: int, tiler: Tiler, like: Arrays, device: torch.device
+        self, limits: Limits, hidden_size: int, tiler: Tiler, like: StepInputs, device: torch.device
     ) -> None:
+        """`like` is any step's inputs. It gives the dtypes, and every dimension but the first."""
         self._token_sizes = graph_sizes(limits.max_num_batched_tokens, hidden_size)
         self._row_sizes = graph_sizes(limits.max_num_seqs, hidden_size)
-        bodies = [("body", size, True) for size in self._token_sizes if size > 1]
-        bodies += [("body", size, False) for size in self._row_sizes]
-        layouts = {}
-        for _, size, mixed in sorted(bodies, reverse=True):
-            # The head's inputs come first and have one length, so any head can follow any body.
-            lengths = dict.fromkeys(HEAD_INPUTS, self._row_sizes[-1]) | dict.fromkeys(TOKEN_INPUTS, size)
-            lengths |= tiler.capacity(size, limits.max_num_seqs, mixed)
-            layouts["body", size, mixed] = Layout(like, lengths)
+        shapes = [("forward", size, True) for size in self._token_sizes if size > 1]
+        shapes += [("forward", size, False) for size in self._row_sizes]
+        layouts = {
+            shape: Layout(like, self._lengths(*shape[1:], limits, tiler))
+            for shape in sorted(shapes, reverse=True)
+        }
         size = max(layout.size for layout in layouts.values())
         buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._uploads, self._other_uploads = (
@@ -63,29 +66,56 @@ class StepGraphs:
         self.replays: dict[Shape, Callable[[], None]] = {}
 
     def work(
-        self, body: Callable[[Inputs], None], head: Callable[[Inputs, int, bool], None], only_largest: bool
+        self,
+        forward: Callable[[StepInputs], None],
+        sample: Callable[[StepInputs, int, bool], None],
+        only_largest: bool,
     ) -> dict[Shape, partial[None]]:
-        """What each graph records, largest first. Its inputs are all padding, which touches no live block."""
+        """What each graph records, largest first. The inputs are all padding, so only block 0 is written."""
         inputs = next(iter(self._uploads.values())).tensors
-        heads = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
+        samples = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
         keep = slice(1 if only_largest else None)
-        work = {("head", *shape): partial(head, inputs, *shape) for shape in heads[keep]}
-        bodies = list(self._uploads.items())[keep]
-        return work | {shape: partial(body, upload.tensors) for shape, upload in bodies}
+        work = {("sample", *shape): partial(sample, inputs, *shape) for shape in samples[keep]}
+        forwards = list(self._uploads.items())[keep]
+        return work | {shape: partial(forward, upload.tensors) for shape, upload in forwards}
 
-    def run_body(self, arrays: Arrays) -> Inputs | None:
-        """Returns the padded inputs, or None, having run nothing, if the step fits no graph."""
-        mixed = len(arrays["prefill_tiles"]) + len(arrays["shared_tiles"]) > 0
+    def forward(self, inputs: StepInputs) -> StepInputs | None:
+        """Upload the inputs and replay a graph. Returns them on the device, or None if no graph fits."""
+        tiles = inputs.batch.tiles
+        mixed = len(tiles.prefill) + len(tiles.shared) > 0
         sizes = self._token_sizes if mixed else self._row_sizes
-        shape = "body", _round_up(len(arrays["token_ids"]), sizes), mixed
+        shape = "forward", _round_up(len(inputs.token_ids), sizes), mixed
         self._uploads, self._other_uploads = self._other_uploads, self._uploads
-        if not self._uploads[shape].send(arrays):
+        upload = self._uploads[shape]
+        if not upload.send(inputs):
             return None
         self.replays[shape]()
-        return self._uploads[shape].tensors
+        return upload.tensors
 
-    def run_head(self, num_rows: int, filtered: bool) -> None:
-        self.replays["head", _round_up(num_rows, self._row_sizes), filtered]()
+    def sample(self, count: int, filtered: bool) -> None:
+        """Call this only after a forward() that found a graph."""
+        self.replays["sample", _round_up(count, self._row_sizes), filtered]()
+
+    def _lengths(self, tokens: int, mixed: bool, limits: Limits, tiler: Tiler) -> StepInputs:
+        """The length of each input in a forward graph of this size.
+
+        The sampler's inputs come first and always have the same length. So they are always at the same
+        addresses, and any sample graph can follow any forward graph.
+        """
+        samples = self._row_sizes[-1]
+        return StepInputs(
+            sample_from=samples,
+            sampling=SamplingTensors._make(samples for _ in SamplingTensors._fields),
+            token_ids=tokens,
+            in_flight_from=tokens,
+            batch=Batch(
+                positions=tokens,
+                slots=tokens,
+                chunks=min(tokens, limits.max_num_seqs),
+                block_tables=None,  # they stay on the device
+                tiles=tiler.capacity(tokens, limits.max_num_seqs, mixed),
+            ),
+        )
 
 
 def _round_up(count: int, sizes: list[int]) -> int:
@@ -96,13 +126,13 @@ def _round_up(count: int, sizes: list[int]) -> int:
 def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
     """Record each function, and return what replays it. They share memory, so give the largest first.
 
-    No function is run first, which would double the time. So a rehearsal must have set up cuBLAS, and
-    Triton loads its kernels while recording: that is what the relaxed mode allows.
+    The functions are not run before they are recorded, which would double the time. So Runner.warm_up must
+    have set up cuBLAS. Triton loads its kernels during the recording, which the relaxed mode allows.
     """
     pool = torch.cuda.graph_pool_handle()
     replays: dict[Shape, Callable[[], None]] = {}
     was_collecting = gc.isenabled()
-    gc.disable()  # the collector might free another engine's graphs, which would spoil a capture
+    gc.disable()  # the collector might free another engine's graphs, which makes a capture fail
     try:
         with on_capture_stream(device):
             for shape, run in work.items():

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
 from nanovllm.ops.interface import SamplingTensors
-from nanovllm.runtime.inputs import Rows, SampleRows
+from nanovllm.runtime.inputs import RequestStates
+from nanovllm.runtime.sampling import SampleRows
 from nanovllm.runtime.transfer import to_device
 from nanovllm.step import Logprobs, ScoreSpan
 
 
 class PendingLogprobs(NamedTuple):
-    """On their way to the host: not to be read before the step's event."""
+    """Host tensors that the device is still copying to. Read them only after the step's event."""
 
-    own: Tensor  # [rows]
+    own: Tensor  # [rows]: the log-probability of the sampled or scored token
     top_ids: Tensor  # [rows, k]
     top_values: Tensor
 
@@ -32,31 +33,32 @@ def slice_rows(max_num_seqs: int) -> int:
 
 
 class LogitsProcessor:
-    def __init__(self, decoder: Decoder, rows: Rows, slot_token_ids: Tensor) -> None:
-        self._decoder, self._rows, self._slot_token_ids = decoder, rows, slot_token_ids
+    def __init__(self, decoder: Decoder, requests: RequestStates, slot_token_ids: Tensor) -> None:
+        self._decoder, self._requests, self._slot_token_ids = decoder, requests, slot_token_ids
 
-    def score(self, hidden: Tensor, scoring: ScoreSpan) -> list[PendingLogprobs]:
-        successors = to_device(np.array(scoring.successors, np.int64), hidden.device)
-        hidden = hidden[scoring.first : scoring.first + len(successors)]
-        count = min(scoring.num_alternatives, self._decoder.config.vocab_size)
+    def score(self, hidden: Tensor, span: ScoreSpan) -> list[PendingLogprobs]:
+        """The log-probabilities of prompt tokens, from the hidden states of the tokens before them."""
+        successors = to_device(np.array(span.successors, np.int64), hidden.device)
+        hidden = hidden[span.first : span.first + len(successors)]
+        count = min(span.num_alternatives, self._decoder.config.vocab_size)
         parts = self._slices(len(hidden))
         return [_logprobs(self._decoder.logits(hidden[part]), successors[part], count) for part in parts]
 
     def sample(
         self, logits: Tensor, sampling: SamplingTensors, samples: SampleRows
     ) -> tuple[Tensor, list[PendingLogprobs]]:
-        count = int(samples.values["logprobs"].max())
+        """Penalize, ban stop tokens, and sample. Log-probabilities come from the unchanged logits."""
+        count = int(samples.params["logprobs"].max())
+        stop_ids = self._requests.sampling.stop_ids
         all_ids, logprobs = [], []
         for part in self._slices(len(logits)):
-            x, some = (
-                logits[part].to(torch.float32, copy=True),
-                SampleRows(*(field[part] for field in samples)),
-            )
-            if len(which := np.flatnonzero(some.values["penalized"])):
+            x = logits[part].to(torch.float32, copy=True)
+            some = SampleRows(*(field[part] for field in samples))
+            if len(which := np.flatnonzero(some.params["penalized"])):
                 self._penalize(x, which, SampleRows(*(field[which] for field in some)))
-            if len(which := np.flatnonzero(some.lengths < some.values["min_length"])):
-                barred = [i * x.shape[1] + id_ for i in which for id_ in self._rows.stop_ids[some.rows[i]]]
-                x.view(-1).index_fill_(0, to_device(np.array(barred, np.int64), x.device), -torch.inf)
+            if len(which := np.flatnonzero(some.lengths < some.params["min_length"])):
+                banned = [i * x.shape[1] + id_ for i in which for id_ in stop_ids[some.rows[i]]]
+                x.view(-1).index_fill_(0, to_device(np.array(banned, np.int64), x.device), -torch.inf)
             all_ids.append(
                 self._decoder.ops.sample(x, SamplingTensors(*(c[part] for c in sampling)), some.filtered)
             )
@@ -65,27 +67,27 @@ class LogitsProcessor:
         return torch.cat(all_ids), logprobs
 
     def _penalize(self, x: Tensor, which: np.ndarray, samples: SampleRows) -> None:
-        """Works on the ids that each row has seen, so the cost follows the context and not the vocabulary."""
-        values, size = samples.values, self._rows.block_size
-        integers = np.array([which, samples.rows, samples.lengths, values["prompt_length"]], np.int64)
-        penalties = np.array([values["repetition"], values["presence"], values["frequency"]])
+        """Changes x[which] in place. It indexes by past token ids, so its cost follows the context length."""
+        params, size = samples.params, self._requests.block_size
+        integers = np.array([which, samples.rows, samples.lengths, params["prompt_length"]], np.int64)
+        penalties = np.array([params["repetition"], params["presence"], params["frequency"]])
         x_row, row, length, prompt_length = to_device(integers, x.device)[..., None]
         repetition, presence, frequency = to_device(penalties, x.device)[..., None]
 
         steps = torch.arange(int(samples.lengths.max()), device=x.device)
         positions = torch.minimum(steps, length - 1)  # a shorter row repeats its last token
-        slots = self._rows.device_block_tables[row, positions // size] * size + positions % size
+        slots = self._requests.device_block_tables[row, positions // size] * size + positions % size
         seen, x = x_row * x.shape[1] + self._slot_token_ids[slots], x.view(-1)
         # An id that occurs twice is written twice with the same value.
         before = x[seen]
         x[seen] = torch.where(before > 0, before / repetition, before * repetition)
-        if values["presence"].any() or values["frequency"].any():
+        if params["presence"].any() or params["frequency"].any():
             is_generated = (steps >= prompt_length) & (steps < length)
             counts = torch.zeros_like(x).index_add_(0, seen.flatten(), is_generated.flatten().float())[seen]
             x[seen] -= presence * (counts > 0) + frequency * counts
 
     def _slices(self, length: int) -> Iterator[slice]:
-        size = slice_rows(len(self._rows.values))
+        size = slice_rows(len(self._requests.sampling.params))
         return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 

@@ -1,4 +1,4 @@
-"""How much memory an engine may use, and how much of it is left for the KV pool."""
+"""How much memory an engine may use, and how much of it is left for the KV cache."""
 
 import gc
 import os
@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 
+from nanovllm.models.decoder import Decoder
 from nanovllm.runtime.logits import slice_rows
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import Admission, Limits, ScoreSpan, StepPlan
 
 GIB = 1 << 30
-CPU_POOL_BYTES = 4 * GIB
-# What torch's allocator cannot tell us: the driver's copies of kernels and graphs, and fragmentation.
-UNSEEN_BYTES = 256 << 20
-UNSEEN_SHARE = 0.005
+CPU_CACHE_BYTES = 4 * GIB
+# A reserve for what torch does not count: the driver's copies of kernels and graphs, and fragmentation.
+UNTRACKED_BYTES = 256 << 20
+UNTRACKED_SHARE = 0.005
 
 
 class GpuBudget:
-    """Counts what torch's allocator takes from now on, so other engines and processes do not confuse it."""
+    """Counts only what torch allocates from now on, so other engines and processes are not included."""
 
     def __init__(self, device: torch.device, utilization: float) -> None:
         self._device, self._utilization = device, utilization
-        gc.collect()  # an engine that nobody refers to any more may still hold the card
+        gc.collect()  # an engine that nobody refers to any more may still hold GPU memory
         torch.cuda.empty_cache()
         self._free, self._total = torch.cuda.mem_get_info(device)
         self._reserved_before = torch.cuda.memory_reserved(device)
@@ -34,7 +35,7 @@ class GpuBudget:
     def left(self) -> int:
         """Freed tensors count until torch.cuda.empty_cache(), so after a step this reflects its peak."""
         used = torch.cuda.memory_reserved(self._device) - self._reserved_before
-        return int(self.size * (1 - UNSEEN_SHARE)) - UNSEEN_BYTES - used
+        return int(self.size * (1 - UNTRACKED_SHARE)) - UNTRACKED_BYTES - used
 
     def exceeded(self, what: str) -> ValueError:
         return ValueError(
@@ -45,23 +46,23 @@ class GpuBudget:
         )
 
 
-def cpu_pool_bytes() -> int:
+def cpu_cache_bytes() -> int:
     try:
         lines = Path("/proc/meminfo").read_text().splitlines()
         free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
     except (OSError, StopIteration):  # not Linux: assume that half is free
         has_sysconf = hasattr(os, "sysconf")
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if has_sysconf else 8 * GIB
-    return min(CPU_POOL_BYTES, free // 4)
+    return min(CPU_CACHE_BYTES, free // 4)
 
 
 def tensor_bytes(value: Any) -> int:
-    """Of all tensors in a tree of dataclasses, tuples and lists. One that occurs twice counts once."""
+    """The size of all tensors in a tree of dataclasses, tuples and lists. Each tensor counts once."""
     sizes, stack = {}, [value]
     while stack:
         item = stack.pop()
         if isinstance(item, torch.Tensor):
-            sizes[item.data_ptr()] = item.nbytes
+            sizes[id(item)] = item.nbytes
         elif isinstance(item, tuple | list):
             stack += item
         elif is_dataclass(item):
@@ -69,13 +70,20 @@ def tensor_bytes(value: Any) -> int:
     return sum(sizes.values())
 
 
+def weight_bytes(decoder: Decoder) -> int:
+    """The size of this rank's weights. The RoPE table is not a weight."""
+    return tensor_bytes(decoder) - decoder.layers[0].rotary.table.nbytes
+
+
 def trial_plans(limits: Limits) -> list[StepPlan]:
-    """Steps that between them reach the peak of memory, and every form of the sampler. They own no blocks."""
+    """Steps that together reach the peak memory use, and run every kind of sampling. They use block 0."""
     plain = _largest_plan(limits, SamplingParams(top_k=2))
-    extras = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
-    extras.scored = [ScoreSpan(0, [0] * min(len(extras.token_ids), 2 * slice_rows(limits.max_num_seqs)), 20)]
+    processed = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
+    processed.scored = [
+        ScoreSpan(0, [0] * min(len(processed.token_ids), 2 * slice_rows(limits.max_num_seqs)), 20)
+    ]
     one_token = limits._replace(max_num_batched_tokens=1, max_model_len=1)
-    return [plain, extras, _largest_plan(one_token, SamplingParams(logprobs=0))]
+    return [plain, processed, _largest_plan(one_token, SamplingParams(logprobs=0))]
 
 
 def _largest_plan(limits: Limits, params: SamplingParams) -> StepPlan:

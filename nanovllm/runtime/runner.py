@@ -1,107 +1,145 @@
-"""Runs a StepPlan: lists become tensors, the model runs, and results start their way back."""
+"""Runs a step on one device: forward() runs the model's layers, and sample() picks the next tokens.
+
+On a GPU, both only put work on a CUDA stream (the GPU's queue) and return. So the host can plan and queue
+the next step while this one runs. That step's input includes this step's sampled tokens, which the host
+has not seen yet. They stay on the device, in `_sampled`, and `_run_forward` reads them from there.
+
+A CUDA graph is a recording of GPU work that one call replays, which is much faster than launching each
+kernel from Python ("eagerly"). The graphs are recordings of `_run_forward` and `_run_sample`.
+"""
 
 from collections import deque
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
-from nanovllm.ops.interface import Batch, SamplingTensors
+from nanovllm.ops.interface import SamplingTensors
 from nanovllm.runtime.cache import CacheMemory
-from nanovllm.runtime.graphs import Inputs, StepGraphs, capture, on_capture_stream
-from nanovllm.runtime.inputs import Rows
+from nanovllm.runtime.graphs import StepGraphs, capture, on_capture_stream
+from nanovllm.runtime.inputs import RequestStates, StepInputs
 from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logprobs
+from nanovllm.runtime.sampling import SampleRows
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import upload_once
 from nanovllm.step import Limits, StepPlan, StepResult
 
 
 class Launched(NamedTuple):
-    event: Any  # a torch.cuda.Event, or None on a CPU, where the step is over already
+    """A step that is queued on the device. Its host tensors are valid only once `event` has happened."""
+
+    event: torch.cuda.Event | None  # None on a CPU, where the step has finished already
     token_ids: Tensor
     logprobs: list[PendingLogprobs]
     scores: list[list[PendingLogprobs]]
 
     def result(self) -> StepResult:
+        """Wait for the step to finish."""
         if self.event:
             self.event.synchronize()
         scores = [read_logprobs(slices) for slices in self.scores]
         return StepResult(self.token_ids.tolist(), read_logprobs(self.logprobs), scores)
 
 
+class _Forwarded(NamedTuple):
+    """What forward() leaves for sample()."""
+
+    plan: StepPlan
+    inputs: StepInputs  # on the device
+    samples: SampleRows
+    graphs: StepGraphs | None  # None if the forward pass ran eagerly
+
+
 class Runner:
-    """A step is a body and a head, which meet in `_hidden`. Each is a graph if there is one that fits."""
-
-    def __init__(self, decoder: Decoder, pool: CacheMemory, tiler: Tiler, limits: Limits) -> None:
-        self.decoder, self.pool, self.limits, self._tiler = decoder, pool, limits, tiler
+    def __init__(self, decoder: Decoder, cache: CacheMemory, tiler: Tiler, limits: Limits) -> None:
+        self.decoder, self.cache, self.limits, self._tiler = decoder, cache, limits, tiler
         self.device = device = decoder.embedding.device
-        # Always the same stream, whichever thread calls: the stream is what puts steps in order.
-        self._stream = torch.cuda.default_stream(device) if device.type == "cuda" else None
-        self._events: deque[torch.cuda.Event] = deque()  # of the last two steps
-        self._rows = Rows(limits, decoder.config.vocab_size, tiler, device)
-        self._extras = LogitsProcessor(decoder, self._rows, pool.token_ids)
+        self._requests = RequestStates(limits, decoder.config.vocab_size, tiler, device)
+        self._logits_processor = LogitsProcessor(decoder, self._requests, cache.token_ids)
+        # A graph always uses the same addresses, so these two are allocated once.
         self._hidden = decoder.embedding.new_zeros(limits.max_num_batched_tokens, decoder.config.hidden_size)
-        # The last step's samples. They feed the next step from here, before the host has seen them.
         self._sampled = torch.zeros(limits.max_num_seqs, dtype=torch.int32, device=device)
+        # Always the same stream, whichever thread calls: work on one stream runs in the order of the calls.
+        self._stream = torch.cuda.default_stream(device) if device.type == "cuda" else None
+        self._events: deque[torch.cuda.Event] = deque()  # they mark the ends of the last two steps
         self._graphs: StepGraphs | None = None
+        self._forwarded: _Forwarded | None = None
 
-    def launch(self, plan: StepPlan) -> Launched:
-        """Queue the step on the device, without waiting for it or for the step before."""
-        if len(self._events) == 2:  # we reuse that step's host buffer; unless one failed, it is long over
-            self._events.popleft().synchronize()
+    def forward(self, plan: StepPlan) -> None:
+        """Queue the plan's forward pass. It fills the KV cache, and leaves its output in `_hidden`."""
+        self._wait_for_upload_buffer()
         with torch.inference_mode(), self._stream or nullcontext():
-            arrays, samples = self._rows.prepare(plan)
-            graphs, count = self._graphs, len(plan.sampled)
-            if not (graphs and (inputs := graphs.run_body(arrays))):
-                graphs, inputs = None, upload_once(arrays, self.device)
-                self._run_body(inputs)
+            host_inputs, samples = self._requests.prepare(plan)
+            graphs = self._graphs
+            inputs = graphs.forward(host_inputs) if graphs else None
+            if inputs is None:  # no graph fits this step
+                graphs, inputs = None, upload_once(host_inputs, self.device)
+                self._run_forward(inputs)
+        self._forwarded = _Forwarded(plan, inputs, samples, graphs)
 
-            logprobs: list[PendingLogprobs] = []
-            if samples.need_extras:
-                self._sampled[:count], logprobs = self._extras.sample(*self._logits(inputs, count), samples)
+    def sample(self) -> Launched:
+        """Queue the sampling for the last forward(), and the copy of its results to the host."""
+        assert self._forwarded, "sample() must follow forward()"
+        plan, inputs, samples, graphs = self._forwarded
+        count, processor = len(plan.sampled), self._logits_processor
+        logprobs: list[PendingLogprobs] = []
+        with torch.inference_mode(), self._stream or nullcontext():
+            if samples.need_processing:  # penalties, min_tokens and log-probabilities have no graph
+                self._sampled[:count], logprobs = processor.sample(*self._logits(inputs, count), samples)
             elif count and graphs:
-                graphs.run_head(count, samples.filtered)
+                graphs.sample(count, samples.filtered)
             elif count:
-                self._run_head(inputs, count, samples.filtered)
+                self._run_sample(inputs, count, samples.filtered)
             token_ids = self._sampled[:count].to("cpu", non_blocking=True, copy=True)
-            scores = [self._extras.score(self._hidden, scoring) for scoring in plan.scored]
+            scores = [processor.score(self._hidden, span) for span in plan.scored]  # for prompt_logprobs
             if self._stream:
                 self._events.append(self._stream.record_event())
+        self._forwarded = None
         return Launched(self._events[-1] if self._stream else None, token_ids, logprobs, scores)
+
+    def _run_forward(self, inputs: StepInputs) -> None:
+        # Replace each IN_FLIGHT, the only negative id, with the token that the previous step sampled.
+        # If that sample failed it is negative too. Then 0 stands in, until the host ends the request.
+        in_flight = self._sampled.index_select(0, inputs.in_flight_from).clamp_(min=0)
+        token_ids = torch.where(inputs.token_ids < 0, in_flight, inputs.token_ids)
+        self.cache.token_ids[inputs.batch.slots] = token_ids  # penalties need each request's past tokens
+        hidden = self._hidden[: len(token_ids)]
+        self.decoder.embed(token_ids, hidden)
+        self.decoder.forward(hidden, inputs.batch, self.cache.caches)
+
+    def _run_sample(self, inputs: StepInputs, count: int, filtered: bool) -> None:
+        self._sampled[:count] = self.decoder.ops.sample(*self._logits(inputs, count), filtered)
+
+    def _logits(self, inputs: StepInputs, count: int) -> tuple[Tensor, SamplingTensors]:
+        """The logits and the sampling parameters of the first `count` samples."""
+        logits = self.decoder.logits(self._hidden.index_select(0, inputs.sample_from[:count]))
+        return logits, SamplingTensors(*(field[:count] for field in inputs.sampling))
+
+    def _wait_for_upload_buffer(self) -> None:
+        """Steps use two host buffers in turn. The step before the last must be done with its buffer."""
+        if len(self._events) == 2:
+            self._events.popleft().synchronize()  # normally it finished long ago
+        if self._forwarded and self._stream:  # an error came between forward() and sample()
+            self._stream.synchronize()
+
+    # The rest runs only at start-up.
 
     def capture_graphs(self, only_largest: bool = False) -> None:
         with torch.inference_mode(), self._stream or nullcontext():
             graphs = self._new_graphs()
-            graphs.replays = capture(graphs.work(self._run_body, self._run_head, only_largest), self.device)
+            work = graphs.work(self._run_forward, self._run_sample, only_largest)
+            graphs.replays = capture(work, self.device)
         self._graphs = graphs
 
-    def rehearse(self) -> None:
-        """Go through each graph's work without recording it, to set up cuBLAS on the capture stream."""
+    def warm_up(self) -> None:
+        """Run each graph's work without recording it. cuBLAS cannot set itself up during a recording."""
         with torch.inference_mode(), self._stream or nullcontext(), on_capture_stream(self.device):
-            for run in self._new_graphs().work(self._run_body, self._run_head, only_largest=False).values():
+            work = self._new_graphs().work(self._run_forward, self._run_sample, only_largest=False)
+            for run in work.values():
                 run()
 
     def _new_graphs(self) -> StepGraphs:
-        like, _ = self._rows.prepare(StepPlan())
-        return StepGraphs(self.limits, self.decoder.config.hidden_size, self._tiler, like, self.device)
-
-    def _run_body(self, inputs: Inputs) -> None:
-        # The only negative input is IN_FLIGHT. The only negative sample is NOT_FINITE: that becomes token 0,
-        # and its request ends as soon as the host sees it.
-        in_flight = self._sampled.index_select(0, inputs["in_flight"]).clamp_(min=0)
-        token_ids = torch.where(inputs["token_ids"] < 0, in_flight, inputs["token_ids"])
-        inputs = {**inputs, "block_tables": self._rows.device_block_tables}
-        batch = Batch(*(inputs[name] for name in Batch._fields))
-        self.pool.token_ids[batch.slots] = token_ids
-        x = self._hidden[: len(token_ids)]
-        self.decoder.embed(token_ids, x)
-        self.decoder.forward(x, batch, self.pool.caches)
-
-    def _logits(self, inputs: Inputs, count: int) -> tuple[Tensor, SamplingTensors]:
-        logits = self.decoder.logits(self._hidden.index_select(0, inputs["sample_from"][:count]))
-        return logits, SamplingTensors(*(inputs[name][:count] for name in SamplingTensors._fields))
-
-    def _run_head(self, inputs: Inputs, count: int, filtered: bool) -> None:
-        self._sampled[:count] = self.decoder.ops.sample(*self._logits(inputs, count), filtered)
+        empty, _ = self._requests.prepare(StepPlan())
+        return StepGraphs(self.limits, self.decoder.config.hidden_size, self._tiler, empty, self.device)

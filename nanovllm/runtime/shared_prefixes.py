@@ -1,4 +1,4 @@
-"""Finds, from their block tables, the decoding requests that would otherwise each read the same prefix."""
+"""Finds decoding requests whose block tables share a prefix, so that attention can read it only once."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_LEVELS = 4  # groups that one request can be in: a system prompt, then a document, ...
-MIN_SHARED_TOKENS = 128  # a shorter run costs more to merge than it saves
+MIN_SHARED_TOKENS = 128  # a shorter prefix costs more to merge than it saves
 MIN_SAVED_TOKENS = 4096  # in the whole step, to pay for one more kernel in each layer
 
 
@@ -21,21 +21,22 @@ def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block
     if len(rows) < 2:
         return []
     min_blocks = -(-MIN_SHARED_TOKENS // block_size)
-    full_blocks = (lengths - 1) // block_size  # before the new token's
+    full_blocks = (lengths - 1) // block_size  # the blocks before the one that holds the new token
     candidates = np.flatnonzero(full_blocks >= min_blocks)
     if len(candidates) < 2 or len(set(tables[rows[candidates], min_blocks - 1].tolist())) == len(candidates):
         return []
 
-    # Sorted by their tables, the requests under any prefix are neighbours, as words are in a dictionary.
+    # After sorting by block table, the requests that share any prefix are next to each other.
     prefixes = tables[rows[candidates], : full_blocks.max() + 1]
     beyond = np.arange(prefixes.shape[1]) >= full_blocks[candidates, None]
-    prefixes = np.where(beyond, -1 - candidates[:, None].astype(np.int32), prefixes)  # equal to nobody's
+    prefixes = np.where(beyond, -1 - candidates[:, None].astype(np.int32), prefixes)  # a unique filler
     order = prefixes.view(f"V{prefixes[0].nbytes}").ravel().argsort()
     candidates, prefixes = candidates[order], prefixes[order]
     common = (prefixes[1:] != prefixes[:-1]).argmax(1).tolist()  # blocks shared by each pair of neighbours
 
     groups = []
-    stack = [(0, len(candidates), 0, 0)]  # a run of neighbours, the blocks that groups cover, those groups
+    # Each entry: candidates[low:high], the blocks that their outer groups cover, the number of those groups.
+    stack = [(0, len(candidates), 0, 0)]
     while stack:
         low, high, covered, level = stack.pop()
         depth = min(common[low : high - 1])

@@ -1,22 +1,26 @@
-"""Cuts a step's attention into tiles of work: see `Batch` for what they mean."""
+"""Cuts a step's attention into tiles. `Tiles` in ops/tiled.py says what they mean."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE
+from nanovllm.ops.tiled import PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT, Tiles
 from nanovllm.runtime.shared_prefixes import MAX_LEVELS, Group, find_groups
 
-MIN_SHARED_PIECE = 256
-OWN_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs are half the size
+MIN_SHARED_SPLIT = 256  # tokens: a shared prefix is not split into shorter ranges
+DECODE_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs are half the size
 SHARED_PROGRAMS_PER_SM = 2
 _NO_TILES, _NO_CHUNKS = np.zeros((0, 5), np.int32), np.zeros(0, np.int32)
+_NO_MERGES = np.zeros((0, 3), np.int32)
 
 
 @dataclass(frozen=True)
 class Tiler:
-    """A tile is one program for each KV head. Contexts are split until there are enough to fill the GPU."""
+    """The kernel runs one program for each tile and KV head.
+
+    A *wave* is as many tiles as the GPU runs at once. Contexts are split until their tiles fill a wave.
+    """
 
     num_kv_heads: int
     group_size: int  # query heads for each KV head
@@ -24,109 +28,114 @@ class Tiler:
     num_sms: int  # 0 on a CPU, where splitting gains nothing
     share_prefixes: bool
     quantized_cache: bool = False
-    flash_from: float = math.inf  # in a step of so many tokens, flash-attn takes the chunks whole
+    flash_from: float = math.inf  # in a step of at least this many tokens, flash-attn does the prefill
 
-    def tiles(
-        self, rows: np.ndarray, counts: np.ndarray, ends: np.ndarray, lasts: np.ndarray, tables: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """Chunk i is counts[i] tokens up to position ends[i], the last of them the step's token lasts[i].
-
-        A chunk of one token counts as a decode.
-        """
-        prefill = {"prefill_tiles": _NO_TILES, "chunks": _NO_CHUNKS}
-        if len(rows) and (num_tokens := lasts[-1] + 1) > len(rows):
-            long = counts > 1
-            chunks = np.array([rows, lasts + 1 - counts, counts, ends])[:, long]
+    def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
+        """`chunks` and `tables` are as in `Batch`, with no padding. A chunk of one token is a decode."""
+        rows, firsts, counts, ends = chunks[:, 0], chunks[:, 1], chunks[:, 2], chunks[:, 3]
+        prefill, flash_chunks = _NO_TILES, _NO_CHUNKS
+        if len(rows) and (num_tokens := firsts[-1] + counts[-1]) > len(rows):
+            is_prefill = counts > 1
+            columns = chunks[is_prefill].T
             if num_tokens >= self.flash_from:
-                prefill["chunks"] = np.column_stack([chunks, [0, num_tokens, 0, 0]]).ravel()
+                flash_chunks = np.column_stack([columns, [0, num_tokens, 0, 0]]).ravel()
             else:
-                prefill["prefill_tiles"] = self._prefill(*chunks)
-            rows, ends, lasts = rows[~long], ends[~long], lasts[~long]
-        return prefill | self._decode(rows, ends, lasts, tables)
+                prefill = self._prefill(*columns)
+            rows, firsts, _, ends = chunks[~is_prefill].T
+        return Tiles(prefill, flash_chunks, *self._decode(rows, ends, firsts, tables))
 
-    def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> dict[str, int]:
-        """The lengths of `tiles()`'s arrays in a CUDA graph. The odd step that needs more runs eagerly."""
+    def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> Tiles:
+        """The length of each array of `tiles()` in a CUDA graph. A rare step that needs more runs eagerly."""
         decodes = min(num_tokens, max_num_seqs)
-        own = decodes + self._own_lanes(decodes)
+        decode = decodes + self._decode_wave(decodes)
         prefill = shared = shared_parts = 0
         if mixed:
-            prefill = num_tokens // self._queries(PREFILL_ROWS) + min(decodes, 8 + num_tokens // 32)
+            prefill = num_tokens // self._tokens_per_tile(PREFILL_ROWS) + min(decodes, 8 + num_tokens // 32)
         if mixed and self.share_prefixes:
-            lanes = self._lanes(SHARED_PROGRAMS_PER_SM)
-            shared = min(decodes, 256) + lanes
-            shared_parts = MAX_LEVELS * decodes + lanes * min(decodes, self._queries(SHARED_ROWS))
-        return {
-            "prefill_tiles": prefill,
-            "chunks": 0,
-            "own_tiles": own,
-            "shared_tiles": shared,
-            "parts": own + shared_parts,
-            "merges": decodes if mixed else min(decodes, self._own_lanes(decodes)),
-        }
+            wave = self._wave(SHARED_PROGRAMS_PER_SM)
+            shared = min(decodes, 256) + wave
+            shared_parts = MAX_LEVELS * decodes + wave * min(decodes, self._tokens_per_tile(SHARED_ROWS))
+        return Tiles(
+            prefill=prefill,
+            flash_chunks=0,
+            decode=decode,
+            shared=shared,
+            parts=decode + shared_parts,
+            merges=decodes if mixed else min(decodes, self._decode_wave(decodes)),
+        )
 
-    def _queries(self, rows: int) -> int:
+    def _tokens_per_tile(self, rows: int) -> int:
         return max(rows // self.group_size, 1)
 
-    def _lanes(self, programs_per_sm: int) -> int:
+    def _wave(self, programs_per_sm: int) -> int:
         """How many tiles the GPU runs at once."""
         return max(programs_per_sm * self.num_sms // self.num_kv_heads, 1)
 
-    def _own_lanes(self, num_decodes: int) -> int:
-        # A graph launches the empty tiles too, which a step of one or two requests would feel.
-        return self._lanes(min(OWN_PROGRAMS_PER_SM * (1 + self.quantized_cache), 2 * num_decodes))
+    def _decode_wave(self, num_decodes: int) -> int:
+        # A graph launches its padding tiles too. A full wave of them would slow a step of one or two
+        # requests, so those get a smaller wave.
+        return self._wave(min(DECODE_PROGRAMS_PER_SM * (1 + self.quantized_cache), 2 * num_decodes))
 
     def _prefill(
         self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
     ) -> np.ndarray:
-        chunk, offset, count = _cut(counts, self._queries(PREFILL_ROWS))
+        chunk, offset, count = _cut(counts, self._tokens_per_tile(PREFILL_ROWS))
         kv_end = (ends - counts)[chunk] + offset + count
         return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count)
 
     def _decode(
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The fields decode, shared, parts and merges of `Tiles`."""
         groups = find_groups(tables, rows, ends, self.block_size) if self.share_prefixes else []
-        starts = np.zeros(len(ends), np.int64)
-        for group in groups:  # outer groups come first, so the innermost has the last word
-            starts[group.members] = group.end
-        owner, offset, length = _split(ends - starts, self._own_lanes(len(rows)))
+        wave = self._decode_wave(len(rows))
+        if groups:  # a request's decode tiles begin where its shared prefix ends
+            shared_ends = np.zeros(len(ends), np.int64)
+            for group in groups:  # outer groups come first, so the innermost group's end is what remains
+                shared_ends[group.members] = group.end
+            owner, start, length = _split(ends - shared_ends, wave)
+            start += shared_ends[owner]
+        else:
+            owner, start, length = _split(ends, wave)
         places = np.arange(len(owner))
-        own_tiles = _tiles(rows[owner], starts[owner] + offset, length, places, 1)
+        decode_tiles = _tiles(rows[owner], start, length, places, 1)
         shared_tiles = _NO_TILES
         if groups:
             shared_tiles, members = self._shared(groups, rows, first_part=len(owner))
             owner = np.concatenate([owner, members])
-            places = owner.argsort(kind="stable").argsort()  # so that a token's results lie side by side
+            places = owner.argsort(kind="stable").argsort()  # so that a token's parts are consecutive
+        if len(owner) == len(rows):  # nothing is split, as is usual in a large batch
+            return decode_tiles, shared_tiles, np.array([tokens, np.full(len(rows), UNSPLIT)]).T, _NO_MERGES
         num_parts = np.bincount(owner, minlength=len(rows))
-        is_cut = num_parts > 1
-        return {
-            "own_tiles": own_tiles,
-            "shared_tiles": shared_tiles,
-            "parts": np.array([tokens[owner], np.where(is_cut[owner], places, WHOLE)]).T,
-            "merges": np.array([tokens, num_parts.cumsum() - num_parts, num_parts]).T[is_cut],
-        }
+        is_split = num_parts > 1
+        parts = np.array([tokens[owner], np.where(is_split[owner], places, UNSPLIT)]).T
+        merges = np.array([tokens, num_parts.cumsum() - num_parts, num_parts]).compress(is_split, axis=1).T
+        return decode_tiles, shared_tiles, parts, merges
 
     def _shared(
         self, groups: list[Group], rows: np.ndarray, first_part: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The groups' tiles, and the request that each of their parts belongs to."""
-        size = self._queries(SHARED_ROWS)
-        teams = [
+        size = self._tokens_per_tile(SHARED_ROWS)
+        subgroups = [  # each is small enough for one tile
             g._replace(members=g.members[i : i + size])
             for g in groups
             for i in range(0, len(g.members), size)
         ]
-        fields = [(rows[team.members[0]], team.start, team.end, len(team.members)) for team in teams]
+        fields = [
+            (rows[subgroup.members[0]], subgroup.start, subgroup.end, len(subgroup.members))
+            for subgroup in subgroups
+        ]
         row, start, end, count = np.array(fields).T
-        lanes = self._lanes(SHARED_PROGRAMS_PER_SM)
-        team, offset, length = _split(end - start, lanes, MIN_SHARED_PIECE)
-        start, count = start[team] + offset, count[team]
-        tiles = _tiles(row[team], start, length, first_part + count.cumsum() - count, count)
-        return tiles, np.concatenate([teams[i].members for i in team])
+        wave = self._wave(SHARED_PROGRAMS_PER_SM)
+        subgroup, offset, length = _split(end - start, wave, MIN_SHARED_SPLIT)
+        start, count = start[subgroup] + offset, count[subgroup]
+        tiles = _tiles(row[subgroup], start, length, first_part + count.cumsum() - count, count)
+        return tiles, np.concatenate([subgroups[i].members for i in subgroup])
 
 
 def _cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Into pieces of at most `size`, in order: each one's index into `lengths`, its offset and its length."""
+    """Cut each length into pieces of at most `size`. Returns each piece's source index, offset and length."""
     counts = (lengths + (size - 1)) // size
     owner = np.arange(len(lengths)).repeat(counts)
     offset = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * size
@@ -134,10 +143,10 @@ def _cut(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def _split(
-    lengths: np.ndarray, lanes: int, min_size: int = PIECE_STEP
+    lengths: np.ndarray, wave: int, min_size: int = SPLIT_STEP
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cut so that no piece is longer than a lane's share of the work. That makes at most `lanes` cuts."""
-    share = -(-int(lengths.sum()) // (lanes * PIECE_STEP)) * PIECE_STEP
+    """Cut so that no piece is longer than the total length / `wave`. That adds at most `wave` pieces."""
+    share = -(-int(lengths.sum()) // (wave * SPLIT_STEP)) * SPLIT_STEP
     return _cut(lengths, max(share, min_size))
 
 

@@ -1,4 +1,4 @@
-"""Builds a Decoder a tensor at a time: cut to this rank's part, quantised if asked, and fused."""
+"""Builds a Decoder. Each tensor is sliced to this rank's part, quantized if asked, and fused with others."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from nanovllm.models.config import ModelConfig, MoEConfig
 from nanovllm.models.decoder import MLP, Decoder, Layer
 from nanovllm.models.loading.outliers import protect_keys
-from nanovllm.models.loading.tensors import RandomTensors, StoredTensors
+from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.ops.interface import FP8_BLOCK, Experts, Norm, Ops, Rotary, Weight
 from nanovllm.ops.quantize import compact_scales, quantize_matrix
@@ -21,10 +21,10 @@ ALL = slice(None)
 @dataclass
 class Loader:
     config: ModelConfig
-    tensors: StoredTensors | RandomTensors
+    tensors: StoredTensors | RandomTensors | MetaTensors
     dtype: torch.dtype
     ranks: Ranks
-    quantize: bool  # projections that are not stored in FP8 are turned into it
+    quantize: bool  # quantize to FP8 the projections that are not stored in FP8
     quantized_cache: bool  # the KV cache will be 8-bit
 
     def decoder(self, ops: Ops, rope_table: Tensor) -> Decoder:
@@ -37,13 +37,13 @@ class Loader:
         return Decoder(config, ops, self.ranks, embedding, layers, final_norm, Weight(lm_head))
 
     def _embeddings(self) -> tuple[Tensor, Tensor]:
-        """A tied model stores either matrix or both. If the two differ, both count, as in transformers."""
+        """A tied model stores either matrix or both. If the two differ, both are used, as in transformers."""
         names = ["model.embed_tokens.weight", "lm_head.weight"]
         if self.config.tied_embeddings:
             names = [name for name in names if name in self.tensors] or names[:1]
         matrices = [self._vocabulary(name) for name in names]
         embedding, lm_head = matrices[0], matrices[-1]
-        if self.config.tied_embeddings and torch.equal(embedding, lm_head):
+        if self.config.tied_embeddings and len(matrices) == 2 and torch.equal(embedding, lm_head):
             return embedding, embedding
         return embedding, lm_head
 
@@ -90,6 +90,8 @@ class Loader:
         """The hub's checkpoints have tensors for each expert; transformers 5 can also save them stacked."""
         if f"{name}.experts.gate_up_proj" in self.tensors:
             mlps = [self._stacked_mlp(f"{name}.experts", moe, i) for i in range(moe.num_experts)]
+        elif isinstance(self.tensors, MetaTensors):  # all have the same shapes, and meta ops are slow
+            mlps = [self._mlp(f"{name}.experts.0", moe.width)] * moe.num_experts
         else:
             mlps = [self._mlp(f"{name}.experts.{i}", moe.width) for i in range(moe.num_experts)]
         gate_up, down = (compact_scales(_join(*weights, stack=True)) for weights in zip(*mlps))
@@ -114,19 +116,20 @@ class Loader:
         if not bias:
             return weight
         values = self.tensors.read(f"{name}.bias", shape[:1], (rows,), self.dtype)
-        is_added_elsewhere = columns != ALL and self.ranks.rank > 0  # the ranks' results will be summed
+        # If the matrix is split by columns, the ranks' results are summed. So only rank 0 adds the bias.
+        is_added_elsewhere = columns != ALL and self.ranks.rank > 0
         return weight._replace(bias=None if is_added_elsewhere else values)
 
     def _matrix(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *expert: int) -> Weight:
         """`tensor[rows, columns]`, or `tensor[expert, rows, columns]` if the experts are stacked.
 
-        A checkpoint says that a matrix is FP8 by having a scale for it: for each block, or each row.
-        Either way the result has one for each row and block of columns, so that it can be joined to others.
+        A matrix is FP8 if the checkpoint has scales for it: one for each block, or one for each row.
+        The result always has a scale for each row and block of columns, so that it can be joined to others.
         """
         *experts, height, width = shape
         (top, bottom, _), (left, right, _) = rows.indices(height), columns.indices(width)
         blocks = slice(left // FP8_BLOCK, math.ceil(right / FP8_BLOCK))
-        if f"{name}_scale_inv" in self.tensors:  # despite its name, it multiplies
+        if f"{name}_scale_inv" in self.tensors:  # despite the name, value = code * scale_inv
             grid = (*experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK))
             scales = self.tensors.read(f"{name}_scale_inv", grid, (*expert, ALL, blocks), torch.float32)
             scales = scales.repeat_interleave(FP8_BLOCK, 0)[top:bottom].clone()
@@ -134,7 +137,8 @@ class Loader:
             scales = self.tensors.read(f"{name}_scale", (*experts, height, 1), (*expert, rows), torch.float32)
             scales = scales.repeat(1, blocks.stop - blocks.start)
         elif self.quantize:
-            # Whole blocks, even if this rank keeps only some rows, so that any cut has the same scales.
+            # Quantize whole blocks, even if this rank keeps only some of their rows. Then the scales do not
+            # depend on the number of ranks.
             whole = slice(top - top % FP8_BLOCK, math.ceil(bottom / FP8_BLOCK) * FP8_BLOCK)
             weight = quantize_matrix(self.tensors.read(name, shape, (*expert, whole, columns), self.dtype))
             kept = slice(top - whole.start, bottom - whole.start)
@@ -144,7 +148,7 @@ class Loader:
         return Weight(self.tensors.read(name, shape, (*expert, rows, columns), torch.float8_e4m3fn), scales)
 
     def _vocabulary(self, name: str) -> Tensor:
-        """This rank's rows. The last ranks' may run past the end, and are padded with zeros."""
+        """This rank's rows of the embedding or lm_head, padded with zeros where they pass the vocabulary."""
         shape = self.config.vocab_size, self.config.hidden_size
         rows = self.ranks.share(self.config.vocab_size)
         matrix = self.tensors.read(name, shape, (rows,), self.dtype)
@@ -156,7 +160,7 @@ class Loader:
 
 
 def _join(*weights: Weight, stack: bool = False) -> Weight:
-    """One weight with the rows of all, or with a new first dimension."""
+    """Concatenate the weights' rows. If `stack`, stack the weights along a new first dimension instead."""
     join = torch.stack if stack else torch.cat
     joined = []
     for parts in zip(*weights):  # their data, then their scales, then their biases

@@ -1,4 +1,7 @@
-"""Protects keys in an 8-bit cache. A vector has one scale, so one large channel coarsens all the others."""
+"""Handles outlier channels in the keys of a quantized KV cache.
+
+A key vector has one scale, so one large channel makes all its other channels lose precision.
+"""
 
 from dataclasses import replace
 
@@ -11,15 +14,23 @@ from nanovllm.ops.quantize import dequantize
 HUGE_BIAS = 16  # times the typical channel of its head
 
 
+def worst_case(layer: Layer) -> Layer:
+    """The result of `protect_keys` that needs the most KV cache, whatever the layer's values are."""
+    return replace(layer, keeps_unquantized_keys=layer.qkv.bias is not None)
+
+
 def protect_keys(layer: Layer, num_kv_heads: int, ranks: Ranks) -> Layer:
-    """Both remedies are decided from the weights, taking the norm's output to be white noise.
+    """There are two remedies. Both are chosen from the weights, assuming that the input is white noise.
 
-    A channel that is large because of its weights is balanced: dividing it in the keys and multiplying it
-    in the queries changes no score, and the rounding error is least when both end up the same size.
+    A channel that is large because of its weights is balanced: it is divided in the keys and multiplied
+    in the queries. That changes no score, and the rounding error is least when both have the same size.
 
-    A huge bias (Qwen2.5 has some above 300) cannot be balanced, since the part that depends on the token
-    would shrink with it; nor subtracted, since RoPE turns it. Such a layer keeps 16-bit keys.
+    A huge bias (Qwen2.5 has some above 300) cannot be balanced, because the part of the key that depends
+    on the token would shrink too. It cannot be subtracted either, because RoPE rotates it. So such a layer
+    keeps its keys unquantized.
     """
+    if layer.qkv.data.is_meta:  # there are no values to look at: see `worst_case`
+        return layer
     rotary = layer.rotary
     head_dim = rotary.table.shape[1]
     matrix = dequantize(layer.qkv, torch.float32) * layer.attention_norm.weight

@@ -1,4 +1,4 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Where tensors come from: safetensors files, a seeded generator, or only their shapes."""
 
 import re
 from pathlib import Path
@@ -12,9 +12,9 @@ from xxhash import xxh32_intdigest
 Index = tuple[int | slice, ...]
 
 _FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
-# Derived from the config, or scales for activations and caches, which we compute as we go.
+# Tensors that are safe to ignore: we compute RoPE frequencies and activation and KV scales ourselves.
 _REDUNDANT = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|activation_scale|[kv]_scale)")
-_REMAP_AFTER = 128 << 20  # bytes
+_REMAP_AFTER = 128 << 20  # the files are closed and opened again after this many bytes
 
 
 class StoredTensors:
@@ -56,7 +56,7 @@ class StoredTensors:
         self._unread.discard(name)
         part = stored[:][index]
         self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # whole rows, even for some columns
-        # Always a copy: the model must outlive, and not change with, the file.
+        # Always copy: the model must stay valid if the file is later changed or deleted.
         return part.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_read(self) -> None:
@@ -91,6 +91,19 @@ class RandomTensors:
         self._generator.manual_seed(xxh32_intdigest(name.encode()))
         part = whole.normal_(0, 0.02, generator=self._generator)[index]
         return part if part.numel() == whole.numel() else part.clone(memory_format=torch.contiguous_format)
+
+    def check_all_read(self) -> None:
+        """Nothing is stored, so nothing is left over."""
+
+
+class MetaTensors:
+    """Tensors on torch's meta device, which have shapes and dtypes but no values and no memory."""
+
+    def __contains__(self, name: str) -> bool:
+        return False  # the loader asks only about optional tensors
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")[index]
 
     def check_all_read(self) -> None:
         """Nothing is stored, so nothing is left over."""

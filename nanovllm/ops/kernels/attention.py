@@ -1,8 +1,10 @@
-"""Paged attention. One kernel serves prefill, decode and shared prefixes: only the tiles differ (see Batch).
+"""Paged attention. One kernel serves prefill, decode and shared prefixes; only the tiles differ.
 
-A program takes one tile and one KV head. Its rows are all the query heads that read that KV head, for each
-query of the tile, so keys and values are loaded once for them all. It walks the context with an online
-softmax, in base 2 and fp32.
+ops/tiled.py describes the tiles, and does the same in PyTorch.
+
+A program takes one tile and one KV head. For each token of the tile, it has a row for each query head that
+reads that KV head, so keys and values are loaded once for them all. It loops over the context with an
+online softmax (as in FlashAttention), in base 2 and fp32.
 """
 
 import math
@@ -14,50 +16,53 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops import flash
-from nanovllm.ops.interface import PIECE_STEP, PREFILL_ROWS, SHARED_ROWS, WHOLE, Batch, KVCache
+from nanovllm.ops.interface import Batch, KVCache
 from nanovllm.ops.kernels.codes import as_argument, pairs_to_fp16, to_fp16
 from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
+from nanovllm.ops.tiled import PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT
 
-_KV_LIMIT, _WHOLE = tl.constexpr(KV_LIMIT), tl.constexpr(WHOLE)
+_KV_LIMIT, _UNSPLIT = tl.constexpr(KV_LIMIT), tl.constexpr(UNSPLIT)
 
 
-class Walk(NamedTuple):
-    step: int  # positions at a time
+class LoopConfig(NamedTuple):
+    """How a program loops over its context."""
+
+    step: int  # positions in each iteration
     warps: int
     stages: int  # of Triton's pipeline, which loads keys and values stages - 1 steps ahead
-    registers: int | None = None  # a cap, for each thread
+    registers: int | None = None  # the most that a thread may use
 
 
-def choose_walk(rows: int, few: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> Walk:
-    """SM90 has 227 KB of shared memory for a program; the others make do with SM86's 99 KB."""
+def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:
+    """SM90 has 227 KB of shared memory for a program; all other cards are held to SM86's 99 KB."""
     warps = max(rows // 16, 4)
     if q_itemsize == 4:
-        return Walk(16, warps, 1)
+        return LoopConfig(16, warps, 1)
     if rows >= SHARED_ROWS:
-        return Walk(64, warps, 3 if sm == 90 else 2)
+        return LoopConfig(64, warps, 3 if sm == 90 else 2)
     if kv_itemsize == 1:
-        return Walk(64, 2, 3) if few else Walk(32, 1, 3)
-    # The cap fits four programs on an SM. A third stage gains nothing, and slows the `matvec`s that follow
-    # by 7%. The likely cause: shared memory, once taken from L1, stays taken while kernels overlap.
-    return Walk(64, 4, 2, 128 if rows == 16 else None)
+        return LoopConfig(64, 2, 3) if few_tokens else LoopConfig(32, 1, 3)
+    # With 128 registers, four programs fit on an SM. A third stage gains nothing, and slows the `matvec`s
+    # that follow by 7%. The likely cause: its shared memory is not given back to L1 while kernels overlap.
+    return LoopConfig(64, 4, 2, 128 if rows == 16 else None)
 
 
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     _, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
-    out = flash.prefill(q, cache, batch) if batch.chunks.shape[0] else torch.empty_like(q)
-    partial = q.new_empty(batch.parts.shape[0], heads, head_dim, dtype=torch.float32)
-    lse = partial.new_empty(partial.shape[:2])
-    group, padded_dim, few = heads // kv_heads, max(power_of_2(head_dim), 32), q.shape[0] <= FEW_TOKENS
+    out = flash.prefill(q, cache, batch) if batch.tiles.flash_chunks.shape[0] else torch.empty_like(q)
+    partial = q.new_empty(batch.tiles.parts.shape[0], heads, head_dim, dtype=torch.float32)
+    lse = partial.new_empty(partial.shape[:2])  # the log-sum-exp of each partial result's scores
+    group, padded_dim, few_tokens = heads // kv_heads, max(power_of_2(head_dim), 32), q.shape[0] <= FEW_TOKENS
     for tiles, rows, destinations in (
-        (batch.prefill_tiles, PREFILL_ROWS, (None, out, None, None)),
-        (batch.shared_tiles, SHARED_ROWS, (batch.parts, None, partial, lse)),
-        (batch.own_tiles, max(power_of_2(group), 16), (batch.parts, out, partial, lse)),
+        (batch.tiles.prefill, PREFILL_ROWS, (None, out, None, None)),
+        (batch.tiles.shared, SHARED_ROWS, (batch.tiles.parts, None, partial, lse)),
+        (batch.tiles.decode, max(power_of_2(group), 16), (batch.tiles.parts, out, partial, lse)),
     ):
         if tiles.shape[0]:
-            walk = choose_walk(rows, few, q.itemsize, keys.itemsize, capability(q.device))
+            loop = choose_loop(rows, few_tokens, q.itemsize, keys.itemsize, capability(q.device))
             scale_late = value_format != "unquantized" and rows < SHARED_ROWS
             launch(
                 _attend, (tiles.shape[0] * kv_heads,),
@@ -65,15 +70,15 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
                 batch.block_tables, batch.block_tables.shape[1],
                 kv_heads, group, head_dim, padded_dim, block_size, math.log2(math.e) / math.sqrt(head_dim),
                 key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
-                rows, walk.step, min(walk.step, PIECE_STEP) % block_size == 0,
-                num_warps=walk.warps, num_stages=walk.stages, maxnreg=walk.registers,
+                rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
+                num_warps=loop.warps, num_stages=loop.stages, maxnreg=loop.registers,
                 # A fused multiply-add would let a huge score differ from its own maximum, and overflow.
                 enable_fp_fusion=value_format == "unquantized",
             )  # fmt: skip
-    if batch.merges.shape[0]:
-        chunk, step = (128, 8) if few else (256, 4)  # few tokens have many parts each
-        grid = batch.merges.shape[0], cdiv(heads * head_dim, chunk)
-        launch(_merge, grid, partial, lse, batch.merges, out, heads, head_dim, chunk, step)
+    if batch.tiles.merges.shape[0]:
+        chunk, step = (128, 8) if few_tokens else (256, 4)  # fewer tokens have more parts each
+        grid = batch.tiles.merges.shape[0], cdiv(heads * head_dim, chunk)
+        launch(_merge, grid, partial, lse, batch.tiles.merges, out, heads, head_dim, chunk, step)
     return out.flatten(1)
 
 
@@ -86,42 +91,45 @@ def _load_blocks(table_ptr, first, end, BLOCK: tl.constexpr, STEP: tl.constexpr,
 
 
 @triton.jit
-def _load_vectors(pool_ptr, pages, places, written, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def _load_vectors(cache_ptr, block_starts, offsets, written, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     """The load itself is masked: an unwritten slot may hold NaN, and 0 * NaN is NaN."""
     channels = tl.arange(0, PADDED)[None, :]
-    ptrs = pool_ptr + places[:, None] * WIDTH + channels + pages[:, None] * WIDTH
+    ptrs = cache_ptr + offsets[:, None] * WIDTH + channels + block_starts[:, None] * WIDTH
     return tl.load(ptrs, written[:, None] & (channels < WIDTH), 0)
 
 
 @triton.jit
-def _walk(
-    state, blocks, q, last_visible, pools, table_ptr, head, start, end,
+def _attend_range(
+    state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
     SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr,
     STEP: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
 
-    `blocks` are those of the first step. Each step loads the next one's by hand: left to Triton, the table
-    would take half of the pipeline's stages.
+    `blocks` holds the block numbers for the first iteration. Each iteration loads the next one's itself:
+    if Triton prefetched the block table, that would use half of the pipeline's stages.
 
-    With many rows, an 8-bit vector is scaled as it is loaded. With few, that would be most of the work, so
-    the codes enter the products as they are, and the scale is applied late, to the vector's one score or
-    weight. LATE_TOP is then the format's top code, and otherwise 0.
+    With many rows, a quantized vector is dequantized as it is loaded. With few rows that would be most of
+    the work. So the 8-bit codes go into the matmuls unscaled, and the scale is applied late, to the vector's
+    one score or weight. LATE_TOP is then the format's TOP_CODE, and otherwise 0.
     """
     weighted, total, highest = state
-    keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr = pools
+    keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr = cache_ptrs
     steps = tl.arange(0, STEP)
     for first in range(start, end, STEP):
         positions = first + steps
         written = positions < end if MASKED else steps < STEP
-        places = head * BLOCK + (steps if ALIGNED else positions) % BLOCK  # if ALIGNED, never changes
-        pages = blocks.to(tl.int64) * (KV_HEADS * BLOCK)
+        offsets = head * BLOCK + (steps if ALIGNED else positions) % BLOCK  # if ALIGNED, never changes
+        block_starts = blocks.to(tl.int64) * (KV_HEADS * BLOCK)
         blocks = _load_blocks(table_ptr, first + STEP, end, BLOCK, STEP, ALIGNED)
 
-        k = _load_vectors(keys_ptr, pages, places, written, DIM, PADDED_DIM)
+        k = _load_vectors(keys_ptr, block_starts, offsets, written, DIM, PADDED_DIM)
         if KEY_FORMAT != "unquantized":
-            k, key_scales = to_fp16(k, KEY_FORMAT, SM), tl.load(key_scales_ptr + places + pages, written, 0.0)
+            k, key_scales = (
+                to_fp16(k, KEY_FORMAT, SM),
+                tl.load(key_scales_ptr + offsets + block_starts, written, 0.0),
+            )
             if LATE_TOP == 0:
                 k *= key_scales.to(tl.float16)[:, None]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -131,24 +139,25 @@ def _walk(
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_highest[:, None])
-        fade = tl.exp2(highest - new_highest)[:, None]
-        total, highest = total * fade + tl.sum(weights, 1, keep_dims=True), new_highest
+        rescale = tl.exp2(highest - new_highest)[:, None]
+        total, highest = total * rescale + tl.sum(weights, 1, keep_dims=True), new_highest
 
         if VALUE_FORMAT != "unquantized":
-            value_scales = tl.load(value_scales_ptr + places + pages, written, 0.0)
+            value_scales = tl.load(value_scales_ptr + offsets + block_starts, written, 0.0)
         if LATE_TOP == 0:
-            v = _load_vectors(values_ptr, pages, places, written, DIM, PADDED_DIM)
+            v = _load_vectors(values_ptr, block_starts, offsets, written, DIM, PADDED_DIM)
             if VALUE_FORMAT != "unquantized":
                 v = to_fp16(v, VALUE_FORMAT, SM) * value_scales.to(tl.float16)[:, None]
-            weighted = tl.dot(weights.to(v.dtype), v, weighted * fade, input_precision="ieee")
+            weighted = tl.dot(weights.to(v.dtype), v, weighted * rescale, input_precision="ieee")
         else:
-            # Only 16-bit elements can be transposed on their way to the tensor cores. So codes go in pairs,
-            # and the even and the odd channels are summed apart.
+            # Only 16-bit elements can be transposed on their way to the tensor cores. So codes are loaded
+            # in pairs, and the even and the odd channels are accumulated separately.
             pairs_ptr = values_ptr.to(tl.pointer_type(tl.uint16))
-            pairs = _load_vectors(pairs_ptr, pages, places, written, DIM // 2, PADDED_DIM // 2)
+            pairs = _load_vectors(pairs_ptr, block_starts, offsets, written, DIM // 2, PADDED_DIM // 2)
             even, odd = pairs_to_fp16(pairs, VALUE_FORMAT, SM)
-            halves = (weights * (value_scales * LATE_TOP)[None, :]).to(tl.float16)  # or small ones vanish
-            weighted = tl.dot(halves, even, weighted[0] * fade), tl.dot(halves, odd, weighted[1] * fade)
+            # Without the factor LATE_TOP, small weights would underflow in fp16.
+            halves = (weights * (value_scales * LATE_TOP)[None, :]).to(tl.float16)
+            weighted = tl.dot(halves, even, weighted[0] * rescale), tl.dot(halves, odd, weighted[1] * rescale)
     return weighted, total, highest
 
 
@@ -164,12 +173,14 @@ def _attend(
     table_ptr = tables_ptr + tl.load(tile_ptr).to(tl.int64) * table_width
     start, end = tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
     first, count = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
-    if (count == 0) & (tl.program_id(0) > 0):  # one program stays, or the next kernel's wait would end early
+    # A padding tile has no work. But one program must reach await_inputs: otherwise this kernel could end,
+    # and release the next one, before the previous kernel has finished.
+    if (count == 0) & (tl.program_id(0) > 0):
         return
     queries, q_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
     channels, real = tl.arange(0, PADDED_DIM)[None, :], queries < count
     if parts_ptr is None:
-        tokens, destinations = first + queries, tl.full((ROWS,), _WHOLE, tl.int32)
+        tokens, destinations = first + queries, tl.full((ROWS,), _UNSPLIT, tl.int32)
         last_visible = end - count + queries
     else:
         tokens = tl.load(parts_ptr + 2 * (first + queries), real, 0)
@@ -188,16 +199,16 @@ def _attend(
         tl.zeros((ROWS, 1), tl.float32),
         tl.full((ROWS,), -1e38, tl.float32),
     )
-    pools = keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr
+    cache_ptrs = keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr
     if parts_ptr is None:  # most of a prompt's context is seen by all of a tile's queries, and needs no mask
         start = (end - count) // STEP * STEP
-        state = _walk(
-            state, blocks, q, last_visible, pools, table_ptr, head, 0, start, KV_HEADS, DIM, PADDED_DIM,
+        state = _attend_range(
+            state, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM, PADDED_DIM,
             BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, SM,
         )  # fmt: skip
         blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
-    weighted, total, highest = _walk(
-        state, blocks, q, last_visible, pools, table_ptr, head, start, end, KV_HEADS, DIM, PADDED_DIM,
+    weighted, total, highest = _attend_range(
+        state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end, KV_HEADS, DIM, PADDED_DIM,
         BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, SM,
     )  # fmt: skip
     if LATE_TOP != 0:
@@ -205,10 +216,10 @@ def _attend(
 
     result = weighted * (1 / total)
     if out_ptr is not None:
-        is_whole = (real & (destinations == _WHOLE))[:, None]
-        tl.store(out_ptr + q_rows[:, None] * DIM + channels, result, is_whole & (channels < DIM))
+        is_final = (real & (destinations == _UNSPLIT))[:, None]
+        tl.store(out_ptr + q_rows[:, None] * DIM + channels, result, is_final & (channels < DIM))
     if partial_ptr is not None:
-        is_part = (real & (destinations != _WHOLE))[:, None]
+        is_part = (real & (destinations != _UNSPLIT))[:, None]
         rows = (destinations.to(tl.int64) * (KV_HEADS * GROUP) + q_heads)[:, None]
         tl.store(partial_ptr + rows * DIM + channels, result, is_part & (channels < DIM))
         tl.store(lse_ptr + rows, highest[:, None] + tl.log2(total), is_part)
@@ -219,7 +230,7 @@ def _merge(
     partial_ptr, lse_ptr, merges_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, STEP: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """The same online softmax again, over a token's parts, for CHUNK of its heads * channels."""
+    """Merge a token's parts with an online softmax. A program takes CHUNK of its HEADS * DIM values."""
     merge_ptr = merges_ptr + tl.program_id(0) * 3
     token, first, count = tl.load(merge_ptr).to(tl.int64), tl.load(merge_ptr + 1), tl.load(merge_ptr + 2)
     at = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
@@ -233,6 +244,10 @@ def _merge(
             lse = tl.load(lse_ptr + row + at // DIM, real, float("-inf"))
             partial = tl.load(partial_ptr + row * DIM + at, real, 0.0)
             new_highest = tl.maximum(highest, lse)
-            weight, fade = tl.exp2(lse - new_highest), tl.exp2(highest - new_highest)
-            weighted, total, highest = weighted * fade + weight * partial, total * fade + weight, new_highest
+            weight, rescale = tl.exp2(lse - new_highest), tl.exp2(highest - new_highest)
+            weighted, total, highest = (
+                weighted * rescale + weight * partial,
+                total * rescale + weight,
+                new_highest,
+            )
     tl.store(out_ptr + token * (HEADS * DIM) + at, weighted / total, at < tl.where(count > 0, HEADS * DIM, 0))

@@ -1,38 +1,56 @@
-"""The small kernels on either side of a product."""
+"""The small kernels that run before and after a matmul."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.interface import FP8_BLOCK, Norm, Residual, Weight
 from nanovllm.ops.kernels.codes import to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 
 _CHUNK = 1024
 
 
+class PendingAdd(NamedTuple):
+    """What `Residual.pending` holds: hidden[t] += scale * the sum of token t's terms."""
+
+    terms: Tensor  # [tokens * n, hidden_size]: n in a row for each token, from split-K or from its experts
+    scale: float
+    shares: Tensor | None = None  # [tokens * n]: a weight for each term
+
+
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return add_and_norm(x, None, 0.0, norm)
+    return normalize(Residual(x), norm)
 
 
-def add_and_norm(
-    x: Tensor, rows: Tensor | None, scale: float, norm: Norm, shares: Tensor | None = None
-) -> Tensor:
-    """x += scale * the sum of each token's `rows`, weighted by any `shares`. Returns norm(x).
-
-    Each token has the same number of rows, side by side.
-    """
-    out, (tokens, width) = torch.empty_like(x), x.shape
-    count = 0 if rows is None else len(rows) // tokens
-    launch(
-        _add_and_norm, (tokens,), x, rows, shares, norm.weight, out, scale, norm.eps,
-        width, power_of_2(width), count, num_warps=8 if count else 4,
-    )  # fmt: skip
+def normalize(x: Residual, norm: Norm) -> Tensor:
+    out = torch.empty_like(x.hidden)
+    _launch_add_and_norm(x, norm.weight, norm.eps, out)
     return out
 
 
+def flush(x: Residual) -> None:
+    if x.pending:
+        _launch_add_and_norm(x, None, 0.0, None)
+
+
+def _launch_add_and_norm(x: Residual, gains: Tensor | None, eps: float, out: Tensor | None) -> None:
+    """One kernel applies the pending addition, if there is one, and writes norm(x) to `out`, if given."""
+    tokens, width = x.hidden.shape
+    terms, scale, shares = x.pending or (None, 0.0, None)
+    count = 0 if terms is None else len(terms) // tokens
+    launch(
+        _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, scale, eps,
+        width, power_of_2(width), count, num_warps=8 if count else 4,
+    )  # fmt: skip
+    x.pending = None
+
+
 def silu_product(x: Tensor) -> Tensor:
+    """silu(the first half of each row) * its second half."""
     out = x.new_empty(len(x), x.shape[1] // 2)
     launch(_silu_product, (len(x), cdiv(out.shape[1], _CHUNK)), x, out, out.shape[1], _CHUNK)
     return out
@@ -50,22 +68,24 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 @triton.jit
 def _add_and_norm(
-    x_ptr, rows_ptr, shares_ptr, gains_ptr, out_ptr, scale, eps,
+    x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, scale, eps,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     at, real = token * WIDTH + columns, columns < WIDTH
-    gains = tl.load(gains_ptr + columns, real)
+    if out_ptr is not None:
+        gains = tl.load(gains_ptr + columns, real)
     await_inputs(SM)
     x = tl.load(x_ptr + at, real, 0.0).to(tl.float32)
     for i in tl.static_range(COUNT):
-        row = tl.load(rows_ptr + (token * COUNT + i) * WIDTH + columns, real, 0.0).to(tl.float32)
+        term = tl.load(terms_ptr + (token * COUNT + i) * WIDTH + columns, real, 0.0).to(tl.float32)
         if shares_ptr is not None:
-            row *= tl.load(shares_ptr + token * COUNT + i)
-        x += scale * row
+            term *= tl.load(shares_ptr + token * COUNT + i)
+        x += scale * term
     if COUNT > 0:
         tl.store(x_ptr + at, x, real)
-    tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, real)
+    if out_ptr is not None:
+        tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, real)
 
 
 @triton.jit
@@ -80,12 +100,12 @@ def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: 
 @triton.jit
 def _dequantize(
     codes_ptr, scales_ptr, out_ptr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    SHARING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+    ROWS_PER_SCALE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     block, rows = tl.program_id(0), (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = (rows < HEIGHT) & (columns < WIDTH)
     codes = tl.load(codes_ptr + rows * WIDTH + columns, real, 0)
-    scales = tl.load(scales_ptr + rows // SHARING * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
+    scales = tl.load(scales_ptr + rows // ROWS_PER_SCALE * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
     await_inputs(SM)
     tl.store(out_ptr + rows * WIDTH + columns, to_fp16(codes, "e4m3", SM).to(tl.float32) * scales, real)

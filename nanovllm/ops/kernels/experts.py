@@ -1,12 +1,12 @@
-"""A mixture of experts with fixed shapes and no word to the host, so that it can be part of a CUDA graph."""
+"""A mixture of experts that fits in a CUDA graph: its shapes are fixed, and the host reads nothing back."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.interface import Experts, Norm, Normed
-from nanovllm.ops.kernels.elementwise import add_and_norm
+from nanovllm.ops.interface import Experts, Residual
+from nanovllm.ops.kernels.elementwise import PendingAdd, flush
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.kernels.linear import linear
 from nanovllm.ops.kernels.matmul import matmul
@@ -14,30 +14,34 @@ from nanovllm.ops.kernels.matmul_tiles import expert_tile
 from nanovllm.ops.kernels.matvec import matvec
 
 
-def add_experts(residual: Tensor, x: Tensor, experts: Experts, scale: float, norm: Norm) -> Normed:
-    """Token t's choice j is row t * top_k + j of the intermediate results."""
-    (num_tokens, hidden), top_k = x.shape, experts.top_k
+def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+    """Token t's choice j is row t * top_k + j of `shares`, `inner` and `outer`.
+
+    members[e, :counts[e]] lists the rows that chose expert e, so one grouped matmul serves all experts.
+    """
+    flush(x)
+    (num_tokens, hidden), top_k = inputs.shape, experts.top_k
     num_experts, _, width = experts.down.data.shape
-    shares = x.new_empty(num_tokens * top_k, dtype=torch.float32)
-    inner, outer = x.new_empty(len(shares), width), x.new_empty(len(shares), hidden)
+    shares = inputs.new_empty(num_tokens * top_k, dtype=torch.float32)
+    inner, outer = inputs.new_empty(len(shares), width), inputs.new_empty(len(shares), hidden)
     chosen = counts = members = None
     if num_tokens == 1:  # no two choices share an expert, so there is nothing to group
-        chosen = x.new_empty(top_k, dtype=torch.int32)
+        chosen = inputs.new_empty(top_k, dtype=torch.int32)
     else:
-        counts = x.new_zeros(num_experts, dtype=torch.int32)
-        members = x.new_empty(num_experts, num_tokens, dtype=torch.int32)
+        counts = inputs.new_zeros(num_experts, dtype=torch.int32)
+        members = inputs.new_empty(num_experts, num_tokens, dtype=torch.int32)
     launch(
-        _route, (num_tokens,), linear(x, experts.router), shares, chosen, counts, members,
+        _route, (num_tokens,), linear(inputs, experts.router), shares, chosen, counts, members,
         num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
     )  # fmt: skip
     if num_tokens == 1:
-        matvec(inner, x, experts.gate_up, gated=True, chosen=chosen)
+        matvec(inner, inputs, experts.gate_up, gated=True, chosen=chosen)
         matvec(outer, inner, experts.down, chosen=chosen)
     else:
-        tile = expert_tile(x, experts)
-        matmul(inner, x, experts.gate_up, tile, gated=True, counts=counts, members=members)
+        tile = expert_tile(inputs, experts)
+        matmul(inner, inputs, experts.gate_up, tile, gated=True, counts=counts, members=members)
         matmul(outer, inner, experts.down, tile, counts=counts, members=members)
-    return Normed(add_and_norm(residual, outer, scale, norm, shares))
+    x.pending = PendingAdd(outer, scale, shares)
 
 
 @triton.jit
@@ -52,7 +56,7 @@ def _route(
     logits = logits.to(tl.float32)
     highest = tl.max(logits)
     total = tl.sum(tl.exp(logits - highest))
-    # Even a row of NaN must name TOP_K different experts that exist.
+    # Even if its logits are NaN, a token must choose TOP_K different experts that exist.
     left = tl.where(experts < EXPERTS, tl.where(logits > -1e38, logits, -1e38), float("-inf"))
     shares, chosen = tl.zeros((PADDED_K,), tl.float32), tl.zeros((PADDED_K,), tl.int32)
     for pick in tl.static_range(TOP_K):
@@ -66,6 +70,6 @@ def _route(
     tl.store(shares_ptr + choices, shares, real)
     if chosen_ptr is not None:
         tl.store(chosen_ptr + choices, chosen, real)
-    else:  # a list's order varies from run to run, but no row's result depends on its place
+    else:  # the order within an expert's list varies from run to run, but no result depends on it
         places = tl.atomic_add(counts_ptr + chosen, 1, real, sem="relaxed")
         tl.store(members_ptr + chosen.to(tl.int64) * tl.num_programs(0) + places, choices, real)

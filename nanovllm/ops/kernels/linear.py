@@ -1,11 +1,14 @@
-"""Who computes a product. Ours win where latency or reading the weights is the cost, and cuBLAS elsewhere."""
+"""Chooses the kernel for each matmul.
+
+Ours are faster when a matmul is bound by latency or by reading the weights. Otherwise cuBLAS is.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import Norm, Normed, Weight
-from nanovllm.ops.kernels.elementwise import add_and_norm, dequantize, rms_norm, silu_product
+from nanovllm.ops.interface import Norm, Residual, Weight
+from nanovllm.ops.kernels.elementwise import PendingAdd, dequantize, flush, normalize, rms_norm, silu_product
 from nanovllm.ops.kernels.matmul import matmul
 from nanovllm.ops.kernels.matmul_tiles import choose_tile
 from nanovllm.ops.kernels.matvec import matvec
@@ -23,20 +26,29 @@ def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = Fa
     return out
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Weight, scale: float, norm: Norm) -> Normed:
-    """These matrices have too few rows to fill the GPU, so their input channels are split if that helps.
+def norm_linear(x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+    if x.pending:  # the addition needs a kernel anyway, so that kernel normalizes too
+        return linear(normalize(x, norm), weight, gated=gated)
+    return linear(x.hidden, weight, norm, gated)
 
-    Summing the splits takes no kernel of its own: the norm's does it.
+
+def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+    """These matrices have too few output channels to fill the GPU, so split-K is used where it helps.
+
+    Its partial sums are left pending. The next norm's kernel adds them, so they need no kernel of their own.
     """
-    (tokens, height), sums = residual.shape, None
+    flush(x)
+    hidden = x.hidden
+    tokens, height = hidden.shape
     if tokens == 1:
-        matvec(residual, x, weight, add_scale=scale)
-    elif (tile := choose_tile(x, weight, may_split=weight.bias is None)) and tile.splits > 1:
-        matmul(sums := x.new_empty(tokens * tile.splits, height, dtype=torch.float32), x, weight, tile)
+        matvec(hidden, inputs, weight, add_scale=scale)
+    elif (tile := choose_tile(inputs, weight, may_split=weight.bias is None)) and tile.splits > 1:
+        sums = inputs.new_empty(tokens * tile.splits, height, dtype=torch.float32)
+        matmul(sums, inputs, weight, tile)
+        x.pending = PendingAdd(sums, scale)
     elif tile:
-        matmul(residual, x, weight, tile, add_scale=scale)
+        matmul(hidden, inputs, weight, tile, add_scale=scale)
     else:
-        torch.addmm(residual, x, dequantize(weight, x.dtype).T, alpha=scale, out=residual)
+        torch.addmm(hidden, inputs, dequantize(weight, inputs.dtype).T, alpha=scale, out=hidden)
         if weight.bias is not None:
-            residual.add_(weight.bias, alpha=scale)
-    return Normed(residual, norm) if sums is None else Normed(add_and_norm(residual, sums, scale, norm))
+            hidden.add_(weight.bias, alpha=scale)

@@ -1,6 +1,7 @@
-"""One of ranks 1 and up: `python -m nanovllm.runtime.parallel.worker PIPE PARENT FOLDER`, started by workers.py.
+"""The process of a rank other than 0. workers.py starts it with the arguments PIPE PARENT FOLDER.
 
-It reports "ready" when it is about to connect, and after that only "failed": see Report in workers.py.
+It receives (the name of a Runner method, its arguments), and calls that method. It sends "ready" when it
+is about to connect, and after that only "failed": see Report in workers.py.
 """
 
 import os
@@ -16,18 +17,19 @@ from typing import NoReturn
 
 def main() -> None:
     pipe, parent, folder = Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
-    threading.Thread(target=_follow, args=(parent, folder), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent, folder), daemon=True).start()
     try:
         _serve(pipe, folder)
     except BaseException as error:
         with suppress(OSError):
-            pipe.send(("failed", f"{type(error).__name__}: {error}", traceback.format_exc()))
-    # Wait to be stopped. Leaving would break the others' collectives, and their errors would hide this one.
-    _follow(parent, folder)
+            message = f"{type(error).__name__}: {error}"
+            pipe.send(("failed", message, traceback.format_exc(), isinstance(error, ValueError)))
+    # Wait to be stopped. Exiting would break the other ranks' collectives, whose errors would hide this one.
+    _exit_with_parent(parent, folder)
 
 
 def _serve(pipe: Connection, folder: str) -> NoReturn:
-    # These take seconds, during which the parent must already be watched.
+    # These imports take seconds, so they come after the thread that watches the parent has started.
     import torch
 
     from nanovllm.runtime.build import build_runner
@@ -43,12 +45,17 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
     ranks.barrier(device)
     while True:
         while device.type == "cuda" and not pipe.poll(1):
-            torch.cuda.default_stream(device).query()  # raises if a kernel has failed: rank 0 waits for it
-        runner.launch(pipe.recv())
+            # This raises if a kernel has failed. Rank 0 would otherwise wait for us in a collective.
+            torch.cuda.default_stream(device).query()
+        method, args = pipe.recv()
+        getattr(runner, method)(*args)
 
 
-def _follow(parent: int, folder: str) -> NoReturn:
-    """The pipe cannot tell us of the parent's death while we sit in a collective, or if it had forked."""
+def _exit_with_parent(parent: int, folder: str) -> NoReturn:
+    """Exit when the parent process has died.
+
+    The pipe cannot tell us: we do not read it during a collective, and a fork of the parent keeps it open.
+    """
     while os.getppid() == parent:
         time.sleep(0.2)
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Tensor parallelism, from rank 0: start the other ranks, send them each plan, and notice when one dies."""
+"""Tensor parallelism, from rank 0: start the other ranks, send them each call, and notice when one dies."""
 
 import os
 import pickle
@@ -27,21 +27,22 @@ from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime.build import build_runner
-from nanovllm.runtime.runner import Runner
-from nanovllm.step import StepPlan, StepResult
+from nanovllm.runtime.runner import Launched, Runner
+from nanovllm.step import StepResult
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow, as when it loads weights
-GRACE_SECONDS = 0.3
-# Left on, torch answers a lost rank by ending the whole process, and rank 0 is the user's.
+GRACE_SECONDS = 0.3  # after a failure, how long the watcher waits for its effects on the other ranks
+# We turn these off. With them, torch ends the process when a rank is lost, and rank 0 is the user's process.
 _NCCL_SWITCHES = "ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "BLOCKING_WAIT"
 
 
 class Report(NamedTuple):
-    """What a worker's pipe says. It comes as a plain tuple, since the failure may be in importing torch."""
+    """A message from a worker. It is sent as a plain tuple, because importing this module may have failed."""
 
     state: Literal["ready", "failed", "died"]
     error: str = ""
     trace: str = ""
+    is_value_error: bool = False  # the cause is a bad checkpoint or option
 
 
 def rank_devices(first: torch.device, size: int) -> list[torch.device]:
@@ -56,7 +57,7 @@ def rank_devices(first: torch.device, size: int) -> list[torch.device]:
 
 
 def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
-    """Meet the other ranks through a file. The caller's default process group is left alone."""
+    """Connect to the other ranks through a file. The caller's default process group is left alone."""
     size, c10d = len(devices), torch._C._distributed_c10d
     store = dist.FileStore(os.path.join(folder, "store"), size)
     store.set_timeout(COLLECTIVE_TIMEOUT)
@@ -77,9 +78,10 @@ def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
 
 
 class Workers:
-    """Owns the other ranks' processes and rank 0's runner, whose graphs must die before the communicator.
+    """Owns the other ranks' processes, and rank 0's runner.
 
-    Once anything has gone wrong the ranks are out of step for good, and every later launch says why.
+    The runner is here because its CUDA graphs must be freed before NCCL's communicator is.
+    After any failure the ranks may have run different collectives, so every later call raises that failure.
     """
 
     runner: Runner
@@ -91,30 +93,30 @@ class Workers:
         self._num_ready = 0  # workers that are about to connect; the watcher counts them
         self._stopped = threading.Event()
         self._failure = ""  # set before _stopped
+        self._failure_is_value_error = False
         self._watcher = threading.Thread(target=self._watch, name="nanovllm-watcher", daemon=True)
         try:
             with self._stopping_on_error():
                 self._start(replace(config, model=str(config.model)), checkpoint, devices)
         except RuntimeError:
-            if ": ValueError: " in self._failure:  # a bad checkpoint or option, whichever rank saw it first
+            if self._failure_is_value_error:  # raise the same type whichever rank saw the problem first
                 raise ValueError(self._failure) from None
             raise
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def call(self, method: str, *args: Any) -> Any:
+        """Call a method of Runner on every rank. Returns rank 0's result, and does not wait for the rest."""
         self._check()
-        message = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
+        message = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL)
         with self._stopping_on_error():
             for pipe in self._processes:
                 pipe.send_bytes(message)
-            launched = self.runner.launch(plan)
+            return getattr(self.runner, method)(*args)
 
-        def result() -> StepResult:
-            if launched.event:
-                launched.event.synchronize()  # if a worker dies, the watcher's abort ends this wait
-            self._check()  # and then the step's results are garbage
-            return launched.result()
-
-        return result
+    def result(self, launched: Launched) -> StepResult:
+        if launched.event:
+            launched.event.synchronize()  # if a worker dies, the watcher's abort ends this wait
+        self._check()  # after an abort, the step's results are invalid
+        return launched.result()
 
     def close(self) -> None:
         try:
@@ -148,7 +150,7 @@ class Workers:
             except Exception as error:
                 connected.set_exception(error)
 
-        # Nothing can interrupt the wait for a rank that dies just now, so a thread that we can leave does it.
+        # If a rank dies now, connect() blocks and cannot be interrupted. So it runs in its own thread.
         threading.Thread(target=meet, name="nanovllm-connect", daemon=True).start()
         self._wait_until(connected.done)
         self._ranks = replace(connected.result(), stopped=self._stopped)
@@ -171,7 +173,7 @@ class Workers:
         try:
             yield
         except BaseException as error:
-            # A broken pipe or collective is only a symptom: give the watcher time to find the cause.
+            # A broken pipe or collective usually means that a worker failed. Let the watcher find which.
             is_symptom = isinstance(error, RuntimeError | ConnectionError) and self._stopped.wait(2)
             for cause in filter(None, (error, error.__context__)):
                 traceback.clear_frames(cause.__traceback__)  # they hold the graphs
@@ -181,9 +183,9 @@ class Workers:
             raise
 
     def _watch(self) -> None:
-        """Sleeps until a worker fails or is stopped. Then it frees rank 0 from whatever it is waiting in."""
+        """The watcher thread. When a worker fails or is stopped, it aborts rank 0's pending collectives."""
         pipes = list(self._processes)
-        reports: dict[Connection, Report] = {}  # of trouble
+        reports: dict[Connection, Report] = {}  # those that say "failed" or "died"
         while not reports:
             heard = _listen(wait(pipes))
             reports = {pipe: report for pipe, report in heard.items() if report.state != "ready"}
@@ -194,10 +196,11 @@ class Workers:
             reports |= _listen(wait([pipe for pipe in pipes if pipe not in reports], 0))
             dead = [pipe for pipe, report in reports.items() if report.state == "died"]
             culprit = (dead or list(reports))[0]
+            self._failure_is_value_error = reports[culprit].is_value_error
             self._fail(self._describe(culprit, reports[culprit]))
-            time.sleep(GRACE_SECONDS)  # a collective that began before that must get past torch's lock
+            time.sleep(GRACE_SECONDS)  # let a collective that has just begun release torch's lock
         if self._ranks.group is not None and self._device.type == "cuda":
-            # This frees NCCL's kernels at once, but returns only when the graphs that hold them are gone.
+            # This ends NCCL's kernels at once, but returns only when the graphs that use them are freed.
             self._ranks.group.abort()
 
     def _describe(self, pipe: Connection, report: Report) -> str:
@@ -240,7 +243,7 @@ def _listen(pipes: list[Any]) -> dict[Connection, Report]:
 
 
 def _worker_environment(size: int) -> dict[str, str]:
-    """Workers import what we did, however the caller found it, and share the cores."""
+    """Workers get our sys.path, so that they import the same code, and an equal share of the cores."""
     root, paths = str(Path(__file__).parents[3]), [os.path.abspath(path) for path in sys.path]
     return {
         **os.environ,

@@ -1,0 +1,123 @@
+"""Attention cut into tiles, in PyTorch. It does what the attention kernel does, and is that kernel's oracle.
+
+A GPU needs many independent pieces of work of similar size, and a step's chunks are too few and too
+uneven. So runtime/tiles.py cuts them into tiles. A tile is some queries and a range of one request's context.
+
+The other ops are those of reference.py, which makes this module a complete `Ops`. A GPU uses it when it
+cannot run Triton: it computes many requests at once, and its temporaries have a bounded size.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nanovllm.ops.interface import Array, Batch, KVCache
+from nanovllm.ops.reference import (
+    SLICE_ELEMENTS,
+    add_experts,
+    add_linear,
+    flush,
+    norm_linear,
+    normalize,
+    read_cache,
+    rope_and_store,
+    sample,
+)
+
+__all__ = [
+    "add_experts", "add_linear", "attention", "flush", "norm_linear", "normalize", "rope_and_store", "sample",
+]  # fmt: skip
+
+# The most query vectors in a tile. A token has one for each query head that reads the tile's KV head.
+PREFILL_ROWS = 128
+SHARED_ROWS = 64
+SPLIT_STEP = 64  # a tile's range starts at the start of a block, plus a multiple of this
+UNSPLIT = -1  # in Tiles.parts: this is the token's only part, so its result is final
+
+
+class Tiles(NamedTuple):
+    """A step's attention work. Everything is int32, and padding is all zeros.
+
+    A tile is (row, kv_start, kv_end, first, count): `count` tokens attend to positions [kv_start, kv_end)
+    of the request in `row`.
+
+    In a prefill tile the tokens are first, first + 1, ..., and the last of them is at position kv_end - 1.
+
+    A decode token's context may be split over several tiles. Each gives a partial result, called a part,
+    and the parts are merged afterwards. In those tiles `first` is an index into `parts`.
+    """
+
+    prefill: Array  # [n, 5]
+    flash_chunks: Array  # replaces `prefill` when flash-attn is used: Batch.chunks as [4, n + 1], flattened
+    decode: Array  # [n, 5]: one decode token, and a range of its context that no shared tile covers
+    shared: Array  # [n, 5]: several decode tokens, and a range of a prefix that they have in common
+    parts: Array  # [n, 2]: the token, and the index at which its partial result is stored (or UNSPLIT)
+    merges: Array  # [n, 3]: a token with several parts, the index of its first partial result, their count
+
+
+def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    out = torch.zeros_like(q)
+    for tiles in _slices(batch.tiles.prefill, q):
+        tokens, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
+        q_positions = tokens + (tiles[:, 2] - tiles[:, 3] - tiles[:, 4])[:, None]
+        visible = kv_positions[:, None, None, :] <= q_positions[:, None, :, None]
+        result = F.scaled_dot_product_attention(
+            q[tokens].transpose(1, 2).float(), keys, values, visible, enable_gqa=True
+        )
+        out[tokens[real]] = result.transpose(1, 2)[real].to(q.dtype)
+
+    # Each part attends as if its range were the whole context. The log-sum-exp (lse) of its scores then
+    # gives its weight in the merge.
+    partial = q.new_zeros(len(batch.tiles.parts), *q.shape[1:], dtype=torch.float32)
+    lse = partial.new_zeros(partial.shape[:2])
+    for tiles in _slices(batch.tiles.decode, q) + _slices(batch.tiles.shared, q):
+        parts, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
+        tokens, places = batch.tiles.parts[parts].unbind(-1)
+        queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, KV head, group, dim
+        scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
+        scores.masked_fill_((kv_positions >= tiles[:, 2:3])[:, None, None, None], -torch.inf)
+        result = torch.einsum("tqhgk,thkd->tqhgd", scores.softmax(-1), values).flatten(2, 3)
+        final, split = real & (places == UNSPLIT), real & (places != UNSPLIT)
+        out[tokens[final]] = result[final].to(q.dtype)
+        partial[places[split]], lse[places[split]] = result[split], scores.logsumexp(-1).flatten(2)[split]
+    if len(merges := batch.tiles.merges[batch.tiles.merges[:, 2] > 0]):
+        places, real = _ranges(merges[:, 1], merges[:, 2])
+        weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
+        out[merges[:, 0]] = (weights[..., None] * partial[places]).sum(1).to(q.dtype)
+    return out.flatten(1)
+
+
+def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
+    """Groups of tiles to compute together. Each is padded to its longest, so tiles are sorted by length."""
+    if not len(tiles):
+        return []
+    tiles = tiles[tiles[:, 4] > 0]
+    by_length = (tiles[:, 2] - tiles[:, 1]).sort(descending=True, stable=True)
+    tiles, lengths = tiles[by_length.indices], by_length.values.tolist()
+    slices, start = [], 0
+    while start < len(tiles):
+        count = max(1, SLICE_ELEMENTS // (lengths[start] * q[0].numel()))
+        slices.append(tiles[start : start + count])
+        start += count
+    return slices
+
+
+def _ranges(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of first, first + 1, ..., each padded with its last value; and which entries are not padding."""
+    steps = torch.arange(int(count.max()), device=first.device)
+    return first[:, None] + torch.minimum(steps, count[:, None] - 1), steps < count[:, None]
+
+
+def _gather(tiles: Tensor, cache: KVCache, block_tables: Tensor) -> tuple[Tensor, ...]:
+    """The tiles' query indices, which of those are not padding, the keys, the values and their positions.
+
+    Keys and values are [tile, KV head, position, dim] in fp32. A padding key's position is kv_end.
+    """
+    rows, kv_start, kv_end, first, count = tiles.unbind(1)
+    positions, written = _ranges(kv_start, kv_end - kv_start)  # a slot beyond kv_end might hold NaN
+    block_size = cache.keys.shape[2]
+    blocks = block_tables[rows[:, None], positions // block_size]
+    keys, values = read_cache(cache, blocks, positions % block_size)
+    return *_ranges(first, count), keys.transpose(1, 2), values.transpose(1, 2), positions + ~written
