@@ -1,13 +1,19 @@
 """The data that passes between the scheduler and the runner. It holds no tensors, so it can be pickled.
 
-Terms that the whole engine uses:
+The scheduler chooses the tokens of each step, and the runner computes them. Terms that both use:
 
+- The *host* is the CPU that runs Python. The *device* is the GPU, and a *kernel* is a function that it runs.
+- *Logits* are the model's scores for each possible next token. To *sample* is to pick a token from them.
 - A *step* is one forward pass of the model, over tokens of many requests, and the sampling after it.
 - A *chunk* is the run of tokens that one request has in a step: part of its prompt (prefill), or the one
   token that it sampled last (decode).
 - A *row* is a running request's index in the runner's tables, from 0 to max_num_seqs - 1.
-- The KV cache is cut into *blocks* of block_size tokens. A row's *block table* lists its blocks in order,
-  so position p is stored in block `table[p // block_size]`.
+- The *KV cache* holds the attention keys and values of all earlier tokens, so that each is computed once.
+  It is cut into *blocks* of block_size tokens. A row's *block table* lists its blocks in order, so
+  position p is stored in block `table[p // block_size]`.
+- The *prefix cache* finds blocks that were computed for the same leading tokens, so that they are reused.
+- When blocks run out, a request is *preempted*: it gives up its row and blocks, and runs again later.
+- To *score* a prompt token is to report its log-probability. Skip scoring on a first reading.
 - A step is *in flight* from its launch until the host has read its result.
 """
 
@@ -35,13 +41,13 @@ class Limits(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """Tells the runner that a request now has this row. It keeps it until it finishes or is preempted."""
+    """Tells the runner that a request now has this row. The row is its own until it stops running."""
 
     row: int
     params: SamplingParams  # the caller's settings: temperature, top_p and so on
-    noise_key: int  # 64 bits, from the seed and the sample number; all its randomness follows from them
+    noise_key: int  # 64 bits, from its seed; all its randomness follows from this key
     prompt_length: int
-    stop_ids: frozenset[int]  # tokens that end the request, such as EOS
+    stop_ids: frozenset[int]  # tokens that end the request, such as end-of-sequence (EOS)
 
 
 class NewBlocks(NamedTuple):

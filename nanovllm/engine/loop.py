@@ -3,7 +3,7 @@
     host     plan 1 | plan 2, collect 1 | plan 3, collect 2 | ...
     device          | step 1            | step 2            | step 3
 
-So the device never waits for Python. The price is that the host sees a stop token one step late, and the
+So the device never waits for Python. The cost is that the host sees a stop token one step late, and the
 token that the extra step samples for that request is dropped.
 """
 
@@ -20,7 +20,8 @@ from nanovllm.step import NOT_FINITE, StepPlan, StepResult
 class Executor(Protocol):
     """Passes each call to the Runner, or with tensor parallelism to the Runner of every GPU.
 
-    Both calls queue work on the device, and return without waiting for it.
+    Both calls queue work on the device, and return without waiting for it. They are separate because
+    sampling may depend on the token before, as under a grammar, while the forward pass need not wait.
     """
 
     def forward(self, plan: StepPlan) -> None:
@@ -31,7 +32,10 @@ class Executor(Protocol):
 
 
 class Engine:
-    """For one thread at a time. Requests report through their listeners, from inside step()."""
+    """The caller tokenizes and checks prompts, gives them to add(), and calls step() until `is_idle`.
+
+    Requests report through their listeners, from inside step(). Only one thread may call at a time.
+    """
 
     def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
         self._executor, self._scheduler = executor, scheduler
@@ -57,8 +61,8 @@ class Engine:
 
     def step(self) -> None:
         if not self._scheduler.has_room():
-            # Collecting may finish requests and so free blocks. If not, the host must know all tokens of a
-            # request before it preempts it.
+            # Collecting may finish requests and so free blocks. It also gives the host the newest token of
+            # each request, which a preempted request needs in order to run again.
             self._collect()
             self._scheduler.make_room()
         launched = None

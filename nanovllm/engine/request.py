@@ -24,7 +24,7 @@ class Request:
     The host plans a step while the one before is in flight, so a request has three lengths:
 
     - `len(token_ids)`: the tokens whose ids the host knows.
-    - `num_tokens`: those, plus any that launched steps are still sampling.
+    - `num_tokens`: those, plus the tokens that are being sampled in flight.
     - `num_planned`: the tokens whose keys and values are in the KV cache, or will be once the launched
       steps have run.
 
@@ -37,6 +37,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     noise_key: int = 0
     # The first prompt position that still needs a log-probability. None if there is none, as is usual.
+    # It is never 0, since nothing predicts the first token.
     next_scored: int | None = None
 
     # `listener` is called when the request finishes and, if `streamed`, after each earlier token.
@@ -85,6 +86,7 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         # Hashes of blocks that should be evicted last, because a waiting request will need them.
+        # Only a subclass fills it.
         self.wanted: Container[bytes] = ()
         self._requests: OrderedDict[Request, None] = OrderedDict()  # used as an ordered set
 

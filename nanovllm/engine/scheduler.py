@@ -13,7 +13,7 @@ from nanovllm.engine.request import Request, State, WaitingQueue
 from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, ScoreSpan, StepPlan
 
 # A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
-# less. Without headroom, new requests fill the cache and are preempted as soon as they generate.
+# less. Without this headroom, new requests fill the cache and are preempted as soon as they generate.
 HEADROOM = 64
 
 
@@ -85,13 +85,15 @@ class Scheduler:
         num_free, size = self.block_manager.num_free, self.limits.block_size
         if num_free >= len(self._growing):
             return True
-        return num_free >= sum(len(r.blocks) * size < r.num_tokens < r.max_length for r in self._growing)
+        # The requests whose blocks are full, and that will compute another token.
+        full = [r for r in self._growing if len(r.blocks) * size < r.num_tokens < r.max_length]
+        return num_free >= len(full)
 
     def make_room(self) -> None:
         """Preempt the newest requests until the others can continue. No step may be in flight.
 
-        A preempted request keeps its token ids. When it is admitted again, they all count as its prompt,
-        and it recomputes those whose blocks have been evicted meanwhile.
+        A preempted request keeps its token ids. When it is admitted again, they are all computed like a
+        prompt, except for those whose blocks are still in the prefix cache.
         """
         while not self.has_room():
             request = next(reversed(self.running))
@@ -187,14 +189,15 @@ class Scheduler:
         """A faster `_plan_chunk` for its most common case: one token in flight, which starts no new block.
 
         These requests were all in the step before, so they fit the budget. Returns the other running
-        requests that have tokens to plan.
+        requests that have tokens to plan. So a block that decoding has filled is published by `_plan_chunk`,
+        when the next block starts.
         """
         plan, size, others = step.plan, self.limits.block_size, []
         for request in self.running:
             if request.num_tokens == request.max_length:
                 continue  # its last token is in flight
             start = request.num_planned
-            if start % size and start == len(request.token_ids):
+            if start % size and start == len(request.token_ids):  # inside a block, and still in flight
                 request.num_planned = request.num_tokens
                 request.num_tokens += 1
                 step.sampled.append(request)

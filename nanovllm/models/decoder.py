@@ -25,7 +25,7 @@ class Layer:
     out: Weight
     mlp_norm: Norm
     mlp: MLP | Experts
-    keeps_unquantized_keys: bool = False  # even in a quantized KV cache, because rounding would ruin them
+    keeps_unquantized_keys: bool = False  # even in a quantized KV cache, because they are too large to round
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Decoder:
         ops.flush(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocab_size]. This is apart from forward(), because few of a step's tokens need logits."""
+        """[tokens, vocab_size]. It is separate from forward(), because few of a step's tokens need logits."""
         logits = self.ops.norm_linear(Residual(hidden), self.final_norm, self.lm_head)
         return self.ranks.join_columns(logits, self.config.vocab_size)
 

@@ -24,7 +24,7 @@ class StepInputs(NamedTuple):
     sampling: SamplingTensors
     # For Runner.forward.
     token_ids: Array  # [tokens]: IN_FLIGHT stands for a token that the previous step is still sampling
-    in_flight_from: Array  # [tokens]: the index of such a token among the previous step's samples
+    in_flight_from: Array  # [tokens]: where it is among the previous step's samples; unused for others
     batch: Batch
 
 
@@ -56,7 +56,7 @@ class RequestStates:
         firsts = ends - counts  # [0, 1]: and where it begins
         chunks = np.array([rows, firsts, counts, lengths]).T
 
-        # An entry for each token. If every chunk is one token, the chunks' entries serve as they are.
+        # An entry for each token. If every chunk is one token, the chunks' entries are the same.
         token_rows, positions = rows, starts
         if len(plan.token_ids) > len(rows):
             token_rows = rows.repeat(counts)
@@ -66,8 +66,10 @@ class RequestStates:
 
         # A chunk that reaches the end of its request samples the next token, from its last token's logits.
         sampled = slice(None) if len(plan.sampled) == len(rows) else np.array(plan.sampled, np.intp)
+        # `samples` holds those requests' settings, such as the temperature, and a seed for this position.
         samples = self.sampling.select(rows[sampled], lengths[sampled])
 
+        # For the GPU's attention kernel only, which wants the chunks cut into pieces of equal work.
         tiles = self._tiler.tiles(chunks, self._block_tables)
         inputs = StepInputs(
             sample_from=ends[sampled] - 1,

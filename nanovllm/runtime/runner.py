@@ -54,6 +54,7 @@ class _Forwarded(NamedTuple):
 
 class Runner:
     def __init__(self, decoder: Decoder, cache: CacheMemory, tiler: Tiler, limits: Limits) -> None:
+        # `cache` holds each layer's KVCache in `caches`, and the token id of each slot in `token_ids`.
         self.decoder, self.cache, self.limits, self._tiler = decoder, cache, limits, tiler
         self.device = device = decoder.embedding.device
         self._requests = RequestStates(limits, decoder.config.vocab_size, tiler, device)
@@ -101,7 +102,7 @@ class Runner:
 
     def _run_forward(self, inputs: StepInputs) -> None:
         # Replace each IN_FLIGHT, the only negative id, with the token that the previous step sampled.
-        # If that sample failed it is negative too. Then 0 stands in, until the host ends the request.
+        # If that sample failed it is negative too. Then we use 0, until the host ends the request.
         in_flight = self._sampled.index_select(0, inputs.in_flight_from).clamp_(min=0)
         token_ids = torch.where(inputs.token_ids < 0, in_flight, inputs.token_ids)
         self.cache.token_ids[inputs.batch.slots] = token_ids  # penalties need each request's past tokens
@@ -118,7 +119,10 @@ class Runner:
         return logits, SamplingTensors(*(field[:count] for field in inputs.sampling))
 
     def _wait_for_upload_buffer(self) -> None:
-        """Steps use two host buffers in turn. The step before the last must be done with its buffer."""
+        """Inputs are uploaded through two host buffers in turn, so one is filled while the other is read.
+
+        The step before the last must be done with its buffer.
+        """
         if len(self._events) == 2:
             self._events.popleft().synchronize()  # normally it finished long ago
         if self._forwarded and self._stream:  # an error came between forward() and sample()
