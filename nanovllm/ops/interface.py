@@ -11,7 +11,7 @@ The KV cache holds the key and the value of every token that the model has seen.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -25,11 +25,26 @@ FP8_BLOCK = 128  # in an FP8 weight, this many input channels share a scale
 
 
 class Weight(NamedTuple):
-    """The matrix of a linear layer. If it is quantized to FP8, its true values are data * scales."""
+    """The matrix of a linear layer: [out, in], or [experts, out, in].
 
-    data: Tensor  # [out, in], or [experts, out, in]; in the model's dtype or float8_e4m3fn
-    scales: Tensor | None = None  # FP8 only: [..., out / rows_per_scale, ceil(in / FP8_BLOCK)] fp32
+    If it is quantized, `data` holds codes, and `quantize.dequantize` gives its true values.
+    """
+
+    data: Tensor  # in the model's dtype; or float8_e4m3fn; or int16, packed as int4.py describes
+    scales: Tensor | None = None  # if quantized, fp32. For FP8: [..., out / rows_per_scale, in / FP8_BLOCK]
     bias: Tensor | None = None  # [out]
+
+    @property
+    def format(self) -> Literal["unquantized", "fp8", "int4"]:
+        if self.scales is None:
+            return "unquantized"
+        return "fp8" if self.data.is_floating_point() else "int4"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the matrix, which differs from that of `data` if an element holds several codes."""
+        *rows, columns = self.data.shape
+        return *rows, columns * (4 if self.format == "int4" else 1)
 
     @property
     def rows_per_scale(self) -> int:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nanovllm.ops import int4
 from nanovllm.ops.interface import FP8_BLOCK, Weight
 
 KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -39,7 +40,7 @@ def compact_scales(weight: Weight) -> Weight:
 
     The loader uses a scale for each row, which it can slice and join anywhere. But that is 3% more to read.
     """
-    if weight.scales is None or weight.scales.shape[-2] % FP8_BLOCK:
+    if weight.scales is None or weight.format != "fp8" or weight.scales.shape[-2] % FP8_BLOCK:
         return weight
     blocks = weight.scales.unflatten(-2, (-1, FP8_BLOCK))
     # A meta tensor has no values to compare. Assume block scales, which is what quantize_matrix makes.
@@ -51,6 +52,8 @@ def compact_scales(weight: Weight) -> Weight:
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.scales is None:
         return weight.data.to(dtype)
+    if weight.format == "int4":
+        return int4.dequantize(weight, dtype)
     height, width = weight.data.shape
     scales = weight.scales.repeat_interleave(FP8_BLOCK, 1)[:, None, :width]
     return weight.data.float().view(len(scales), -1, width).mul_(scales).view(height, width).to(dtype)

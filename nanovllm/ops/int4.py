@@ -1,0 +1,38 @@
+"""How a 4-bit weight lies in memory, whichever checkpoint format it came from.
+
+A weight is (code - zero) * scale, where the code and the zero are 0 to 15. In each row, a *group* of 32, 64
+or 128 consecutive input channels shares one zero and one scale.
+
+`Weight.data` is int16 [..., out, in / 4]. A *run* of 32 input channels fills 8 elements: nibble j of element
+e holds channel 8 * j + e. A tensor core wants each thread to hold channels c, c + 1, c + 8, c + 9 and so on,
+and in this order those are one 32-bit word, which a shift and a mask unpack two at a time.
+
+`Weight.scales` is fp32 [..., out, groups]. The lowest four bits of a scale hold the group's zero, so that a
+kernel gets both with one load. A scale that was stored in 16 bits does not use those bits.
+"""
+
+import torch
+from torch import Tensor
+
+from nanovllm.ops.interface import Weight
+
+RUN = 32
+LARGEST_GROUP = 128
+
+
+def pack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Weight:
+    """`codes` is uint8 [out, in]. `zeros` and `scales` are [out, groups]."""
+    runs = codes.unflatten(1, (-1, 4, 8))
+    low, high = runs[:, :, 0] | runs[:, :, 1] << 4, runs[:, :, 2] | runs[:, :, 3] << 4
+    data = torch.stack([low, high], -1).flatten(1).view(torch.int16)
+    bits = scales.float().view(torch.int32) & ~15 | zeros
+    return Weight(data, bits.contiguous().view(torch.float32))
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    assert weight.scales is not None
+    low, high = weight.data.view(torch.uint8).unflatten(1, (-1, 8, 2)).unbind(-1)
+    codes = torch.stack([low & 15, low >> 4, high & 15, high >> 4], 2)
+    bits = weight.scales.view(torch.int32)[..., None]
+    groups = codes.view(*weight.scales.shape, -1).float()
+    return groups.sub_(bits & 15).mul_((bits & ~15).view(torch.float32)).flatten(1).to(dtype)
