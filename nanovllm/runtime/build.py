@@ -13,6 +13,7 @@ from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.loader import Loader
+from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime import graphs, memory
@@ -86,14 +87,12 @@ def load_decoder(
 ) -> Decoder:
     """With `meta`, the decoder that `device` would get is built from shapes alone, and takes no memory."""
     model, files = checkpoint.model, checkpoint.weight_files
-    loader = Loader(
-        model,
+    table = Table(
         MetaTensors() if meta else StoredTensors(files, device) if files else RandomTensors(device),
         choose_dtype(config.dtype, model, device),
-        ranks,
         quantize=config.quantization == "fp8" or (model.is_fp8 and not files),
-        quantized_cache=config.kv_cache_quant is not None,
     )
+    loader = Loader(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
     ops = choose_ops(config, model, device)
     rope_table = model.rope.table(context_length(config, model), torch.device("meta") if meta else device)
     return loader.decoder(ops, rope_table)

@@ -1,48 +1,93 @@
 """Where tensors come from: safetensors files, a seeded generator, or only their shapes."""
 
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh32_intdigest
 
+from nanovllm.log import logger
+from nanovllm.models.loading.names import is_redundant, is_spare, plain_name, some_of
+
 Index = tuple[int | slice, ...]
+ALL = slice(None)
 
 _FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
-# Tensors that are safe to ignore: we compute RoPE frequencies and activation and KV scales ourselves.
-_REDUNDANT = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|activation_scale|[kv]_scale)")
 _REMAP_AFTER = 128 << 20  # the files are closed and opened again after this many bytes
+
+
+class Tensors(Protocol):
+    """Tensors by their plain names (see names.py)."""
+
+    device: torch.device
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+        """`tensor[index]` in `dtype`, on `device`. `shape` is what the whole tensor must have."""
+
+    def check_all_read(self) -> None:
+        """Raise if a tensor was never read, unless it is known to be of no use."""
+
+
+class Part(NamedTuple):
+    """The part of a checkpoint's tensor that this rank needs for one weight."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: slice = ALL
+    columns: slice = ALL
+    expert: int | None = None  # only if the tensor is [experts, rows, columns]
+    alias: "Part | None" = None  # where other checkpoints keep the same values
+
+    @property
+    def selection(self) -> Index:
+        if self.expert is not None:
+            return self.expert, self.rows, self.columns
+        return (self.rows, self.columns)[: len(self.shape)]
+
+    @property
+    def height(self) -> int:
+        return len(range(self.shape[0 if self.expert is None else 1])[self.rows])
+
+    def as_in(self, tensors: Tensors) -> "Part":
+        """This part, or its alias if that is what `tensors` has."""
+        return self.alias if self.alias and self.name not in tensors and self.alias.name in tensors else self
+
+    def read(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        return tensors.read(self.name, self.shape, self.selection, dtype)
 
 
 class StoredTensors:
     """Reads slices of tensors straight to the device, and remembers which were never asked for."""
 
     def __init__(self, files: list[Path], device: torch.device) -> None:
-        self._device = device
-        self._file_of: dict[str, Path] = {}
+        self.device = device
+        self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
         self._open: dict[Path, Any] = {}
         self._bytes_mapped = 0
         for file in files:
-            for name in self._handle(file).keys():  # noqa: SIM118 (not a dict)
-                if (first := self._file_of.setdefault(name, file)) != file:
-                    raise ValueError(f"the tensor {name} is in both {first.name} and {file.name}")
-        self._unread = set(self._file_of)
+            for key in self._handle(file).keys():  # noqa: SIM118 (not a dict)
+                if (first := self._place_of.setdefault(plain_name(key), (file, key))) != (file, key):
+                    raise ValueError(
+                        f"the tensor {plain_name(key)} is in both {first[0].name} and {file.name}"
+                    )
+        self._unread = set(self._place_of)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._place_of
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
-        """`tensor[index]` in `dtype`. `shape` is what the whole tensor must have."""
-        if name not in self._file_of:
+        if name not in self._place_of:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
         if self._bytes_mapped > _REMAP_AFTER:
             # Pages of a mapped file count as our memory for as long as it is open.
             self._open.clear()
             self._bytes_mapped = 0
-        stored = self._handle(self._file_of[name]).get_slice(name)
+        file, key = self._place_of[name]
+        stored = self._handle(file).get_slice(key)
         kind, found = stored.get_dtype(), stored.get_shape()
         if tuple(found) != shape:
             raise ValueError(f"the tensor {name} has shape {found}, but config.json implies {list(shape)}")
@@ -57,12 +102,14 @@ class StoredTensors:
         part = stored[:][index]
         self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # whole rows, even for some columns
         # Always copy: the model must stay valid if the file is later changed or deleted.
-        return part.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return part.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_read(self) -> None:
-        if surplus := sorted(name for name in self._unread if not _REDUNDANT.fullmatch(name)):
-            more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
-            raise ValueError(f"config.json has no place for the checkpoint's {', '.join(surplus[:3])}{more}")
+        unread = sorted(name for name in self._unread if not is_redundant(name))
+        if surplus := [name for name in unread if not is_spare(name)]:
+            raise ValueError(f"config.json has no place for the checkpoint's {some_of(surplus)}")
+        if unread:
+            logger.info("passing over %s, which generating text does not need", some_of(unread))
 
     def _handle(self, file: Path) -> Any:
         if file not in self._open:
@@ -79,13 +126,14 @@ class RandomTensors:
     """Dummy weights: norms are 1, and the rest N(0, 0.02). A tensor's name seeds it, so ranks agree."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
         return False  # the loader asks only about optional tensors
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
-        whole = torch.empty(shape, dtype=dtype, device=self._generator.device)
+        whole = torch.empty(shape, dtype=dtype, device=self.device)
         if name.endswith("norm.weight"):
             return whole.fill_(1)
         self._generator.manual_seed(xxh32_intdigest(name.encode()))
@@ -98,6 +146,8 @@ class RandomTensors:
 
 class MetaTensors:
     """Tensors on torch's meta device, which have shapes and dtypes but no values and no memory."""
+
+    device = torch.device("meta")
 
     def __contains__(self, name: str) -> bool:
         return False  # the loader asks only about optional tensors

@@ -1,0 +1,85 @@
+"""The name table: for each tensor of a checkpoint, where its values go and how they change on the way.
+
+The loader gets every weight from here. So the table ends up knowing all of them, and can write them again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nanovllm.models.loading import formats
+from nanovllm.models.loading.tensors import MetaTensors, Part, Tensors
+from nanovllm.ops.interface import Weight
+
+Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
+
+
+@dataclass(frozen=True, eq=False)
+class TensorEntry:
+    part: Part
+    destination: Tensor  # a view of the rows that `part` fills
+    transform: Transform
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixEntry:
+    part: Part
+    destination: Weight  # the whole fused matrix
+    expert: tuple[int, ...]  # the index of its first dimension, if it has experts
+    rows: slice  # those that `part` fills
+
+
+Entry = TensorEntry | MatrixEntry
+
+
+@dataclass
+class Table:
+    """Each method reads parts of tensors, joins their rows into one weight, and records where each went."""
+
+    tensors: Tensors
+    dtype: torch.dtype
+    quantize: bool  # quantize to FP8 the matrices that are not stored in FP8
+    entries: list[Entry] = field(default_factory=list)
+
+    def tensor(
+        self,
+        *parts: Part,
+        dtype: torch.dtype | None = None,
+        transform: Transform = lambda values: values,
+        padding: int = 0,
+    ) -> Tensor:
+        """A weight that is never quantized, in the model's dtype by default. `padding` adds rows of zeros."""
+        pieces = [transform(p.as_in(self.tensors).read(self.tensors, dtype or self.dtype)) for p in parts]
+        if padding:
+            pieces.append(pieces[0].new_zeros(padding, *pieces[0].shape[1:]))
+        whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        for part, rows in zip(parts, whole.split([len(piece) for piece in pieces])):
+            self.entries.append(TensorEntry(part, rows, transform))
+        return whole
+
+    def matrix(self, *parts: Part) -> Weight:
+        """The matrix of a linear layer, in the format that the checkpoint and the options decide."""
+        weight = formats.finish(self._fused(parts))
+        self._record(parts, weight)
+        return weight
+
+    def experts(self, experts: list[tuple[Part, ...]]) -> Weight:
+        """A `matrix` for each expert, stacked."""
+        if isinstance(self.tensors, MetaTensors):  # all have the same shapes, and meta ops are slow
+            return formats.finish(formats.stack([self._fused(experts[0])] * len(experts)))
+        weight = formats.finish(formats.stack([self._fused(parts) for parts in experts]))
+        for expert, parts in enumerate(experts):
+            self._record(parts, weight, expert)
+        return weight
+
+    def _fused(self, parts: tuple[Part, ...]) -> Weight:
+        stored = [part.as_in(self.tensors) for part in parts]
+        return formats.fuse([formats.read_matrix(self.tensors, p, self.dtype, self.quantize) for p in stored])
+
+    def _record(self, parts: tuple[Part, ...], weight: Weight, *expert: int) -> None:
+        top = 0
+        for part in parts:
+            self.entries.append(MatrixEntry(part, weight, expert, slice(top, top + part.height)))
+            top += part.height
