@@ -77,12 +77,16 @@ def block_tables(chunks, block_size, shared=(), first_block=1):
 
 
 def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
+    """With `verifies_drafts`, each token becomes a chunk of its own."""
     _, kv_heads, block_size, _ = cache.keys.shape
     starts, counts = np.array(chunks, np.int32).T
     rows = np.arange(len(chunks), dtype=np.int32)
     positions = np.concatenate([np.arange(start, start + count) for start, count in chunks])
     slots = tables[rows.repeat(counts), positions // block_size] * block_size + positions % block_size
     chunk_array = np.array([rows, counts.cumsum() - counts, counts, starts + counts]).T
+    if options.get("verifies_drafts"):
+        ones = np.ones_like(positions)
+        chunk_array = np.array([rows.repeat(counts), ones.cumsum() - 1, ones, positions + 1]).T
     tiler = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options)
     tiles = tiler.tiles(chunk_array, tables)
 

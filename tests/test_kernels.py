@@ -233,6 +233,20 @@ def test_attention_over_shared_prefixes(ops, kv_dtype, heads):
     assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
 
 
+@pytest.mark.parametrize(("kv_dtype", "heads"), [(HALF, 8), (INT8, 6)])
+@each_attention
+def test_attention_of_drafts_is_causal(ops, kv_dtype, heads, monkeypatch):
+    monkeypatch.setattr("nanovllm.runtime.shared_prefixes.MIN_SAVED_TOKENS", 0)
+    chunks = [(0, 3), (62, 4), (20, 1), (141, 7), (150, 2)]  # the second crosses the edge of a split
+    tables = cases.block_tables(chunks, 16, [([3, 4], 128)])
+    cache = cases.empty_cache(tables.max() + 1, 2, 16, 128, kv_dtype, kv_dtype)
+    cases.fill(cache, chunks, tables)
+    q = randn(17, heads, 128, dtype=HALF) * 2
+    batch = cases.batch(chunks, tables, cache, heads, verifies_drafts=True)
+    assert [1, 64, 66] in batch.tiles.decode[:, :3].tolist() and batch.tiles.shared[:, 4].max() == 9
+    assert_near(ops.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
+
+
 @pytest.mark.gpu
 def test_flash_attn_reads_the_same_pages():
     heads, kv_heads, head_dim = 16, 8, 128

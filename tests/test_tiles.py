@@ -46,6 +46,27 @@ def test_tiles_cover_each_context_once_and_fit_their_graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+def test_drafts_share_their_tiles_and_fit_their_graph(seed):
+    rng = np.random.default_rng(seed)
+    lengths = random_lengths(rng)[: rng.choice([1, 100])]
+    counts = rng.integers(1, 7, len(lengths))
+    rows = np.arange(len(lengths)).repeat(counts)
+    ends = np.concatenate([length + np.arange(count) for length, count in zip(lengths, counts)])
+    tiler = Tiler(8, 4, 16, 132, share_prefixes=False, verifies_drafts=True)  # four tokens fit a tile
+    tiles = decode_step(tiler, rows, ends)
+
+    reads = [np.zeros(end, int) for end in ends]
+    for row, start, end, first, count in tiles.decode:
+        for token in tiles.parts[first : first + count, 0]:
+            assert rows[token] == row
+            reads[token][start:end] += 1
+    assert all((each == 1).all() for each in reads)
+    assert np.count_nonzero(tiles.decode[:, 1] == 0) == ((counts + 3) // 4).sum()
+    room = tiler.capacity(len(ends), 1024, mixed=False)
+    assert [name for name, array, most in zip(tiles._fields, tiles, room) if len(array) > most] == []
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_tiles_keep_a_simulated_gpu_busy(seed):
     rng = np.random.default_rng(seed)
     ends, num_sms = random_lengths(rng), int(rng.choice([28, 132]))

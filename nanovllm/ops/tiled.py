@@ -33,6 +33,7 @@ __all__ = [
 # The most query vectors in a tile. A token has one for each query head that reads the tile's KV head.
 PREFILL_ROWS = 128
 SHARED_ROWS = 64
+DECODE_ROWS = 16  # or more, if one token has more
 SPLIT_STEP = 64  # a tile's range starts at the start of a block, plus a multiple of this
 UNSPLIT = -1  # in Tiles.parts: this is the token's only part, so its result is final
 
@@ -47,11 +48,14 @@ class Tiles(NamedTuple):
 
     A decode token's context may be split over several tiles. Each gives a partial result, called a part,
     and the parts are merged afterwards. In those tiles `first` is an index into `parts`.
+
+    When drafts are verified, a request has several decodes, at consecutive positions. They share decode
+    tiles, and each sees only the positions up to its own. A part that sees none has no weight in the merge.
     """
 
     prefill: Array  # [n, 5]
     flash_chunks: Array  # replaces `prefill` when flash-attn is used: Batch.chunks as [4, n + 1], flattened
-    decode: Array  # [n, 5]: one decode token, and a range of its context that no shared tile covers
+    decode: Array  # [n, 5]: a request's decode tokens, and a range of its context that no shared tile covers
     shared: Array  # [n, 5]: several decode tokens, and a range of a prefix that they have in common
     parts: Array  # [n, 2]: the token, and the index at which its partial result is stored (or UNSPLIT)
     merges: Array  # [n, 3]: a token with several parts, the index of its first partial result, their count
@@ -77,8 +81,10 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         tokens, places = batch.tiles.parts[parts].unbind(-1)
         queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, KV head, group, dim
         scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
-        scores.masked_fill_((kv_positions >= tiles[:, 2:3])[:, None, None, None], -torch.inf)
-        result = torch.einsum("tqhgk,thkd->tqhgd", scores.softmax(-1), values).flatten(2, 3)
+        last_visible = torch.minimum(batch.positions[tokens], tiles[:, 2:3] - 1)
+        hidden = (kv_positions[:, None] > last_visible[..., None])[:, :, None, None]
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
+        result = torch.einsum("tqhgk,thkd->tqhgd", weights, values).flatten(2, 3)
         final, split = real & (places == UNSPLIT), real & (places != UNSPLIT)
         out[tokens[final]] = result[final].to(q.dtype)
         partial[places[split]], lse[places[split]] = result[split], scores.logsumexp(-1).flatten(2)[split]

@@ -18,7 +18,7 @@ class Group(NamedTuple):
 
 def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block_size: int) -> list[Group]:
     """Outer groups come before the groups inside them. A request's groups cover a prefix without gaps."""
-    if len(rows) < 2:
+    if len(rows) < 2 or lengths.sum() - lengths.max() < MIN_SAVED_TOKENS:
         return []
     min_blocks = -(-MIN_SHARED_TOKENS // block_size)
     full_blocks = (lengths - 1) // block_size  # the blocks before the one that holds the new token

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from nanovllm.ops.tiled import PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT, Tiles
+from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT, Tiles
 from nanovllm.runtime.shared_prefixes import MAX_LEVELS, Group, find_groups
 
 MIN_SHARED_SPLIT = 256  # tokens: a shared prefix is not split into shorter ranges
@@ -13,6 +14,18 @@ DECODE_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs a
 SHARED_PROGRAMS_PER_SM = 2
 _NO_TILES, _NO_CHUNKS = np.zeros((0, 5), np.int32), np.zeros(0, np.int32)
 _NO_MERGES = np.zeros((0, 3), np.int32)
+
+
+class Runs(NamedTuple):
+    """A run is consecutive decodes of one request that share their tiles, and so read its context once."""
+
+    lasts: np.ndarray  # the index of each run's last token among the step's decodes
+    counts: np.ndarray  # how many tokens each run has
+
+    def expand(self, runs: np.ndarray) -> np.ndarray:
+        """The indices of these runs' decodes, concatenated."""
+        counts = self.counts[runs]
+        return (self.lasts[runs] + 1 - counts.cumsum()).repeat(counts) + np.arange(counts.sum())
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Tiler:
     share_prefixes: bool
     quantized_cache: bool = False
     flash_from: float = math.inf  # in a step of at least this many tokens, flash-attn does the prefill
+    verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
 
     def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
         """`chunks` and `tables` are as in `Batch`, with no padding. A chunk of one token is a decode."""
@@ -47,7 +61,8 @@ class Tiler:
     def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> Tiles:
         """The length of each array of `tiles()` in a CUDA graph. A rare step that needs more runs eagerly."""
         decodes = min(num_tokens, max_num_seqs)
-        decode = decodes + self._decode_wave(decodes)
+        splits = self._decode_wave(decodes)  # the most tiles that splitting adds
+        split_parts = splits * min(decodes, self._longest_run)
         prefill = shared = shared_parts = 0
         if mixed:
             prefill = num_tokens // self._tokens_per_tile(PREFILL_ROWS) + min(decodes, 8 + num_tokens // 32)
@@ -58,11 +73,15 @@ class Tiler:
         return Tiles(
             prefill=prefill,
             flash_chunks=0,
-            decode=decode,
+            decode=decodes + splits,
             shared=shared,
-            parts=decode + shared_parts,
-            merges=decodes if mixed else min(decodes, self._decode_wave(decodes)),
+            parts=decodes + split_parts + shared_parts,
+            merges=decodes if mixed else min(decodes, split_parts),
         )
+
+    @property
+    def _longest_run(self) -> int:
+        return self._tokens_per_tile(DECODE_ROWS) if self.verifies_drafts else 1
 
     def _tokens_per_tile(self, rows: int) -> int:
         return max(rows // self.group_size, 1)
@@ -87,7 +106,11 @@ class Tiler:
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The fields decode, shared, parts and merges of `Tiles`."""
-        groups = find_groups(tables, rows, ends, self.block_size) if self.share_prefixes else []
+        runs = self._runs(rows)
+        run_rows = rows
+        if runs:  # a run is cut up like its last token, which has the longest context
+            run_rows, ends = rows[runs.lasts], ends[runs.lasts]
+        groups = find_groups(tables, run_rows, ends, self.block_size) if self.share_prefixes else []
         wave = self._decode_wave(len(rows))
         if groups:  # a request's decode tiles begin where its shared prefix ends
             shared_ends = np.zeros(len(ends), np.int64)
@@ -97,12 +120,17 @@ class Tiler:
             start += shared_ends[owner]
         else:
             owner, start, length = _split(ends, wave)
-        places = np.arange(len(owner))
-        decode_tiles = _tiles(rows[owner], start, length, places, 1)
-        shared_tiles = _NO_TILES
+        if runs:  # each token of a run has a part in each of the run's tiles
+            counts = runs.counts[owner]
+            decode_tiles = _tiles(run_rows[owner], start, length, counts.cumsum() - counts, counts)
+            owner, groups = runs.expand(owner), [g._replace(members=runs.expand(g.members)) for g in groups]
+        else:
+            decode_tiles = _tiles(rows[owner], start, length, np.arange(len(owner)), 1)
+        shared_tiles, places = _NO_TILES, np.arange(len(owner))
         if groups:
             shared_tiles, members = self._shared(groups, rows, first_part=len(owner))
             owner = np.concatenate([owner, members])
+        if groups or runs:
             places = owner.argsort(kind="stable").argsort()  # so that a token's parts are consecutive
         if len(owner) == len(rows):  # nothing is split, as is usual in a large batch
             return decode_tiles, shared_tiles, np.array([tokens, np.full(len(rows), UNSPLIT)]).T, _NO_MERGES
@@ -111,6 +139,14 @@ class Tiler:
         parts = np.array([tokens[owner], np.where(is_split[owner], places, UNSPLIT)]).T
         merges = np.array([tokens, num_parts.cumsum() - num_parts, num_parts]).compress(is_split, axis=1).T
         return decode_tiles, shared_tiles, parts, merges
+
+    def _runs(self, rows: np.ndarray) -> Runs | None:
+        """None if each request has one decode, as is usual."""
+        if self._longest_run == 1 or not np.count_nonzero(repeated := rows[1:] == rows[:-1]):
+            return None
+        edges = np.concatenate([[True], ~repeated, [True]]).nonzero()[0]  # where each request's decodes begin
+        _, _, counts = _cut(edges[1:] - edges[:-1], self._longest_run)
+        return Runs(counts.cumsum() - 1, counts)
 
     def _shared(
         self, groups: list[Group], rows: np.ndarray, first_part: int

@@ -20,7 +20,7 @@ from nanovllm.ops.interface import Batch, KVCache
 from nanovllm.ops.kernels.codes import as_argument, pairs_to_fp16, to_fp16
 from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
-from nanovllm.ops.tiled import PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT
+from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT
 
 _KV_LIMIT, _UNSPLIT = tl.constexpr(KV_LIMIT), tl.constexpr(UNSPLIT)
 
@@ -59,7 +59,7 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     for tiles, rows, destinations in (
         (batch.tiles.prefill, PREFILL_ROWS, (None, out, None, None)),
         (batch.tiles.shared, SHARED_ROWS, (batch.tiles.parts, None, partial, lse)),
-        (batch.tiles.decode, max(power_of_2(group), 16), (batch.tiles.parts, out, partial, lse)),
+        (batch.tiles.decode, max(power_of_2(group), DECODE_ROWS), (batch.tiles.parts, out, partial, lse)),
     ):
         if tiles.shape[0]:
             loop = choose_loop(rows, few_tokens, q.itemsize, keys.itemsize, capability(q.device))
@@ -67,7 +67,7 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
             launch(
                 _attend, (tiles.shape[0] * kv_heads,),
                 q, keys, values, cache.key_scales, cache.value_scales, tiles, *destinations,
-                batch.block_tables, batch.block_tables.shape[1],
+                batch.positions, batch.block_tables, batch.block_tables.shape[1],
                 kv_heads, group, head_dim, padded_dim, block_size, math.log2(math.e) / math.sqrt(head_dim),
                 key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
                 rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
@@ -164,7 +164,7 @@ def _attend_range(
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
     q_ptr, keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, tiles_ptr, parts_ptr,
-    out_ptr, partial_ptr, lse_ptr, tables_ptr, table_width,
+    out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr, table_width,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     BLOCK: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr,
     LATE_TOP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr,
@@ -185,7 +185,7 @@ def _attend(
     else:
         tokens = tl.load(parts_ptr + 2 * (first + queries), real, 0)
         destinations = tl.load(parts_ptr + 2 * (first + queries) + 1, real, 0)
-        last_visible = tl.full((ROWS,), -1, tl.int32) + end
+        last_visible = tl.minimum(tl.load(positions_ptr + tokens, real, 0), end - 1)
     blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
     await_inputs(SM)
 
@@ -214,7 +214,7 @@ def _attend(
     if LATE_TOP != 0:
         weighted = tl.interleave(weighted[0], weighted[1]) * (1 / LATE_TOP)
 
-    result = weighted * (1 / total)
+    result = weighted * tl.where(total == 0, 0.0, 1 / total)  # a token of a run may see none of the range
     if out_ptr is not None:
         is_final = (real & (destinations == _UNSPLIT))[:, None]
         tl.store(out_ptr + q_rows[:, None] * DIM + channels, result, is_final & (channels < DIM))
