@@ -152,8 +152,8 @@ def test_a_bad_line_costs_only_itself_and_is_not_recorded_twice(model, files, ex
     assert {record["custom_id"] for record in records if record["error"] is None} == expected.keys()
     assert len({record["id"] for record in records}) == len(records) == len(lines)
 
-    files[0].write_bytes(b"\n".join(reversed(lines)))
-    assert main(arguments("/no/model/is/needed", files)) == 1
+    files[0].write_bytes(b"\n".join([first, *reversed(lines[1:])]))
+    assert main(arguments("/no/model/is/needed", files, *GREEDY)) == 1
     assert read_records(files[1]) == records
 
 
@@ -188,7 +188,7 @@ def test_any_malformed_line_gets_one_record_that_answers_or_explains_it(model, f
     assert len(lines) / 2 < len(errors) == len({error["line"] for error in errors}) < len(lines)
     for error in errors:
         assert error["code"] == "invalid_request" and re.match(rf"line {error['line']}: \S", error["message"])
-    assert main(arguments("/no/model/is/needed", files)) == 1
+    assert main(arguments("/no/model/is/needed", files, "--max-tokens", 1)) == 1
     assert read_records(files[1]) == records
 
 
@@ -197,7 +197,7 @@ def test_an_output_that_an_editor_has_emptied_resumes(model, files, left):
     write_lines(files[0], LINES)
     files[1].write_bytes(codecs.BOM_UTF8 + left)
     assert main(arguments(model, files, *GREEDY)) == 0
-    assert main(arguments("/no/model/is/needed", files)) == 0
+    assert main(arguments("/no/model/is/needed", files, *GREEDY)) == 0
 
 
 @pytest.mark.parametrize("keep", [1, 30, -1])

@@ -8,7 +8,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from nanovllm import checks
@@ -65,11 +65,13 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _run_batch(args: argparse.Namespace) -> int:
+    from nanovllm.serving.batch.fingerprints import model_fingerprint
     from nanovllm.serving.batch.job import run_batch
     from nanovllm.serving.batch.replica import run_here
 
     config, name = _config(args), args.served_model_name or args.model
     checks.integer("--replicas", args.replicas, 1, 1024)
+    identify_model = cache(partial(model_fingerprint, config))
     if args.ray:
         _require("ray", "ray")
         from nanovllm.serving.batch.on_ray import run_on_ray
@@ -78,8 +80,9 @@ def _run_batch(args: argparse.Namespace) -> int:
     elif args.replicas > 1:
         raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
     else:
-        run = partial(run_here, config, name)
-    tally = run_batch(args.input, args.output, _defaults(args), config.seed, run)
+        run = partial(run_here, config, name, identify_model)
+    defaults = _defaults(args)
+    tally = run_batch(args.input, args.output, defaults, config.seed, run, identify_model, args.force_resume)
     resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
     advice = "; to try a failed line again, delete its record" if tally.failed else ""
     logger.info(
@@ -158,6 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     add = batch.add_argument
     add("-i", "--input", "--input-file", type=_path, required=True, metavar="FILE", help="a request a line")
     add("-o", "--output", "--output-file", type=_path, required=True, metavar="FILE", help="a record a line")
+    add("--force-resume", action="store_true", help="resume although the input, model or defaults differ")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster; 'local' starts a private one")
     add("--replicas", type=int, default=1, metavar="N", help="engines on Ray; default: 1")
 

@@ -3,13 +3,16 @@
 import codecs
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
 from nanovllm import checks
+from nanovllm.serving.batch.fingerprints import request_fingerprint
 from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
 
 MAX_ID_LENGTH = 1024
@@ -32,6 +35,11 @@ class Task(NamedTuple):
     url: str
     body: Json
     error: str | None = None
+    is_numbered: bool = False  # the line has no custom_id of its own, so it got one from its number
+    # Fingerprints for its record. The job fills in the last two if the line is to run.
+    request: str | None = None
+    defaults: str | None = None
+    model: str | None = None
 
 
 def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, str]]:
@@ -72,31 +80,55 @@ def request_of(entry: Json) -> tuple[str, Json]:
     return checks.choice("url", url, (CHAT, COMPLETIONS)), body
 
 
-def read_tasks(path: Path) -> Iterator[Task]:
-    """A task's record_id does not depend on its line number, unless that number is its default custom_id."""
+def read_tasks(path: Path, keeps_number: Callable[[str], bool] = lambda name: False) -> Iterator[Task]:
+    """A task's record_id does not depend on its line number, unless the line has no custom_id.
+
+    Such a line is named like "7", or "line-7" if another line has the custom_id "7". `keeps_number` says
+    that it is too late for that, because the output has the line's record under its number.
+    """
     seen: Counter[str] = Counter()
+    given_ids = cache(partial(_given_ids, path))  # read only if some line needs it
     for number, line in read_lines(path):
-        custom_id, error = None, None
+        custom_id, error, is_numbered = None, None, False
         url, body = "", Json()
         try:
-            entry = parse_object(check_line(line))
-            custom_id = _custom_id(entry, number)
+            body = entry = parse_object(check_line(line))
+            if is_numbered := (custom_id := _custom_id(entry)) is None:
+                custom_id = str(number)
+                while _digest(f"id {custom_id}") in seen or (
+                    custom_id in given_ids() and not keeps_number(custom_id)
+                ):
+                    custom_id = f"line-{custom_id}"
             url, body = request_of(entry)
         except ValueError as cause:
             error = str(cause) + (_ONE_A_LINE if "JSON" in str(cause) else "")
-        name = f"text {line}" if custom_id is None else f"id {custom_id}"
-        digest = xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
+        digest = _digest(f"text {line}" if custom_id is None else f"id {custom_id}")
         seen[digest] += 1
         record_id = f"batch_req_{digest}" + (f"_{seen[digest]}" if seen[digest] > 1 else "")
         if seen[digest] > 1 and custom_id is not None:
-            custom_id, error = None, f"an earlier line has the same custom_id, {custom_id!r}"
-        yield Task(number, record_id, custom_id, len(line), url, body, error)
+            note = " (a line that has none goes by its number)" if str(custom_id).isdigit() else ""
+            custom_id, error = None, f"an earlier line has the same custom_id, {custom_id!r}{note}"
+        request = request_fingerprint(url, body)
+        yield Task(number, record_id, custom_id, len(line), url, body, error, is_numbered, request)
 
 
-def _custom_id(entry: Json, line: int) -> str | int:
-    if (value := entry.get("custom_id")) is None:
-        return str(line)
-    if type(value) not in (str, int) or len(str(value)) > MAX_ID_LENGTH:
+def _digest(name: str) -> str:
+    return xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
+
+
+def _given_ids(path: Path) -> set[str]:
+    """The custom_ids that lines have of their own. A pipe cannot be read ahead, so it gives none."""
+    ids = set()
+    for _, line in read_lines(path) if path.is_file() else ():
+        with suppress(ValueError):
+            if "custom_id" in line and (given := _custom_id(parse_object(check_line(line)))) is not None:
+                ids.add(str(given))
+    return ids
+
+
+def _custom_id(entry: Json) -> str | int | None:
+    value = entry.get("custom_id")
+    if value is not None and (type(value) not in (str, int) or len(str(value)) > MAX_ID_LENGTH):
         raise checks.refuse(
             "custom_id", f"an integer, or a string of up to {MAX_ID_LENGTH} characters", value
         )

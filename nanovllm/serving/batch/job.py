@@ -1,15 +1,20 @@
 """A batch job: which lines of the input still have to run, and where their records go."""
 
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
+from nanovllm.log import logger
+from nanovllm.serving.batch.fingerprints import defaults_fingerprint
 from nanovllm.serving.batch.input_file import Task, read_lines, read_tasks
 from nanovllm.serving.batch.output_file import OutputFile, Record, failed
+from nanovllm.serving.batch.resuming import ResumeCheck
 from nanovllm.serving.openai.bodies import Defaults
 
 # A replica (one engine) gets its lines a window at a time, and the next window when no more than one is left.
@@ -26,12 +31,23 @@ class Tally:
 class Job:
     """Hands out the lines that have no record yet, and writes the records that come back."""
 
-    def __init__(self, source: Path, output: OutputFile, defaults: Defaults, seed: int | None) -> None:
+    def __init__(
+        self, source: Path, output: OutputFile, defaults: Defaults, seed: int | None, check: ResumeCheck
+    ) -> None:
         self.tally = Tally()
         self._source, self._output, self._defaults, self._seed = source, output, defaults, seed
+        self._check = check
+        self._model: str | None = None  # its fingerprint
         self._tasks = self._to_run()
         self._bar: tqdm | None = None  # it waits for the model's start-up lines
         self.upcoming = next(self._tasks, None)
+
+    def use_model(self, fingerprint: str) -> None:
+        """Each replica's model must be announced here before it gets any line."""
+        self._check.model(fingerprint)
+        if self._model not in (None, fingerprint):
+            raise ValueError("two replicas have different files for the model: give every node the same")
+        self._model = fingerprint
 
     def window(self, num_replicas: int = 1) -> list[Task]:
         """The next lines that have no record yet. Empty at the end of the file."""
@@ -41,7 +57,7 @@ class Job:
             self._bar = tqdm(total=total, initial=done, desc="Batch", unit="req", dynamic_ncols=True)
         tasks, size = list[Task](), 0
         while self.upcoming and max(len(tasks) / WINDOW_LINES, size / WINDOW_CHARS) < num_replicas:
-            tasks.append(self.upcoming)
+            tasks.append(self.upcoming._replace(model=self._model))
             size += self.upcoming.size
             self.upcoming = next(self._tasks, None)
         return tasks
@@ -61,10 +77,11 @@ class Job:
             self._bar.update()
 
     def _to_run(self) -> Iterator[Task]:
-        for task in read_tasks(self._source):
-            if (has_failed := self._output.has_failed(task)) is not None:
+        fingerprint = defaults_fingerprint(self._defaults, self._seed)
+        for task in read_tasks(self._source, self._output.has_numbered):
+            if earlier := self._output.record_of(task):
                 self.tally.resumed += 1
-                self._count(has_failed)
+                self._count(earlier.failed)
             elif task.error:
                 self.write(failed(task, task.error))
             else:
@@ -72,21 +89,54 @@ class Job:
                 if self._seed is not None:
                     name = f"{self._seed}/{task.custom_id}".encode(errors="surrogatepass")
                     body.setdefault("seed", xxh3_64_intdigest(name))
-                yield task._replace(body=body)
+                yield task._replace(body=body, defaults=fingerprint)
 
 
 def run_batch(
-    source: Path, target: Path, defaults: Defaults, seed: int | None, run: Callable[[Job], None]
+    source: Path,
+    target: Path,
+    defaults: Defaults,
+    seed: int | None,
+    run: Callable[[Job], None],
+    identify_model: Callable[[], str] | None = None,
+    force_resume: bool = False,
 ) -> Tally:
-    """`run` takes the job's windows, and gives it a record for each task."""
+    """`run` takes the job's windows, and gives it a record for each task.
+
+    `identify_model` gives the model's fingerprint. Nothing is written until the earlier records are checked.
+    """
     if not source.exists() or source.is_dir():
         raise FileNotFoundError(f"the input {source} is not a file")
     if source.is_file() and target.exists() and target.samefile(source):
         raise ValueError(f"the output must not be the input, {source}")
-    with closing(OutputFile(target)) as output, closing(Job(source, output, defaults, seed)) as job:
-        if job.upcoming:  # else no model is needed
+    with ExitStack() as stack:
+        output = stack.enter_context(closing(OutputFile(target)))
+        check = ResumeCheck(output, force_resume)
+        if output.earlier:
+            if not source.is_file():  # a pipe can be read only once
+                source = _copy(source, Path(stack.enter_context(tempfile.TemporaryDirectory())) / "input")
+            check.lines(read_tasks(source, output.has_numbered))
+            check.defaults(defaults_fingerprint(defaults, seed))
+        if output.models and identify_model:
+            try:
+                check.model(identify_model())
+            except (
+                FileNotFoundError
+            ) as error:  # a complete job needs no model, and Ray's nodes have their own
+                logger.warning(
+                    "the model cannot be compared here with that of the earlier records: %s", error
+                )
+        output.repair()
+        job = stack.enter_context(closing(Job(source, output, defaults, seed, check)))
+        if job.upcoming:
             run(job)
     return job.tally
+
+
+def _copy(source: Path, target: Path) -> Path:
+    with source.open("rb") as reader, target.open("wb") as writer:  # shutil.copyfile refuses a pipe
+        shutil.copyfileobj(reader, writer)
+    return target
 
 
 def wants_more(num_lines: int, num_chars: int) -> bool:

@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
+from nanovllm.serving.batch.fingerprints import model_fingerprint
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record
@@ -73,10 +74,12 @@ def _prompt_text(task: Task) -> bytes:
 
 
 class _Actor:
-    def load(self, config: EngineConfig, model_name: str) -> list[Record]:
+    def load(self, config: EngineConfig, model_name: str) -> str:
+        """Returns the fingerprint of the model that this node has."""
+        fingerprint = model_fingerprint(config)
         self._replica = Replica.load(config, model_name)
         gc.freeze()  # as frozen_heap() does
-        return []
+        return fingerprint
 
     def work(self, tasks: list[Task]) -> list[Record]:
         return self._replica.work(tasks, TURN_SECONDS)
@@ -103,14 +106,17 @@ def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas
             for call in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:
                 replica = pending.pop(call)
                 try:
-                    records = ray.get(call)
+                    result = ray.get(call)
                 except ray.exceptions.RayError as error:
                     orphans += _lose(replica, error)
                     ray.kill(replica.actor)
                     start(replica)
                     continue
-                replica.is_ready = True
-                for record in records:
+                if not replica.is_ready:
+                    job.use_model(result)
+                    replica.is_ready = True
+                    continue
+                for record in result:
                     job.write(record)
                     del replica.tasks[record.line]
                     replica.losses = 0

@@ -30,31 +30,57 @@ def failed(task: Task, cause: str, code: str = "invalid_request") -> Record:
 
 def _record(task: Task, response: Json | None, error: Json | None) -> Record:
     fields = {"id": task.record_id, "custom_id": task.custom_id, "response": response, "error": error}
-    return Record(task.line, to_json(fields) + "\n", error is not None)
+    written_for = {
+        "request": task.request, "defaults": task.defaults, "model": task.model, "numbered": task.is_numbered,
+    }  # fmt: skip
+    return Record(task.line, to_json({**fields, "written_for": written_for}) + "\n", error is not None)
+
+
+class EarlierRecord(NamedTuple):
+    """What is kept of a record that an earlier run wrote. Version 0.1.0 stored no `written_for`."""
+
+    line: int  # of the output
+    failed: bool
+    request: str | None  # its fingerprint, if known
+    may_be_numbered: bool
 
 
 class OutputFile:
     """An append-only, unbuffered file. At worst, a crash leaves an incomplete last line."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._failed: dict[
-            tuple[bool, str], bool
-        ] = {}  # for each record of an earlier run: whether it failed
+        self.path = path
+        self.earlier: dict[tuple[bool, str], EarlierRecord] = {}
+        # The fingerprints that the earlier records have, each with the first line that has it.
+        self.defaults: dict[str, int] = {}
+        self.models: dict[str, int] = {}
+        self._cut_at: int | None = None  # where an incomplete last record begins
+        self._lacks_newline = False
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
         self._is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         try:
             if self._is_regular:
                 self._lock()
-                self._resume()
+                self._read()
         except BaseException:
             self._file.close()
             raise
 
-    def has_failed(self, task: Task) -> bool | None:
-        """Whether the task failed in an earlier run, or None if the file has no record of it."""
-        return self._failed.get(_key(task.custom_id, task.record_id))
+    def record_of(self, task: Task) -> EarlierRecord | None:
+        return self.earlier.get(_key(task.custom_id, task.record_id))
+
+    def has_numbered(self, custom_id: str) -> bool:
+        """Whether a line without a custom_id may have been recorded under this one."""
+        record = self.earlier.get(_key(custom_id, None))
+        return record is not None and record.may_be_numbered
+
+    def repair(self) -> None:
+        """Make the file end with a whole line. Until this is called, the file is as it was found."""
+        if self._cut_at is not None:
+            self._file.truncate(self._cut_at)
+        elif self._lacks_newline:
+            self.write("\n")
 
     def write(self, text: str) -> None:
         data = text.encode()
@@ -62,9 +88,7 @@ class OutputFile:
             while data:
                 data = data[self._file.write(data) :]
         except OSError as error:
-            message = (
-                f"cannot write to {self._path}: {error.strerror}. The same command will resume the batch"
-            )
+            message = f"cannot write to {self.path}: {error.strerror}. The same command will resume the batch"
             raise OSError(message) from None
 
     def close(self) -> None:
@@ -79,29 +103,36 @@ class OutputFile:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise ValueError(f"another run is writing to {self._path}") from None
+                raise ValueError(f"another run is writing to {self.path}") from None
             except OSError:
                 pass  # not every network file system has locks
 
-    def _resume(self) -> None:
+    def _read(self) -> None:
         size, line = 0, b"\n"
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
                     if line.removeprefix(codecs.BOM_UTF8).strip():  # an editor may add a BOM or blank lines
-                        record = json.loads(line)
-                        self._failed[_key(record["custom_id"], record["id"])] = record["response"] is None
+                        self._remember(number, json.loads(line))
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if not _is_cut_record(line):
                         raise ValueError(
-                            f"line {number} of {self._path} is not a batch record, so the file is left as it "
+                            f"line {number} of {self.path} is not a batch record, so the file is left as it "
                             "is: give another output, or remove that line"
                         ) from None
-                    self._file.truncate(size)
+                    self._cut_at = size
                     return
                 size += len(line)
-        if not line.endswith(b"\n"):
-            self.write("\n")
+        self._lacks_newline = not line.endswith(b"\n")
+
+    def _remember(self, line: int, record: Json) -> None:
+        key, written_for = _key(record["custom_id"], record["id"]), {**(record.get("written_for") or {})}
+        self.earlier[key] = EarlierRecord(
+            line, record["response"] is None, written_for.get("request"), written_for.get("numbered", True)
+        )
+        for name, first_lines in ("defaults", self.defaults), ("model", self.models):
+            if fingerprint := written_for.get(name):
+                first_lines.setdefault(fingerprint, line)
 
 
 def _is_cut_record(line: bytes) -> bool:

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,7 +32,8 @@ def frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-def run_here(config: EngineConfig, model_name: str, job: Job) -> None:
+def run_here(config: EngineConfig, model_name: str, identify_model: Callable[[], str], job: Job) -> None:
+    job.use_model(identify_model())
     with closing(Replica.load(config, model_name)) as replica, frozen_heap():
         replica.run(job)
 

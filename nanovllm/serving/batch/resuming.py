@@ -1,0 +1,65 @@
+"""Whether the records of an earlier run belong to this job. An output must never mix two jobs."""
+
+from collections.abc import Iterable
+
+from nanovllm.log import logger
+from nanovllm.serving.batch.input_file import Task
+from nanovllm.serving.batch.output_file import OutputFile
+
+
+class ResumeCheck:
+    """Each method raises a ValueError at the first difference. With `force`, it logs one and goes on."""
+
+    def __init__(self, output: OutputFile, force: bool) -> None:
+        self._output, self._force = output, force
+        self._has_warned = False
+
+    def lines(self, tasks: Iterable[Task]) -> None:
+        unmatched = {each.line for each in self._output.earlier.values() if each.request and not each.failed}
+        num_answers = len(unmatched)
+        for task in tasks:
+            if not (earlier := self._output.record_of(task)):
+                continue
+            unmatched.discard(earlier.line)
+            # A record without a custom_id is found by the line's text, or says only that the id is repeated.
+            if task.custom_id is not None and earlier.request not in (None, task.request):
+                note = " (a line without a custom_id goes by its number)" if task.is_numbered else ""
+                self._differs(
+                    f"line {task.line} of the input is not the request that the record {task.custom_id!r}, "
+                    f"on line {earlier.line} of {self._output.path}, was written for{note}",
+                    "Restore the line, or delete that record to run it again",
+                )
+        if unmatched and len(unmatched) == num_answers:
+            self._differs(f"no answer in {self._output.path} is for a line of this input", "Check the input")
+        elif unmatched:
+            logger.warning(
+                "%s: answers whose lines have left the input: %d", self._output.path, len(unmatched)
+            )
+        if unchecked := sum(each.request is None for each in self._output.earlier.values()):
+            message = "%s: %d records do not say what they were written for, and are taken to be this job's"
+            logger.warning(message, self._output.path, unchecked)
+
+    def defaults(self, fingerprint: str) -> None:
+        what = "other defaults (--temperature, --top-p, --max-tokens, --system or --seed)"
+        self._compare(self._output.defaults, fingerprint, what)
+
+    def model(self, fingerprint: str) -> None:
+        what = (
+            "another model (its weights, config, tokenizer, adapter, quantization or output options differ)"
+        )
+        self._compare(self._output.models, fingerprint, what)
+
+    def _compare(self, first_lines: dict[str, int], fingerprint: str, what: str) -> None:
+        if lines := [line for other, line in first_lines.items() if other != fingerprint]:
+            cause = f"the record on line {min(lines)} of {self._output.path} was written with {what}"
+            self._differs(cause, "Run the earlier command")
+
+    def _differs(self, cause: str, remedy: str) -> None:
+        if not self._force:
+            raise ValueError(
+                f"cannot resume: {cause}. {remedy}, or give another output. "
+                "--force-resume keeps the records as they are, and runs the lines that have none"
+            )
+        if not self._has_warned:
+            logger.warning("resuming although %s", cause)
+            self._has_warned = True
