@@ -12,6 +12,7 @@ import pynvml
 import pytest
 
 from nanovllm.cli import main
+from nanovllm.cli.load_client import monitor
 from nanovllm.cli.load_client.bench import read_prompts
 from tests.serving_support import RELEASED, key_paths
 
@@ -136,9 +137,26 @@ def test_gpu_readings_are_kept_even_if_one_is_missing(server, tmp_path, monkeypa
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", unsupported)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (run,) = bench(server, tmp_path, "--concurrency", 1, "--num-requests", 1)[1]["runs"]
     gpu = {"name": "X", "utilization_percent": 80, "memory_bytes": None, "temperature_c": 61}
     assert run["samples"][0]["gpus"] == [gpu] and "GPU temperature" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("listed", "cards"),
+    [("2, 0", [2, 0]), ("GPU-1a,2", [1, 2]), ("0,-1,1", [0]), ("1,7,0", [1]), ("GPU-", []), ("", [])],
+)
+def test_only_visible_gpus_are_sampled(monkeypatch, listed, cards):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    for name, answer in {"Init": None, "Shutdown": None, "DeviceGetCount": 3}.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", lambda card: f"GPU-{card}abc")
+    monkeypatch.setattr(monitor, "_gpu_sample", lambda card: card)
+    with monitor.sampling() as samples:
+        pass
+    assert samples[-1]["gpus"] == cards
 
 
 def test_a_released_report_is_replaced_by_one_with_all_its_keys(server, tmp_path):

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -197,6 +198,68 @@ def test_ctrl_c_is_survived_once_but_twice_in_a_step_stops_the_ranks(qwen3, monk
             run(llm, PROMPTS, greedy())
 
 
+@contextmanager
+def ctrl_c_until_the_end():
+    """It is pressed again and again, since the first press only asks the step to end."""
+    ended, main = threading.Event(), threading.get_ident()
+
+    def press():
+        while not ended.wait(0.2):
+            signal.pthread_kill(main, signal.SIGINT)
+
+    def interrupt_once(*_):
+        if not ended.is_set():
+            ended.set()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt_once)
+    threading.Thread(target=press, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def assert_ctrl_c_escapes(llm, worker):
+    worker.send_signal(signal.SIGSTOP)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
+        run(llm, PROMPTS, greedy(logprobs=None))
+    assert worker.poll() is not None
+
+
+def test_ctrl_c_escapes_a_stopped_worker(qwen3, started):
+    with engine(qwen3.folder, tensor_parallel_size=2) as llm:
+        assert_ctrl_c_escapes(llm, started[0])
+
+
+def test_the_watcher_has_the_group_during_the_first_collective(qwen3, monkeypatch, started):
+    """Otherwise it could not abort that collective."""
+    instances, published = [], []
+    watch = workers.Workers._watch
+    monkeypatch.setattr(workers.Workers, "_watch", lambda self: instances.append(self) or watch(self))
+
+    def barrier(ranks, device):
+        published.append(instances[0]._ranks.group is ranks.group)
+        raise ValueError("no further")
+
+    monkeypatch.setattr(workers.Ranks, "barrier", barrier)
+    with pytest.raises(ValueError, match="no further"):
+        LLM(qwen3.folder, device="cpu", tensor_parallel_size=2)
+    assert published == [True]
+
+
+def test_nccl_is_told_never_to_end_the_caller_s_process(tmp_path, monkeypatch):
+    def group(*args):
+        return dict(os.environ)
+
+    group.Options = SimpleNamespace
+    monkeypatch.setattr(torch._C._distributed_c10d, "ProcessGroupNCCL", group, raising=False)
+    before = dict(os.environ)
+    during = workers.connect(str(tmp_path), 0, [torch.device("cuda", 0)]).group
+    assert during["TORCH_NCCL_RETHROW_CUDA_ERRORS"] == during["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert dict(os.environ) == before
+
+
 # It has no __main__ guard, finds the package through sys.path alone, and never calls close().
 SCRIPT = """
 import json, os, sys, time
@@ -204,6 +267,16 @@ sys.path.insert(0, {root!r})
 from nanovllm import LLM, SamplingParams
 llm = LLM({folder!r}, device="cpu", tensor_parallel_size=2)
 params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+if sys.argv[1] == "exit":  # forks get an error, and neither their close() nor their exit harms our workers
+    for end in llm.close, sys.exit:
+        if os.fork() == 0:
+            try:
+                llm.generate([3], params, use_tqdm=False)
+            except RuntimeError as error:
+                assert "fork" in str(error)
+                sys.exit(end())
+            sys.exit(1)
+        assert os.wait()[1] == 0
 ids = [output["token_ids"] for output in llm.generate({prompts}, params, use_tqdm=False)["outputs"]]
 workers = llm._client.executor._workers
 def report(*plan):
@@ -226,7 +299,7 @@ def is_running(pid):
     return False
 
 
-def test_two_scripts_at_once_whose_workers_end_with_them(qwen3, tmp_path):
+def test_two_scripts_at_once_whose_workers_end_with_them_and_not_with_their_forks(qwen3, tmp_path):
     script = tmp_path / "script.py"
     root = str(Path(__file__).parents[1])
     script.write_text(SCRIPT.format(root=root, folder=str(qwen3.folder), prompts=PROMPTS))
@@ -259,10 +332,20 @@ def assert_matches_both_ways(model, llm):
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_card_over_gloo(qwen3, monkeypatch):
+def test_two_ranks_on_one_card_over_gloo(qwen3, monkeypatch, started):
     monkeypatch.setattr(executor, "rank_devices", lambda first, size: [first] * size)
     with engine(qwen3.folder, tensor_parallel_size=2, enforce_eager=True, **SMALL_GPU_ENGINE) as llm:
         assert_matches_both_ways(qwen3, llm)
+        assert_ctrl_c_escapes(llm, started[0])
+
+
+@pytest.mark.gpu
+def test_ctrl_c_ends_a_wait_for_the_device():
+    torch.cuda._sleep(3 * 10**9)  # cycles
+    busy = torch.cuda.current_stream().record_event()
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
+        workers.Ranks().wait_for(busy)
+    assert not busy.query()
 
 
 @pytest.mark.gpu
@@ -270,6 +353,7 @@ def test_nccl_collectives_are_captured_in_the_graphs(qwen3, tmp_path, monkeypatc
     """A group of one rank takes the collective path. Its all-gather copies, so the logits depend on it."""
     ranks = workers.connect(str(tmp_path), 0, [torch.device("cuda", torch.cuda.current_device())])
     assert ranks.group.name() == "nccl"
+    ranks.barrier(torch.device("cuda"))
     real, calls = type(ranks)._run, []
 
     def record(self, collective, *tensors, options):

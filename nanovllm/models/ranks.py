@@ -1,8 +1,12 @@
 """Tensor parallelism, as the model sees it: which part of each matrix a rank holds, and the collectives."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
@@ -63,10 +67,21 @@ class Ranks:
         """The minimum of `value` over the ranks."""
         if self.group is None:
             return value
-        return int(self.join_columns(torch.tensor([[value]], device=device), self.size).min())
+        return self._read(self.join_columns(torch.tensor([[value]], device=device), self.size).min())
 
     def barrier(self, device: torch.device) -> None:
-        self.all_reduce(torch.zeros(1, device=device)).item()
+        self._read(self.all_reduce(torch.zeros(1, device=device)))
+
+    def wait_for(self, work: torch.cuda.Event | torch.cuda.Stream, seconds: float = math.inf) -> None:
+        """Like `work.synchronize()`, but Ctrl-C can end it: a collective waits for ever for a stuck rank."""
+        deadline = time.monotonic() + seconds
+        while not work.query() and time.monotonic() < deadline:
+            time.sleep(5e-5)
+
+    def _read(self, value: Tensor) -> int:
+        if value.is_cuda:
+            self.wait_for(torch.cuda.current_stream(value.device))
+        return int(value)
 
     def _run(self, collective: Callable[..., Any], *tensors: Any, options: Any) -> None:
         # A collective during an abort would deadlock: it waits for the abort, which waits until our CUDA
@@ -75,6 +90,9 @@ class Ranks:
             raise RuntimeError("another rank has been lost")
         options.asyncOp = False  # NCCL then uses the current stream, and returns nothing to wait for
         if (work := collective(*tensors, options)) is not None:
+            while not work.is_completed():  # Python handles Ctrl-C only between two waits
+                with suppress(RuntimeError):  # a timeout, or a failure that the last wait raises again
+                    work.wait(timedelta(seconds=0.1))
             work.wait()
 
 

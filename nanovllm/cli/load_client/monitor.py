@@ -1,5 +1,6 @@
-"""Samples this machine's GPUs and host in the background."""
+"""Samples this machine's host and visible GPUs in the background."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,12 +40,29 @@ def sampling() -> Iterator[list[Json]]:
         with suppress(pynvml.NVMLError):  # there is no driver
             pynvml.nvmlInit()
             stack.callback(pynvml.nvmlShutdown)
-            gpus += map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            gpus += _visible_gpus()
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         stack.callback(thread.join)
         stack.callback(stop.set)
         yield samples
+
+
+def _visible_gpus() -> list[Any]:
+    """NVML ignores CUDA_VISIBLE_DEVICES. That lists indices or starts of UUIDs, up to its first bad entry."""
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return cards
+    visible = []
+    for name in map(str.strip, listed.split(",")):
+        if name.startswith("GPU-"):
+            matches = [card for card in cards if pynvml.nvmlDeviceGetUUID(card).startswith(name)]
+        else:
+            matches = [card for index, card in enumerate(cards) if name == str(index)]
+        if len(matches) != 1:
+            break
+        visible += matches
+    return visible
 
 
 def _gpu_sample(handle: Any) -> Json:

@@ -36,6 +36,7 @@ def count_sms(device: torch.device) -> int:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     sm = capability(first.device)
+    options.setdefault("enable_fp_fusion", True)  # fused multiply-add, which newer Tritons leave off
     kernel.run(first, *args, SM=sm, launch_pdl=sm >= 90, grid=grid, warmup=_COMPILING.get(), **options)
 
 

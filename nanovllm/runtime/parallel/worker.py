@@ -41,6 +41,7 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
         torch.cuda.set_device(device)
     pipe.send(("ready",))
     ranks = connect(folder, rank, devices)
+    ranks.barrier(device)
     runner = build_runner(config, checkpoint, device, ranks)
     ranks.barrier(device)
     while True:

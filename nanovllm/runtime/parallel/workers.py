@@ -1,5 +1,6 @@
 """Tensor parallelism, from rank 0: start the other ranks, send them each call, and notice when one dies."""
 
+import ctypes
 import os
 import pickle
 import shutil
@@ -32,8 +33,16 @@ from nanovllm.step import StepResult
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow, as when it loads weights
 GRACE_SECONDS = 0.3  # after a failure, how long the watcher waits for its effects on the other ranks
+CLOSE_SECONDS = 5  # for a step in flight, when the engine is closed
+CONNECT_HINT_SECONDS = 60  # connecting takes a few seconds. After this long, the log suggests a cause
 # We turn these off. With them, torch ends the process when a rank is lost, and rank 0 is the user's process.
-_NCCL_SWITCHES = "ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "BLOCKING_WAIT"
+_NCCL_SWITCHES = (
+    "ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "BLOCKING_WAIT", "RETHROW_CUDA_ERRORS",
+)  # fmt: skip
+_P2P_HINT = (
+    "the ranks are still connecting. Where GPUs cannot reach each other's memory, as in many virtual "
+    "machines, NCCL waits for ever: press Ctrl-C, and start again with NCCL_P2P_DISABLE=1"
+)
 
 
 class Report(NamedTuple):
@@ -57,7 +66,10 @@ def rank_devices(first: torch.device, size: int) -> list[torch.device]:
 
 
 def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
-    """Connect to the other ranks through a file. The caller's default process group is left alone."""
+    """Connect to the other ranks through a file. The caller's default process group is left alone.
+
+    NCCL sets itself up in its first collective. So call `barrier` next, before measuring memory or capturing.
+    """
     size, c10d = len(devices), torch._C._distributed_c10d
     store = dist.FileStore(os.path.join(folder, "store"), size)
     store.set_timeout(COLLECTIVE_TIMEOUT)
@@ -66,15 +78,11 @@ def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = COLLECTIVE_TIMEOUT
         with _environment({f"TORCH_NCCL_{name}": "0" for name in _NCCL_SWITCHES}):
-            ranks = Ranks(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
-    else:
-        gloo: Any = c10d.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout, options._devices = COLLECTIVE_TIMEOUT, [gloo.create_device("127.0.0.1")]
-        ranks = Ranks(rank, size, gloo(store, rank, size, options))
-    # NCCL sets itself up in its first collective. That must precede measuring memory, and any capture.
-    ranks.barrier(devices[rank])
-    return ranks
+            return Ranks(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
+    gloo: Any = c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._devices = COLLECTIVE_TIMEOUT, [gloo.create_device("127.0.0.1")]
+    return Ranks(rank, size, gloo(store, rank, size, options))
 
 
 class Workers:
@@ -90,6 +98,7 @@ class Workers:
         self._folder, self._device = tempfile.mkdtemp(prefix="nanovllm-"), devices[0]
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}  # in order of rank
         self._ranks = Ranks()
+        self._pid = os.getpid()
         self._num_ready = 0  # workers that are about to connect; the watcher counts them
         self._stopped = threading.Event()
         self._failure = ""  # set before _stopped
@@ -113,18 +122,32 @@ class Workers:
             return getattr(self.runner, method)(*args)
 
     def result(self, launched: Launched) -> StepResult:
-        if launched.event:
-            launched.event.synchronize()  # if a worker dies, the watcher's abort ends this wait
+        self._check()
+        with self._stopping_on_error():
+            if launched.event:
+                self._ranks.wait_for(launched.event)
         self._check()  # after an abort, the step's results are invalid
         return launched.result()
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            # The workers are the parent's. And freeing the group would wait for threads that a fork lacks.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
         try:
             if self._device.type == "cuda" and not self._stopped.is_set():
                 # A step in flight still writes to the workers' memory.
-                torch.cuda.default_stream(self._device).synchronize()
+                self._ranks.wait_for(torch.cuda.default_stream(self._device), CLOSE_SECONDS)
         finally:
             self._stop("the engine has been closed")
+
+    def check_process(self) -> None:
+        """A forked child shares the pipes and sockets, so its calls would be mixed with the parent's."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "a tensor-parallel LLM works only in the process that created it, and this is a fork of that "
+                "process: use threads, or create the LLM in the child"
+            )
 
     def _start(self, config: EngineConfig, checkpoint: Checkpoint, devices: list[torch.device]) -> None:
         for rank in range(1, len(devices)):
@@ -142,18 +165,26 @@ class Workers:
                 pipe.send((rank, devices, config, checkpoint))
         self._watcher.start()
         self._wait_until(lambda: self._num_ready == len(self._processes))
-        connected: Future[Ranks] = Future()
+        connected: Future[None] = Future()
 
         def meet() -> None:
             try:
-                connected.set_result(connect(self._folder, 0, devices))
+                with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+                    # The watcher must know the group before the first collective, or it could not abort that.
+                    self._ranks = replace(connect(self._folder, 0, devices), stopped=self._stopped)
+                    self._ranks.barrier(self._device)
+                connected.set_result(None)
             except Exception as error:
                 connected.set_exception(error)
 
         # If a rank dies now, connect() blocks and cannot be interrupted. So it runs in its own thread.
         threading.Thread(target=meet, name="nanovllm-connect", daemon=True).start()
+        hint_time = time.monotonic() + CONNECT_HINT_SECONDS
+        self._wait_until(lambda: connected.done() or time.monotonic() > hint_time)
+        if not connected.done() and self._device.type == "cuda":
+            logger.warning(_P2P_HINT)
         self._wait_until(connected.done)
-        self._ranks = replace(connected.result(), stopped=self._stopped)
+        connected.result()
         self.runner = build_runner(config, checkpoint, self._device, self._ranks)
         self._ranks.barrier(self._device)
         self._check()
@@ -164,6 +195,7 @@ class Workers:
         self._check()
 
     def _check(self) -> None:
+        self.check_process()
         if self._stopped.is_set():
             self._stop(self._failure)
             raise RuntimeError(self._failure)
