@@ -53,11 +53,11 @@ def main(argv: list[str] | None = None) -> None:
     report = Report("bench", setup, args.json, engine=args.engine)
 
     workloads = {name: make_workload(name, setup.size) for name in names}
-    for needs in dict.fromkeys((each.pool_tokens, each.max_model_len) for each in workloads.values()):
+    for needs in dict.fromkeys(each.needs for each in workloads.values()):
         options = setup.options_for(*needs)
         with setup.engine(options, ENGINES[args.engine]) as llm:
             for name, workload in workloads.items():
-                if (workload.pool_tokens, workload.max_model_len) == needs:
+                if workload.needs == needs:
                     planned = workload.retrieval is not None and isinstance(llm, LLM)  # vLLM has no planner
                     row = measure(llm, workload, setup.runs, as_planned if planned else as_given)
                     memory = setup.memory(llm) if isinstance(llm, LLM) else {}

@@ -37,12 +37,13 @@ def main(argv: list[str] | None = None) -> None:
         workload, baseline = make_workload(name, setup.size), None
         for num_on, mode in enumerate(MODES):
             switches = {switch: index < num_on for index, switch in enumerate(SWITCHES)}
-            options = setup.options_for(workload.pool_tokens, workload.max_model_len) | switches
+            options = setup.options_for(*workload.needs) | switches
             with setup.engine(options) as llm:
                 row = measure(llm, workload, setup.runs) | setup.memory(llm)
             baseline = baseline or row["seconds"]
             row["speedup"] = baseline / row["seconds"]
             report.add({"workload": name, "mode": mode, "options": options, **row})
+            print(f"{name}, {mode}: {row['seconds']:.3f} s", flush=True)
 
     print(f"\n{report.title}\n\n{table(report.rows, COLUMNS)}\n")
     print("TTFT includes the wait in the queue. Decode time runs from a request's first token to its last.")

@@ -129,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     setup = Setup.from_args(args)
     report = Report("serving", setup, args.json, workload=args.workload)
     workload = make_workload(args.workload, setup.size)
-    options = setup.options_for(workload.pool_tokens, workload.max_model_len)
+    options = setup.options_for(*workload.needs)
     warm_up = make_workload(args.workload, setup.size, seed=1).with_max_tokens(8)
 
     def measure(name: str, run: Callable[[Workload], Json]) -> None:

@@ -1,4 +1,4 @@
-"""The whole speed table: this engine beside vLLM, the targets and the hardware's floor, on random weights.
+"""The whole speed table: this engine beside vLLM and the hardware's floor, on random weights.
 
 python bench.py --suite
 python bench.py --suite --only '0.6B offline$' top_p --vllm-json vllm.json
@@ -78,7 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--vllm-json",
         **files,
-        help="from bench.py --engine vllm on this machine, in place of recorded figures",
+        help="from bench.py --engine vllm on this machine; a row that it lacks gets no speed-up",
     )
     add(
         "--from-json",
@@ -151,7 +151,7 @@ def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], sc
     workloads = {name: make_workload(name, setup.size) for name in {c.workload for c in cases} - {START_UP}}
     groups: dict[str, list[Case]] = {}  # the cases of a group share an engine
     for case in cases:
-        kind = START_UP if case.workload == START_UP else workloads[case.workload].pool_tokens
+        kind = START_UP if case.workload == START_UP else workloads[case.workload].needs
         groups.setdefault(repr((case.model, case.options, case.text, case.flash, kind)), []).append(case)
     start = time.perf_counter()
     for group in groups.values():
@@ -191,7 +191,7 @@ def run_group(
         return
     # Pinned, so that a row means the same whether flash-attn is installed or not. A CPU has no choice.
     backend = "auto" if first.flash or setup.device.type == "cpu" else "triton"
-    options = setup.options_for(None if is_start_up else workloads[first.workload].pool_tokens)
+    options = setup.options_for() if is_start_up else setup.options_for(*workloads[first.workload].needs)
     options |= {**first.options, "attention_backend": backend}
     while pending:
         try:
@@ -234,7 +234,7 @@ def time_workloads(
                 if case.sampling or case.text:  # the engine's warm-up did not take this path
                     brief = make_workload(case.workload, setup.size, seed=1).with_max_tokens(2)
                     run_once(llm, brief, submitter(case, brief))
-                runs = setup.runs or (None if case.target else 1)
+                runs = setup.runs or (1 if case.is_cost else None)
                 rows[key] = measure(llm, workload, runs, submitter(case, workload))
             yield {**rows[key], **setup.memory(llm)}
 

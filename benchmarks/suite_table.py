@@ -1,4 +1,4 @@
-"""The rows of the speed table, and how saved measurements of them compare with vLLM and the targets."""
+"""The rows of the speed table, and how saved measurements of them compare with vLLM and the floor."""
 
 import json
 from collections.abc import Sequence
@@ -14,41 +14,33 @@ FACTS = json.loads(Path(__file__).with_name("suite.json").read_bytes())
 NOT_INSTALLED = "not installed"
 TIMES = "\N{MULTIPLICATION SIGN}"
 _COMMON = [Column("name", "row"), Column("runs", "runs", "d"), Column("ours", "ours")]
+_NOTE = Column("note", "note")
 SPEED_COLUMNS = [
     *_COMMON,
     Column("vllm", "vLLM"),
-    Column("source", "vLLM's figure"),
     Column("ratio", "speed-up", ".2f"),
-    Column("target", "target", ".2f"),
-    Column("result", "result"),
     Column("floor_share", "share of floor", ".0%"),
+    _NOTE,
 ]
-COST_COLUMNS = [
-    *_COMMON,
-    Column("plain", "plain"),
-    Column("cost", "extra time", "+.1%"),
-    Column("limit", "limit", ".0%"),
-    Column("result", "result"),
-]
+COST_COLUMNS = [*_COMMON, Column("plain", "plain"), Column("cost", "extra time", "+.1%"), _NOTE]
 
 
 @dataclass(frozen=True)
 class Case:
-    """A row of suite.json. One with no `target` is a cost over the plain row of its model and workload."""
+    """A row of suite.json."""
 
     model: str
     workload: str
     variant: str = ""
-    figure: str = "seconds"  # the key of a measurement that the row shows; `recorded` and `floor` match it
+    figure: str = "seconds"  # the key of a measurement that the row shows; `floor` is in its unit
     options: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
     text: bool = False
     flash: bool = False
     vllm_kv: str | None = None
-    recorded: float | None = None  # vLLM's
     floor: float | None = None
-    target: float | None = None
-    limit: float | None = None
+    is_cost: bool = False  # it is compared with the plain row of its model and workload, not with vLLM
+    label: str | None = None  # its name in the chart; a row without one is only in the table
 
     @property
     def name(self) -> str:
@@ -107,38 +99,34 @@ def compare(reports: Sequence[Row], vllm_reports: Sequence[Row] = ()) -> list[Ro
     for case in (case for case in CASES if case.name in latest):
         row, report = latest[case.name]
         ours, gpu = row.get(case.figure), report["hardware"]["gpu"]
-        line: Row = {"name": case.name, "target": case.target, "limit": case.limit, "runs": row.get("runs")}
-        line |= {"result": row.get("status"), "error": row.get("error"), "machine": machine(report)}
-        if ours and case.target:
-            is_full = report["size"] == "full"
-            theirs, source = _measured_by_vllm(case, report, vllm_reports), "same machine"
-            if not theirs and is_full:
-                theirs, source = case.recorded, "recorded"
-            if theirs:
-                ratio = case.speed_up(ours, theirs)
-                line |= {"vllm": case.show(theirs), "source": source, "ratio": ratio}
-                line["result"] = "met" if ratio >= case.target else "MISSED"
-            if case.floor and is_full and FACTS["recorded_gpu"] in (gpu or ""):
+        line: Row = {"name": case.name, "case": case, "runs": row.get("runs"), "machine": machine(report)}
+        line |= {"note": row.get("status"), "error": row.get("error")}
+        if ours and not case.is_cost:
+            if measured := _measured_by_vllm(case, report, vllm_reports):
+                theirs, version = measured
+                line |= {"vllm": case.show(theirs), "version": version, "ratio": case.speed_up(ours, theirs)}
+            if case.floor and report["size"] == "full" and FACTS["floor_gpu"] in (gpu or ""):
                 line["floor_share"] = case.speed_up(ours, case.floor)
         elif ours:
             plain, its_report = latest.get(f"{case.model} {case.workload}", ({}, report))
             if "seconds" in plain and machine(its_report) == machine(report):
                 line |= {"plain": case.show(plain["seconds"]), "cost": ours / plain["seconds"] - 1}
-                line["result"] = case.limit and ("met" if line["cost"] <= case.limit else "MISSED")
             else:
-                line["result"] = "needs the plain row"
+                line["note"] = "needs the plain row"
         lines.append({**line, "ours": ours and case.show(ours)})
     return lines
 
 
-def _measured_by_vllm(case: Case, ours: Row, vllm_reports: Sequence[Row]) -> float | None:
+def _measured_by_vllm(case: Case, ours: Row, vllm_reports: Sequence[Row]) -> tuple[float, str] | None:
+    """vLLM's figure for this case on the same machine, and vLLM's version."""
     for report in reversed(vllm_reports):
         if machine(report) == machine(ours) and report["model"]["name"].split("/")[-1] == case.model:
             for row in report["rows"]:
                 config = EngineConfig(case.model, **row["options"])
                 storage = config.kv_cache_quant, config.quantization
                 if row["workload"] == case.workload and storage == (case.vllm_kv, None):
-                    return row.get(case.figure)
+                    version = report.get("software", {}).get("vllm") or "of unknown version"
+                    return (row[case.figure], version) if row.get(case.figure) else None
     return None
 
 
@@ -150,66 +138,40 @@ def title(lines: Sequence[Row]) -> str:
 
 def markdown(lines: Sequence[Row]) -> str:
     parts = [title(lines)]
-    if speeds := [line for line in lines if line["target"]]:
+    if speeds := [line for line in lines if not line["case"].is_cost]:
         parts.append(table(speeds, SPEED_COLUMNS))
-    if costs := [line for line in lines if not line["target"]]:
+    if costs := [line for line in lines if line["case"].is_cost]:
         parts.append(table(costs, COST_COLUMNS))
     notes = [f"{line['name']} failed: {line['error']}" for line in lines if line["error"]]
-    if recorded := [line for line in lines if line.get("source") == "recorded"]:
-        notes.append(f"Recorded: {FACTS['recorded']}.")
-        if any(FACTS["recorded_gpu"] not in (line["machine"][0] or "") for line in recorded):
-            notes.append("Ours ran on another device, so a ratio to a recorded figure is not like for like.")
+    if versions := _versions(lines):
+        notes.append(f"vLLM {versions} ran on the same machine.")
     if any("floor_share" in line for line in lines):
         notes.append(f"Floor: {FACTS['floor']}.")
-    if any(line["machine"][2] != "full" for line in speeds):
-        notes.append("vLLM's recorded figures and the floors hold only at the full size.")
-    if results := [line["result"] for line in lines if line["result"] in ("met", "MISSED")]:
-        notes.append(f"Met: {results.count('met')} of the {len(results)} targets and limits compared.")
     return "\n\n".join([*parts, "\n".join(f"- {note}" for note in notes)]).rstrip() + "\n"
 
 
-def draw_chart(path: Path, lines: Sequence[Row]) -> None:
-    """A bar for each line that has a ratio, from vLLM's speed to ours. It needs matplotlib."""
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
+def _versions(lines: Sequence[Row]) -> str:
+    return " and ".join(dict.fromkeys(line["version"] for line in lines if "version" in line))
 
-    colors = {"met": "#2b6cb0", "MISSED": "#dd6b20"}
-    figure = Figure((9.5, 1.5 + 0.28 * len(lines)), layout="constrained")
-    panel = figure.subplots()
-    labels, previous = [], None
-    for y, line in enumerate(lines):
-        ratio, target = line["ratio"], line["target"]
-        model, label = line["name"].split(" ", 1)
-        labels.append(label + (" *" if line["source"] == "recorded" else ""))
-        if model != previous:
-            panel.axhline(y - 0.5, color="#cccccc", linewidth=0.8)
-            place = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "center"}
-            panel.annotate(model, (1, y), fontweight="bold", **place)  # type: ignore[arg-type]
-            previous = model
-        panel.barh(y, ratio - 1, 0.66, left=1, color=colors[line["result"]])
-        panel.vlines(target, y - 0.42, y + 0.42, color="black", linewidth=1.8)
-        text = f"{ratio:.2f}{TIMES}" + ("" if line["result"] == "met" else f", misses {target:g}{TIMES}")
-        color = "black" if line["result"] == "met" else "#b04a08"
-        panel.text(max(ratio, target, 1) * 1.03, y, text, va="center", fontsize=9, color=color)
-    ends = [1, *(line[key] for line in lines for key in ("ratio", "target"))]
-    ticks = [0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24]
-    panel.set_xscale("log")
-    panel.set_xticks(ticks, [f"{tick:g}{TIMES}" for tick in ticks])
-    panel.set_yticks(range(len(lines)), labels)
-    panel.set(xlim=(min(ends) / 1.08, max(ends) * 2.1), ylim=(len(lines) - 0.4, -0.6))
-    note = f"\n* against a recorded figure: {FACTS['recorded']}" if any("*" in x for x in labels) else ""
-    panel.set_xlabel(f"speed over vLLM's (log scale){note}", fontsize=9)
-    panel.axvline(1, color="#666666", linewidth=1, zorder=1)
-    panel.minorticks_off()
-    panel.tick_params(left=False, labelsize=9)
-    panel.spines[["top", "right", "left"]].set_visible(False)
-    keys = [
-        *(Patch(color=color) for color in colors.values()),
-        Line2D([], [], color="k", marker="|", ms=12, mew=1.8, ls=""),
+
+def draw_chart(path: Path, lines: Sequence[Row]) -> None:
+    """A bar for each line's speed-up, and a line at vLLM's speed. It needs matplotlib."""
+    from matplotlib.figure import Figure
+
+    lines = [line for line in lines if line["case"].label] or lines
+    names = [
+        f"{case.label}, {case.model}" if case.label else case.name for case in (x["case"] for x in lines)
     ]
-    figure.legend(
-        keys, ["target met", "target missed", "target"], loc="outside lower center", ncols=3, frameon=False
-    )
-    figure.suptitle(title(lines), fontweight="bold")
+    ratios = [line["ratio"] for line in lines]
+    figure = Figure((8.5, 1.3 + 0.38 * len(lines)), layout="constrained")
+    panel = figure.subplots()
+    bars = panel.barh(names, ratios, 0.66, color="#2b6cb0")
+    panel.bar_label(bars, [f"{ratio:.2f}{TIMES}" for ratio in ratios], padding=4)
+    panel.axvline(1, color="#dd6b20", linewidth=1.5)
+    panel.set_xticks([1], [f"vLLM {_versions(lines)}"])
+    panel.set_xlim(0, max(1, *ratios) * 1.12)
+    panel.invert_yaxis()
+    panel.tick_params(left=False)
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"Speed of {title(lines)}", fontweight="bold")
     figure.savefig(path, dpi=150)

@@ -41,7 +41,8 @@ def save(path, rows, gpu="NVIDIA H200", **fields):
 
 
 def save_vllm(path, rows, **fields):
-    return save(path, rows, benchmark="bench", engine="vllm", model={"name": "Qwen/Qwen3-0.6B"}, **fields)
+    about = {"model": {"name": "Qwen/Qwen3-0.6B"}, "software": {"vllm": "0.1.2"}}
+    return save(path, rows, benchmark="bench", engine="vllm", **about, **fields)
 
 
 def cells(text):
@@ -58,7 +59,7 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
     )
     monkeypatch.setattr(suite, "time_start_up", lambda setup, options, cache: caches.append(cache) or 1.0)
     rows = run()
-    assert len(rows) == len(CASES) == 30
+    assert len(rows) == len(CASES) == 38
     for case in CASES:
         row = rows[case.name]
         if case.flash:
@@ -66,14 +67,14 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
         else:
             assert row["seconds"] > 0 and row["runs"] == 1
             assert case.options.items() <= row["options"].items()
-    assert len(engines) == 6 + 2 + 2 + 1
+    assert len(engines) == 6 + 2 + 2 + 2 + 1
     assert len(caches) == 2 and caches[0] == caches[1]
     plain = make_workload("offline", "small").prompts[0]
     assert {(0.95, 20), (0.95, calls[0][1].top_k)} < {(p.top_p, p.top_k) for ids, p in calls if ids == plain}
     assert " ".join(f"w{id_}" for id_ in plain) in [prompt for prompt, _ in calls]
     printed = capsys.readouterr().out
     assert rows.keys() <= cells(printed).keys()
-    assert "speed-up" not in printed  # small workloads do not compare with the recorded figures
+    assert "speed-up" not in printed  # there is no ratio without a run of vLLM
 
 
 def test_start_up_is_timed_in_a_new_process(run):
@@ -82,7 +83,7 @@ def test_start_up_is_timed_in_a_new_process(run):
 
 
 def test_on_a_gpu_only_the_flash_rows_leave_triton(monkeypatch):
-    setup = SimpleNamespace(device=torch.device("cuda"), options_for=lambda pool_tokens: {})
+    setup = SimpleNamespace(device=torch.device("cuda"), options_for=lambda *needs: {})
     monkeypatch.setattr(suite, "flash_obstacle", lambda setup: None)
     monkeypatch.setattr(suite, "time_workloads", lambda *_: [{}])
     workloads = {"prefill": make_workload("prefill", "small")}
@@ -126,15 +127,15 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
     vllm = save_vllm(tmp_path / "v.json", [{"workload": "offline", "options": {}, "seconds": 7.5}])
     bench.main(["--suite", "--from-json", *files, "--vllm-json", vllm])
     text = (tmp_path / "b.table.md").read_text()
-    assert text in capsys.readouterr().out and "vLLM 0.26.0" in text and "Met: 3 of the 6" in text
+    assert text in capsys.readouterr().out and "vLLM 0.1.2" in text
     assert [" / ".join(cells(text)[row["name"]]) for row in first] == [
-        "2 / 5.00 s / 7.50 s / same machine / 1.50 / 1.35 / met / 73%",
-        "3 / 3.00 s / 5.91 s / recorded / 1.97 / 1.65 / met / 70%",
-        "3 / 0.750 s / 0.765 s / recorded / 1.02 / 1.10 / MISSED / 67%",
-        "3 / 216 tok/s / 193 tok/s / recorded / 1.12 / 1.25 / MISSED / 75%",
-        "1 / 5.50 s / 5.00 s / +10.0% / 5% / MISSED",
-        "1 / 5.10 s / 5.00 s / +2.0% / 5% / met",
-        "1 / 7.00 s / - / - / 10% / needs the plain row",
+        "2 / 5.00 s / 7.50 s / 1.50 / 73%",
+        "3 / 3.00 s / - / - / 70%",
+        "3 / 0.750 s / - / - / 67%",
+        "3 / 216 tok/s / - / - / 75%",
+        "1 / 5.50 s / 5.00 s / +10.0% / -",
+        "1 / 5.10 s / 5.00 s / +2.0% / -",
+        "1 / 7.00 s / - / - / needs the plain row",
     ]
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
@@ -152,14 +153,14 @@ def test_published_and_older_reports_still_give_their_table(folder, tmp_path, ca
     for vllm_row in totals:
         name = f"Qwen3-0.6B {vllm_row['workload']}"
         speed_up = vllm_row["seconds"] / our_rows[name]["seconds"]
-        assert table[name][3:5] == ["same machine", f"{speed_up:.2f}"]
+        assert table[name][3] == f"{speed_up:.2f}"
 
 
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):
     ours = save(tmp_path / "a.json", [{"name": "Qwen3-0.6B offline", "seconds": 5}], gpu="NVIDIA H100")
     bench.main(["--suite", "--from-json", ours])
     printed = capsys.readouterr().out
-    assert "not like for like" in printed and "floor" not in printed
+    assert "speed-up" not in printed and "floor" not in printed
     with pytest.raises(ValueError, match="same GPU"):
         bench.main(["--suite", "--from-json", ours, "--vllm-json", save_vllm(tmp_path / "v.json", [])])
 
