@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from nanovllm.retrieval.planner import plan_contexts
 from nanovllm.sampling_params import SamplingParams
+from nanovllm.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nanovllm.llm import LLM
 
-__all__ = ["LLM", "SamplingParams", "plan_contexts"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "plan_contexts"]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,10 +18,14 @@ The scheduler chooses the tokens of each step, and the runner computes them. Ter
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nanovllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # In place of an input token that the host does not know, because the step in flight is still sampling it.
 # The runner fills it in on the device.
@@ -81,10 +85,18 @@ class StepPlan:
     new_blocks: list[NewBlocks] = field(default_factory=list)
 
 
+class Masks(NamedTuple):
+    """Which tokens some of a step's samples may be, as under a JSON schema."""
+
+    samples: list[int]  # indices into StepPlan.sampled
+    bits: "np.ndarray"  # int32, a row for each of them. If bit i of a row is set, token i is allowed
+
+
 class Logprobs(NamedTuple):
     own: float  # of the token that was sampled or scored
-    top_ids: list[int]  # the likeliest tokens, best first
-    top_values: list[float]
+    top_ids: Sequence[int]  # the likeliest tokens, best first
+    top_values: Sequence[float]
+    rank: int  # of the token itself: 1 + the number of tokens that are likelier
 
 
 class StepResult(NamedTuple):

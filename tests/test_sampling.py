@@ -25,7 +25,7 @@ def sampled(max_tokens=12, **values):
 
 def test_extreme_values_are_greedy_beside_sampled_rows(llm):
     extremes = [{"temperature": t} for t in (0, 1e-300, 1e-5, 1e-4)]
-    extremes += [{"top_p": 1e-9}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1.0}]
+    extremes += [{"top_p": 0}, {"top_p": 1e-9}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1.0}]
     extremes += [{"top_k": 1, "temperature": 1e300}, {"temperature": 0, "top_p": 0.5, "min_p": 0.5}]
     params = [
         greedy(12),
@@ -127,11 +127,16 @@ def test_the_engines_seed_makes_unseeded_requests_repeatable(qwen3):
 
 BAD_VALUES = {
     "temperature": [-1, math.nan, math.inf, "1", None, True, 10**400],
-    "top_p": [0, 1.5], "top_k": [0.5, -2], "min_p": [-0.1, 1.1], "n": [0, 1.0], "seed": [0.5],
+    "top_p": [-0.1, 1.5], "top_k": [0.5, -2], "min_p": [-0.1, 1.1], "n": [0, 1.0], "seed": [0.5],
     "max_tokens": [-1, 1.5, 0], "min_tokens": [-1, 257], "stop": ["", ["a", ""], [1], 5],
     "stop_token_ids": [[-1], 3, ["a"]], "ignore_eos": ["no"], "presence_penalty": [math.nan],
     "frequency_penalty": [-math.inf], "repetition_penalty": [0, -1], "logprobs": [-1, True],
     "prompt_logprobs": [-1], "skip_special_tokens": [None], "truncate_prompt_tokens": [0],
+    "structured_outputs": ["{}", {}, {"regex": "a", "choice": ["a"]}, {"schema": {}}, {"json": "{"},
+                           {"json": [1]}, {"json": {"const": math.nan}}, {"choice": []}, {"choice": "ab"},
+                           {"regex": 5}, {"grammar": "\ud800"}, {"json_object": False}],
+    "logit_bias": [[1], {-1: 1}, {"a": 1}, {1: math.nan}, {1: "1"}, dict.fromkeys(range(1025), 1)],
+    "allowed_token_ids": [[], [-1], 3], "bad_words": ["a", [""], [1]], "thinking_token_budget": [-1, 0.5],
 }  # fmt: skip
 
 

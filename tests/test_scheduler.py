@@ -99,7 +99,7 @@ class Simulation:
         self.admitted += [by_row[admission.row] for admission in plan.admitted]
         self.results = self.run(plan)
 
-    def sample(self):
+    def sample(self, masks):
         token_ids, scores = self.results
         return lambda: StepResult(token_ids, [], scores)
 

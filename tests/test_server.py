@@ -211,7 +211,7 @@ REFUSED = {
     "logprobs must be at most 20": (COMPLETIONS, {"prompt": "x", "logprobs": 21}),
     "log-probabilities": (COMPLETIONS, {"prompt": ["x" * 999] * 2, "n": 128, "prompt_logprobs": 20}),
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}),
-    "logit_bias": (CHAT, {"messages": HI, "logit_bias": {"5": 1}}),
+    "logit_bias": (CHAT, {"messages": HI, "logit_bias": {"five": 1}}),
     "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}),
     "response_format": (CHAT, {"messages": HI, "response_format": {"type": "json_object"}}),
     "temprature": (CHAT, {"messages": HI, "temprature": 0}),

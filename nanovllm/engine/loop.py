@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from nanovllm.engine.constraints import fill_masks
 from nanovllm.engine.request import Request, State
 from nanovllm.engine.scheduler import ScheduledStep, Scheduler
-from nanovllm.step import NOT_FINITE, StepPlan, StepResult
+from nanovllm.step import NOT_FINITE, Masks, StepPlan, StepResult
 
 
 class Executor(Protocol):
@@ -27,7 +28,7 @@ class Executor(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Start the model's forward pass."""
 
-    def sample(self) -> Callable[[], StepResult]:
+    def sample(self, masks: Masks | None) -> Callable[[], StepResult]:
         """Start sampling from that forward pass. Returns a function that waits for the result."""
 
 
@@ -68,7 +69,7 @@ class Engine:
         launched = None
         if step := self._scheduler.plan():
             self._executor.forward(step.plan)
-            launched = step, self._executor.sample()
+            launched = step, self._executor.sample(self._masks(step))
         self._collect()  # the step before, while the device has this one to run
         self._in_flight = launched
 
@@ -79,6 +80,17 @@ class Engine:
         for request in failed:
             request.state, request.finish_reason, request.error = State.FINISHED, "error", message
             request.listener(request)
+
+    def _masks(self, step: ScheduledStep) -> Masks | None:
+        """The tokens that constrained requests may sample. The device runs the forward pass meanwhile."""
+        if not any(request.constraint for request in step.sampled):
+            return None
+        self._collect()  # a mask depends on the token before
+        masks, failures = fill_masks(step.sampled)
+        for request, cause in failures:
+            request.error = cause
+            self._finish(request, "error")
+        return masks
 
     def _collect(self) -> None:
         """Wait for the step in flight, and give its results to the requests that have not finished since."""
@@ -116,6 +128,6 @@ class Engine:
 
     def _finish(self, request: Request, reason: str) -> None:
         self._scheduler.remove(request)
-        request.finish_reason = reason
+        request.finish_reason, request.constraint = reason, None
         request.listener(request)
         del self._unfinished[request]  # last, so that fail_all() finds it if the listener is interrupted

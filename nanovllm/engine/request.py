@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from nanovllm.engine.constraints import Constraint
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import Logprobs
 
@@ -45,6 +46,7 @@ class Request:
     streamed: bool = False
     # Only for a request with stop strings. It is given each token, and says whether that completes one.
     finds_stop_string: Callable[[int], bool] | None = None
+    constraint: Constraint | None = None  # only if some tokens are barred, as by a JSON schema
 
     # Written by the scheduler.
     state: State = State.WAITING
@@ -76,8 +78,10 @@ class Request:
             self.first_token_time = now
         elif num_generated == 2:
             self.second_token_time = now
-        if token_id in self.stop_ids or (self.finds_stop_string and self.finds_stop_string(token_id)):
+        if token_id in self.stop_ids:
             return "stop"
+        if self.finds_stop_string and self.finds_stop_string(token_id):
+            return "length" if self.params.structured_outputs else "stop"  # there, "stop" means valid
         return "length" if len(self.token_ids) == self.max_length else None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NewType
 
 from nanovllm.config import EngineConfig
+from nanovllm.engine.constraints import Constraint
 from nanovllm.engine.driver import Driver
 from nanovllm.engine.request import Request, WaitingQueue
 from nanovllm.engine.scheduler import Scheduler
@@ -116,4 +117,5 @@ class EngineClient:
             listener=reporter.report,
             streamed=to.stream,
             finds_stop_string=reporter.push if spec.params.stop else None,
+            constraint=Constraint(spec.rules) if spec.rules else None,
         )

@@ -12,6 +12,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nanovllm import checks
+from nanovllm.engine.constraints import Rules
+from nanovllm.frontend.rules import RuleFactory
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.sampling_params import SamplingParams
@@ -30,6 +32,7 @@ class RequestSpec(NamedTuple):
     stop_ids: frozenset[int] = frozenset()
     noise_key: int = 0
     first_scored: int | None = None  # prompt tokens from this position on get log-probabilities
+    rules: Rules | None = None  # which tokens it may sample, if not all
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
 
 
@@ -63,6 +66,7 @@ class RequestFactory:
         self._vocab_size = checkpoint.model.vocab_size
         eos_ids = checkpoint.eos_ids | tokenizer.eos_ids
         self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
+        self._rules = RuleFactory(tokenizer, self._vocab_size, self._eos_ids)
         self._seed = secrets.randbits(64) if seed is None else seed
         self._num_unseeded = itertools.count()
 
@@ -114,7 +118,7 @@ class RequestFactory:
             )
         # A request that only scores samples a token like any other, and the engine drops it.
         max_length = len(ids) + max(1, room if params.max_tokens is None else min(room, params.max_tokens))
-        stop_ids = frozenset() if params.ignore_eos else self._eos_ids
+        stop_ids = frozenset() if params.ignore_eos and not params.structured_outputs else self._eos_ids
         if params.stop_token_ids:
             checks.integer("each of stop_token_ids", max(params.stop_token_ids), 0, self._vocab_size - 1)
             stop_ids |= frozenset(params.stop_token_ids)
@@ -126,7 +130,10 @@ class RequestFactory:
         seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
         noise_keys = [xxh3_64_intdigest(f"{seed}#{sample}".encode()) for sample in range(params.n)]
         first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
-        return [RequestSpec(ids, params, max_length, stop_ids, key, first_scored) for key in noise_keys]
+        rules = self._rules.rules(ids, params)
+        return [
+            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules) for key in noise_keys
+        ]
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):

@@ -15,7 +15,7 @@ from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
 from nanovllm.runtime.runner import Runner
-from nanovllm.step import StepPlan, StepResult
+from nanovllm.step import Masks, StepPlan, StepResult
 
 
 class Executor:
@@ -69,16 +69,16 @@ class Executor:
         else:
             runner.forward(plan)
 
-    def sample(self) -> Callable[[], StepResult]:
+    def sample(self, masks: Masks | None) -> Callable[[], StepResult]:
         """Start sampling for the last forward(). Returns a function that waits for the step's result."""
         if self._workers:
-            return partial(self._workers.result, self._workers.call("sample"))
+            return partial(self._workers.result, self._workers.call("sample", masks))
         runner = self._open_runner()
         if self.device.type == "cpu":
             # A CPU computes in this thread. Running the step now would delay the previous step's result,
             # so the whole step runs when its own result is asked for.
-            return partial(_run_step, runner, self._cpu_plan)
-        return runner.sample().result
+            return partial(_run_step, runner, self._cpu_plan, masks)
+        return runner.sample(masks).result
 
     def close(self) -> None:
         if self._workers:
@@ -95,6 +95,6 @@ class Executor:
         return self._runner
 
 
-def _run_step(runner: Runner, plan: StepPlan) -> StepResult:
+def _run_step(runner: Runner, plan: StepPlan, masks: Masks | None) -> StepResult:
     runner.forward(plan)
-    return runner.sample().result()
+    return runner.sample(masks).result()

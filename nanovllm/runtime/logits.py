@@ -12,7 +12,7 @@ from nanovllm.ops.interface import SamplingTensors
 from nanovllm.runtime.inputs import RequestStates
 from nanovllm.runtime.sampling import SampleRows
 from nanovllm.runtime.transfer import to_device
-from nanovllm.step import Logprobs, ScoreSpan
+from nanovllm.step import Logprobs, Masks, ScoreSpan
 
 
 class PendingLogprobs(NamedTuple):
@@ -21,6 +21,7 @@ class PendingLogprobs(NamedTuple):
     own: Tensor  # [rows]: the log-probability of the sampled or scored token
     top_ids: Tensor  # [rows, k]
     top_values: Tensor
+    rank: Tensor
 
 
 def read_logprobs(slices: list[PendingLogprobs]) -> list[Logprobs]:
@@ -45,18 +46,26 @@ class LogitsProcessor:
         return [_logprobs(self._decoder.logits(hidden[part]), successors[part], count) for part in parts]
 
     def sample(
-        self, logits: Tensor, sampling: SamplingTensors, samples: SampleRows
+        self, logits: Tensor, sampling: SamplingTensors, samples: SampleRows, masks: Masks | None
     ) -> tuple[Tensor, list[PendingLogprobs]]:
         """Penalize, ban stop tokens, and sample. Log-probabilities come from the unchanged logits."""
         count = int(samples.params["logprobs"].max())
         stop_ids = self._requests.sampling.stop_ids
+        mask_of = dict(zip(*masks)) if masks else {}
         all_ids, logprobs = [], []
         for part in self._slices(len(logits)):
             x = logits[part].to(torch.float32, copy=True)
             some = SampleRows(*(field[part] for field in samples))
+            for i, row in enumerate(some.rows):
+                if bias := self._requests.sampling.biases[row]:
+                    x[i, list(bias)] += x.new_tensor(list(bias.values()))
+                if (mask := mask_of.get(part.start + i)) is not None:
+                    barred = np.unpackbits(mask.view(np.uint8), count=x.shape[1], bitorder="little") == 0
+                    x[i].masked_fill_(to_device(barred, x.device), -torch.inf)
             if len(which := np.flatnonzero(some.params["penalized"])):
                 self._penalize(x, which, SampleRows(*(field[which] for field in some)))
             if len(which := np.flatnonzero(some.lengths < some.params["min_length"])):
+                which = [i for i in which if part.start + i not in mask_of]  # a mask obeys min_tokens already
                 banned = [i * x.shape[1] + id_ for i in which for id_ in stop_ids[some.rows[i]]]
                 x.view(-1).index_fill_(0, to_device(np.array(banned, np.int64), x.device), -torch.inf)
             all_ids.append(
@@ -95,4 +104,5 @@ def _logprobs(logits: Tensor, ids: Tensor, count: int) -> PendingLogprobs:
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     top = logprobs.topk(count)
     own = logprobs.gather(1, ids[:, None])[:, 0]
-    return PendingLogprobs(*(x.to("cpu", non_blocking=True) for x in (own, top.indices, top.values)))
+    rank = (logits > logits.gather(1, ids[:, None])).sum(-1) + 1
+    return PendingLogprobs(*(x.to("cpu", non_blocking=True) for x in (own, top.indices, top.values, rank)))

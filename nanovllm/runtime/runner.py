@@ -24,7 +24,7 @@ from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logpr
 from nanovllm.runtime.sampling import SampleRows
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import upload_once
-from nanovllm.step import Limits, StepPlan, StepResult
+from nanovllm.step import Limits, Masks, StepPlan, StepResult
 
 
 class Launched(NamedTuple):
@@ -80,15 +80,16 @@ class Runner:
                 self._run_forward(inputs)
         self._forwarded = _Forwarded(plan, inputs, samples, graphs)
 
-    def sample(self) -> Launched:
+    def sample(self, masks: Masks | None = None) -> Launched:
         """Queue the sampling for the last forward(), and the copy of its results to the host."""
         assert self._forwarded, "sample() must follow forward()"
         plan, inputs, samples, graphs = self._forwarded
         count, processor = len(plan.sampled), self._logits_processor
         logprobs: list[PendingLogprobs] = []
         with torch.inference_mode(), self._stream or nullcontext():
-            if samples.need_processing:  # penalties, min_tokens and log-probabilities have no graph
-                self._sampled[:count], logprobs = processor.sample(*self._logits(inputs, count), samples)
+            if masks or samples.need_processing:  # these have no graph
+                logits, sampling = self._logits(inputs, count)
+                self._sampled[:count], logprobs = processor.sample(logits, sampling, samples, masks)
             elif count and graphs:
                 graphs.sample(count, samples.filtered)
             elif count:

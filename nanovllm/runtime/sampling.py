@@ -1,5 +1,6 @@
 """The running requests' sampling parameters, in one NumPy array, so that a step needs no loop over them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,7 @@ class SamplingStates:
     def __init__(self, max_num_seqs: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self.params = np.zeros(max_num_seqs, _PARAMS)
+        self.biases: dict[int, Mapping[int, float]] = {}
         self.stop_ids: dict[int, frozenset[int]] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -68,12 +70,12 @@ class SamplingStates:
         penalized = penalties != (0, 0, 1)
         min_length = min(prompt_length + params.min_tokens, _MAX_LENGTH) if stop_ids else 0
         logprobs = -1 if params.logprobs is None else min(params.logprobs, self._vocab_size)
-        process_until = _MAX_LENGTH if penalized or logprobs >= 0 else min_length
+        process_until = _MAX_LENGTH if penalized or params.logit_bias or logprobs >= 0 else min_length
         self.params[row] = (
             temperature, params.top_p, params.min_p, top_k, noise_key - 2**63, filtered, penalized,
             *penalties, prompt_length, min_length, logprobs, process_until,
         )  # fmt: skip
-        self.stop_ids[row] = stop_ids
+        self.stop_ids[row], self.biases[row] = stop_ids, params.logit_bias or {}
 
     def select(self, rows: np.ndarray, lengths: np.ndarray) -> SampleRows:
         return SampleRows(rows, lengths, self.params.take(rows))
