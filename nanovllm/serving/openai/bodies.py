@@ -13,6 +13,7 @@ Json = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
+MAX_CONTAINERS = 1 << 17  # arrays and objects. Each takes 3 bytes as JSON, and up to 200 once parsed
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_IDS = 64, 1024, 1024
@@ -81,6 +82,10 @@ def to_json(value: Any) -> str:
 
 def parse_object(text: str) -> Json:
     too_deep = ValueError(f"the JSON is nested more than {MAX_DEPTH} deep")
+    if (count := _count_brackets(text)) > MAX_CONTAINERS:
+        outside_strings = text.replace("\\\\", "").replace('\\"', "").split('"')[::2]
+        if (count := _count_brackets("".join(outside_strings))) > MAX_CONTAINERS:
+            raise ValueError(f"the JSON has more than {MAX_CONTAINERS} arrays and objects")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -89,7 +94,7 @@ def parse_object(text: str) -> Json:
         raise ValueError(f"not valid JSON: {error.msg} (character {error.pos + 1})") from None
     if not isinstance(value, dict):
         raise checks.refuse("a request", "a JSON object", value)
-    if text.count("[") + text.count("{") > MAX_DEPTH:
+    if count > MAX_DEPTH:
         level: list[Any] = [value]
         for _ in range(MAX_DEPTH):
             groups = (each.values() if isinstance(each, dict) else each for each in level)
@@ -97,6 +102,10 @@ def parse_object(text: str) -> Json:
         if level:
             raise too_deep
     return value
+
+
+def _count_brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
 
 
 def read_body(url: str, body: Json, sampling_defaults: Mapping[str, Any]) -> ParsedBody:

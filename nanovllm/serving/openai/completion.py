@@ -2,10 +2,11 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
-from nanovllm import checks
 from nanovllm.frontend.client import EngineClient
+from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.tokenizer import check_length
 from nanovllm.frontend.updates import Subscription, Update
 from nanovllm.serving.openai.bodies import Json, ParsedBody, read_body
@@ -14,7 +15,14 @@ from nanovllm.serving.openai.spelling import Spelling
 
 # A text is refused without being tokenized if it has more characters than this for each token that fits.
 MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT = 32, 1 << 18
-MAX_PROMPT_LOGPROBS = 1 << 22  # values in one reply
+MAX_LOGPROBS = 1 << 22  # values in one reply
+
+
+def most_logprobs(spec: RequestSpec) -> int:
+    """How many values a request returns if it runs to its max_tokens."""
+    length, params = len(spec.prompt_ids), spec.params
+    parts = (length, params.prompt_logprobs), (spec.max_length - length, params.logprobs)
+    return sum(tokens * (alternatives + 1) for tokens, alternatives in parts if alternatives is not None)
 
 
 class Completion:
@@ -86,19 +94,24 @@ class Api:
         self._sampling_defaults = client.checkpoint.sampling_defaults
         self._max_chars = max(MAX_CHARS_PER_TOKEN * client.limits.max_model_len, MIN_CHAR_LIMIT)
 
-    def prepare(self, url: str, fields: Json) -> Completion:
+    def prepare(
+        self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
+    ) -> Completion:
         """Check and tokenize. Whatever is wrong with the body is a ValueError."""
         body = read_body(url, fields, self._sampling_defaults)
         choices: list[Choice] = []
         num_scores = 0
         for index, prompt in enumerate(body.prompts):
+            check_cancelled()
             try:
                 specs = self._factory.requests(self._encode(prompt, body), body.params)
             except ValueError as error:
                 raise ValueError(f"{'messages' if body.is_chat else f'prompt {index}'}: {error}") from None
-            if body.params.prompt_logprobs is not None:
-                num_scores += len(specs[0].prompt_ids) * len(specs) * (body.params.prompt_logprobs + 1)
-                checks.integer("the number of prompt log-probabilities", num_scores, 0, MAX_PROMPT_LOGPROBS)
+            if (num_scores := num_scores + most_logprobs(specs[0]) * len(specs)) > MAX_LOGPROBS:
+                raise ValueError(
+                    f"the reply could hold more than {MAX_LOGPROBS} log-probabilities: "
+                    "lower max_tokens, n, the number of prompts or the number of alternatives"
+                )
             for spec in specs:
                 choices.append(Choice(len(choices), spec, body, self._tokenizer, self._spelling))
         return Completion(body, self.model_name, choices)
