@@ -6,6 +6,9 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+# Integral and Real also admit NumPy's numbers. The built-in types come first: they are quicker to test.
+_INTEGERS, _NUMBERS = (int, Integral), (float, int, Real)
+
 
 def refuse(name: str, expected: str, value: object) -> ValueError:
     try:
@@ -16,7 +19,7 @@ def refuse(name: str, expected: str, value: object) -> ValueError:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise refuse(name, "an integer", value)
     return _within(name, int(value), low, high)
 
@@ -27,7 +30,7 @@ def integer_or_none(name: str, value: Any, low: float = -math.inf) -> int | None
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     try:
-        finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+        finite = isinstance(value, _NUMBERS) and not isinstance(value, bool) and math.isfinite(value)
     except OverflowError:  # an int too large for a float
         finite = False
     if not finite:
