@@ -4,13 +4,15 @@ import asyncio
 import json
 import os
 import re
+import resource
 import shutil
+import socket
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -80,6 +82,16 @@ class Server:
         with response:
             return response.status, response.read().decode()
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
+    def send(self, body, length=None, path="/v1/completions"):
+        """A request whose reply is left unread, on a connection to use in a `with`."""
+        data, connection = json.dumps(body), self.connect()
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\n"
+        connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n{data}".encode())
+        return closing(connection)
+
     def stats(self):
         return json.loads(self.fetch("/health")[1])
 
@@ -108,7 +120,10 @@ class Server:
 
     @contextmanager
     def fault(self, name):
-        """While this lasts, steps are "slow", or "broken", or "gated": each waits for a `permit_step()`."""
+        """While this lasts, steps are "slow", or "broken", or "gated": each waits for a `permit_step()`.
+
+        With "slow tokenizer", a long text waits. With "impatient", new connections have short deadlines.
+        """
         (self.folder / name).touch()
         try:
             yield
@@ -117,11 +132,11 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, *flags, key=None, faults=False):
+def serving(model, folder, *flags, key=None, faults=False, env=None):
     with (folder / "log").open("w") as log:
         process = start(
             "serve", model, "--port", 0, *CPU, *flags, *(["--api-key", key] if key else []),
-            faults=folder if faults else None, stderr=log,
+            faults=folder if faults else None, stderr=log, env=env,
         )  # fmt: skip
     try:
         yield Server(process, folder, key)
@@ -166,8 +181,9 @@ def count_lines(path):
 
 if __name__ == "__main__":
     from nanovllm.cli import main
+    from nanovllm.frontend.tokenizer import Tokenizer
     from nanovllm.runtime.executor import Executor
-    from nanovllm.serving.http import server
+    from nanovllm.serving.http import connections, server
 
     forward, faults = Executor.forward, Path(os.environ["FAULTS"])
 
@@ -181,11 +197,29 @@ if __name__ == "__main__":
             (faults / "permit").unlink(missing_ok=True)
         return forward(self, plan)
 
+    encode_batch, connection_made = Tokenizer.encode_batch, connections.Connection.connection_made
+
+    def noted_encode_batch(self, texts, *args, **options):
+        if len(texts[0]) > 100_000:
+            with (faults / "long texts").open("a") as notes:
+                notes.write("one\n")
+            wait_for(lambda: not (faults / "slow tokenizer").exists())
+        return encode_batch(self, texts, *args, **options)
+
+    def connection_made_with_deadlines(self, transport):
+        seconds = 0.2 if (faults / "impatient").exists() else 60
+        connections.HEADER_SECONDS = connections.UNREAD_SECONDS = seconds
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        connection_made(self, transport)
+
     async def end_grace_on_cue():
         while not (faults / "grace over").exists():
             await asyncio.sleep(0.005)
 
     Executor.forward = faulty_forward
+    Tokenizer.encode_batch = noted_encode_batch
+    connections.Connection.connection_made = connection_made_with_deadlines
+    if files := int(os.environ.get("MAX_FILES", 0)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     server.grace_period = end_grace_on_cue
-    server.GRACE_SECONDS = 120  # uvicorn's own deadline follows from it
     sys.exit(main())

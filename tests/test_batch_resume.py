@@ -176,7 +176,9 @@ def test_a_released_output_resumes_and_its_new_records_are_checked(run, refused,
 def test_fingerprints_keep_their_values_since_records_store_them(tmp_path):
     sizes = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **dict.fromkeys(sizes, 64)}
-    (tmp_path / "config.json").write_text(json.dumps({**config, "max_position_embeddings": 64, "head_dim": 16}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({**config, "max_position_embeddings": 64, "head_dim": 16})
+    )
     assert [
         request_fingerprint(COMPLETIONS, APPLE),
         defaults_fingerprint(Defaults({"top_p": 0.5}), 1),

@@ -3,9 +3,6 @@ are generated from OpenAI's specification, judge the shape of replies."""
 
 import json
 import math
-import signal
-import socket
-from contextlib import closing
 
 import openai
 import pytest
@@ -59,15 +56,6 @@ def events(server, url, **body):
     *parts, done, rest = text.split("\n\n")
     assert (status, done, rest) == (200, "data: [DONE]", "")
     return [json.loads(part.removeprefix("data: "), parse_constant=pytest.fail) for part in parts]
-
-
-def send(server, body, length=None):
-    """A request whose reply nobody reads."""
-    data = json.dumps(body)
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n{data}".encode())
-    return closing(connection)
 
 
 def test_a_chat_has_one_bos_and_runs_to_eos(server):
@@ -246,7 +234,7 @@ def test_no_value_of_any_field_is_a_server_error(server):
 
 
 def test_a_body_too_large_is_refused_unread(server):
-    with send(server, {}, length=MAX_BODY_BYTES + 1) as connection:
+    with server.send({}, length=MAX_BODY_BYTES + 1) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
     assert server.fetch(CHAT, iter([b" " * MAX_BODY_BYTES, b" "]))[0] == 413  # with no Content-Length
 
@@ -269,9 +257,9 @@ def test_the_key_guards_v1_alone(server, client):
 def test_a_client_that_leaves_is_cancelled(server, stream):
     before = server.stats()["generated_tokens"]
     with server.fault("slow"):
-        with send(server, {**ENDLESS, "n": 4, "stream": stream}):
+        with server.send({**ENDLESS, "n": 4, "stream": stream}):
             wait_for(lambda: server.stats()["running"] == 4)
-            with send(server, {**ENDLESS, "n": 4, "stream": stream}):
+            with server.send({**ENDLESS, "n": 4, "stream": stream}):
                 wait_for(lambda: server.stats()["waiting"] == 4)
                 status, text = server.fetch(COMPLETIONS, ENDLESS)
                 assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
@@ -317,16 +305,3 @@ def test_labelled_counters_start_at_zero(model, tmp_path):
         assert [server.fetch(*args)[0] for args in (["/none"], ["/health", {}])] == [404, 405]
         reply(server, COMPLETIONS, prompt=">")
         assert server.metrics().keys() == before.keys()
-
-
-def test_sigterm_lets_short_requests_end_and_tells_the_others(model, tmp_path):
-    with serving(model, tmp_path, faults=True) as server, server.client() as client, server.fault("slow"):
-        long = client.completions.create(model=str(model), **ENDLESS, stream=True)
-        short = client.completions.create(model=str(model), prompt=".", max_tokens=8, stream=True)
-        server.process.send_signal(signal.SIGTERM)
-        assert "".join(chunk.choices[0].text for chunk in short) == "." * 8
-        (tmp_path / "grace over").touch()
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(long)
-        assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log()

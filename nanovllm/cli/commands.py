@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import io
 import os
+import re
 import shlex
 import sys
 import traceback
@@ -50,6 +51,7 @@ def _serve(args: argparse.Namespace) -> int:
     key = os.environ.get("NANOVLLM_API_KEY") if args.api_key is None else args.api_key
     if key == "":  # most likely an unset shell variable, and the server would be open to all
         raise ValueError("the API key is empty")
+    origins = list(map(_origin, args.allowed_origins))
     if args.dry_run:
         from nanovllm.cli.dry_run import dry_run
 
@@ -60,7 +62,7 @@ def _serve(args: argparse.Namespace) -> int:
     from nanovllm.serving.http.routes import Settings
     from nanovllm.serving.http.server import serve
 
-    serve(config, Settings(args.host, args.port, name, key, args.max_queue))
+    serve(config, Settings(args.host, args.port, name, key, args.max_queue, origins))
     return 0
 
 
@@ -134,6 +136,13 @@ def _require(extra: str, *modules: str) -> None:
         )
 
 
+def _origin(text: str) -> str:
+    """As a browser sends it. Anything else would never match, and nothing would say why."""
+    if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s*,]+", origin := text.lower().removesuffix("/")):
+        raise checks.refuse("each of --allowed-origins", "'*' or like 'http://localhost:3000'", text)
+    return origin
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -155,6 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
     add("--api-key", metavar="KEY", help="required of requests to /v1; default: $NANOVLLM_API_KEY")
     add("--max-queue", type=int, default=8192, metavar="N", help="running and waiting; default: %(default)s")
+    add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="web pages that may call (CORS)")
     add("--dry-run", action="store_true", help="show the settings, device and memory, and load no weights")
 
     batch = command("run-batch", _run_batch, "run a file of requests; a second run resumes")

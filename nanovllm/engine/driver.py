@@ -47,9 +47,6 @@ class Driver:
     def cancel(self, requests: list[Request]) -> None:
         self._commands.append(partial(self._engine.cancel, requests))
 
-    def fail_all(self, message: str) -> None:
-        self._commands.append(partial(self._engine.fail_all, message))
-
     def call(self, command: Callable[[], T]) -> T:
         """Run `command` between two steps, and return its result."""
         self.check_open()

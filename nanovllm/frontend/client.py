@@ -95,10 +95,6 @@ class EngineClient:
     def reset_prefix_cache(self) -> None:
         self._driver.call(lambda: self._scheduler.block_manager.withdraw_all())
 
-    def fail_all(self, message: str) -> None:
-        """End every request with this error, before the next step. This never waits."""
-        self._driver.fail_all(message)
-
     def close(self) -> None:
         self._driver.close(self.executor.close)
 

@@ -32,7 +32,7 @@ class Metrics(Collector):
         self.refused = Counter("nanovllm_refused", "HTTP requests refused", ["status"], registry=registry)
         self._ended = Counter("nanovllm_requests", "Requests ended", ["finish_reason"], registry=registry)
         # A series that first appears at 1 shows no increase, so an alert would miss the first error.
-        for status in 400, 401, 404, 405, 408, 413, 429, 500:
+        for status in 400, 401, 404, 405, 408, 413, 429, 500, 503:
             self.refused.labels(status)
         for reason in "stop", "length", "error", "cancelled":
             self._ended.labels(reason)

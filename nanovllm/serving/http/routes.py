@@ -1,34 +1,33 @@
 """The HTTP routes: what each refuses, and how a reply or a stream is sent."""
 
-import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from nanovllm.frontend.client import EngineClient
-from nanovllm.serving.http.engine_thread import EngineThread
+from nanovllm.serving.http import replies
+from nanovllm.serving.http.admission import Admission
+from nanovllm.serving.http.engine_thread import EngineThread, Run
+from nanovllm.serving.http.exchange import Exchange
+from nanovllm.serving.http.lanes import SMALL_BYTES, Lanes
 from nanovllm.serving.http.metrics import Metrics
-from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object, to_json
+from nanovllm.serving.http.replies import error_body
+from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, Json, parse_object, to_json
 from nanovllm.serving.openai.completion import Api, Completion
 
-BODY_SECONDS = 60  # for a body to arrive
-
-_ERROR_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # for nginx
-]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,18 @@ class Settings:
     model_name: str
     api_key: str | None
     max_queue: int
+    allowed_origins: Sequence[str] = ()
 
 
 class Service:
-    thread: EngineThread  # while the app runs
+    # These exist while the app runs.
+    thread: EngineThread
+    lanes: Lanes
+    _admission: Admission
 
-    def __init__(self, client: EngineClient, settings: Settings) -> None:
-        self._client, self._settings = client, settings
+    def __init__(self, client: EngineClient, settings: Settings, max_requests: int) -> None:
+        self.exchanges: set[Exchange] = set()
+        self._client, self._settings, self._max_requests = client, settings, max_requests
         self._api, self._metrics = Api(client, settings.model_name), Metrics(client)
         self._card = {
             "id": settings.model_name,
@@ -54,26 +58,31 @@ class Service:
             "max_model_len": client.limits.max_model_len,
         }
 
-    def app(self) -> Starlette:
+    def app(self) -> ASGIApp:
         app = Starlette(lifespan=self._lifespan)
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._show_metrics)
         app.add_route("/v1/models", self._models)
         app.add_route("/v1/models/{name:path}", self._models)
         for url in CHAT, COMPLETIONS:
-            app.add_route(url, partial(self._generate, url), ["POST"])
+            app.add_route(url, partial(self._post, partial(self._generate, url)), ["POST"])
         for kind in HTTPException, Exception:
             app.add_exception_handler(kind, self._refuse)
-        return app
+        if not (origins := self._settings.allowed_origins):
+            return app
+        # Around the whole app, so that a browser can read a 500 too.
+        return CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self.thread = EngineThread(self._client)
+        self.thread, self.lanes = EngineThread(self._client), Lanes()
+        max_queue = self._settings.max_queue
+        self._admission = Admission(max_queue, self._max_requests, self.lanes.return_memory_soon)
         yield
 
     async def _health(self, http: Request) -> Response:
         if failure := self.thread.failure:
-            return _json({"status": "error", **_error(503, failure)}, 503)
+            return _json({"status": "error", **error_body(503, failure)}, 503)
         return _json({"status": "ok", "model": self._settings.model_name, **self._client.peek_stats()})
 
     async def _show_metrics(self, http: Request) -> Response:
@@ -85,54 +94,66 @@ class Service:
         self._check_model(name := http.path_params.get("name"))
         return _json(self._card if name else {"object": "list", "data": [self._card]})
 
-    async def _generate(self, url: str, http: Request) -> Response:
-        arrival = time.perf_counter()
+    async def _post(
+        self, answer: Callable[[Exchange, bytearray], Awaitable[None]], http: Request
+    ) -> Response:
         self._check_key(http)
-        raw = await _receive_body(http)
-        self._check_room(1)
+        return Exchange(http, answer, self._admission, self.exchanges)
+
+    async def _parse(self, raw: bytearray, use: Callable[[Json], T]) -> T:
+        """Parse the body and call `use` with it, in a lane."""
+
+        def work() -> T:
+            body = parse_object(raw.decode("utf-8-sig"))
+            self._check_model(body.get("model"))
+            return use(body)
+
         try:
-            completion = await asyncio.to_thread(self._prepare, url, raw)
+            return await self.lanes.run(len(raw), work)
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
-        return _WhileConnected(partial(self._answer, completion, arrival))
 
-    def _prepare(self, url: str, raw: bytearray) -> Completion:
-        body = parse_object(raw.decode("utf-8-sig"))
-        self._check_model(body.get("model"))
-        return self._api.prepare(url, body)
-
-    async def _answer(
-        self, completion: Completion, arrival: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        self._check_room(len(completion.specs))
+    async def _generate(self, url: str, exchange: Exchange, raw: bytearray) -> None:
+        prepare = partial(self._api.prepare, url, check_cancelled=self.lanes.check_cancelled)
+        completion = await self._parse(raw, prepare)
+        self._admission.hold_choices(exchange.ticket, len(completion.specs))
+        self._admission.expect_bytes(exchange.ticket, replies.expected_bytes(completion))
         try:
-            with self.thread.running(completion) as news:
+            with self.thread.running(completion) as run:
                 if completion.body.stream:
-                    return await self._stream(completion, news, send)
+                    return await self._stream(completion, run, exchange)
                 while not completion.has_ended:
-                    await news.wait()
-                    news.clear()
+                    await run.wait()
         finally:
             for choice in completion.choices:
-                self._metrics.observe(choice, arrival)
+                self._metrics.observe(choice, exchange.arrival)
         if completion.error:
-            response = _json(_error(500, completion.error), 500)
-        else:
-            response = await asyncio.to_thread(lambda: _json(completion.reply()))
-        await response(scope, receive, send)
+            raise HTTPException(500, completion.error)
+        await exchange.reply(await self._encode(replies.whole, completion, run, exchange))
 
-    async def _stream(self, completion: Completion, news: asyncio.Event, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while True:
-            await news.wait()
-            news.clear()
-            # Scores for a whole prompt would block the event loop.
-            is_large = completion.body.echo or completion.body.prompt_logprobs is not None
-            text, more = await asyncio.to_thread(_events, completion) if is_large else _events(completion)
-            if text:
-                await send({"type": "http.response.body", "body": text, "more_body": more})
-            if not more:
-                return
+    async def _stream(self, completion: Completion, run: Run, exchange: Exchange) -> None:
+        await exchange.start_stream()
+        more = True
+        while more:
+            await run.wait()
+            data, more = await self._encode(replies.events, completion, run, exchange)
+            await exchange.write(data, more)
+
+    async def _encode(
+        self,
+        write: Callable[[Completion, replies.Encoder], T],
+        completion: Completion,
+        run: Run,
+        exchange: Exchange,
+    ) -> T:
+        """Write what is new. A little is written at once, which costs less than a change of threads."""
+        if (size := run.new_bytes()) <= SMALL_BYTES:
+            return write(completion, replies.encode)
+        encode = partial(replies.encode_in_pieces, check_cancelled=self.lanes.check_cancelled)
+        self._admission.hold_bytes(exchange.ticket, size)
+        written = await self.lanes.run(size, partial(write, completion, encode))
+        self._admission.hold_bytes(exchange.ticket, -size)
+        return written
 
     def _check_key(self, http: Request) -> None:
         if key := self._settings.api_key:
@@ -147,72 +168,14 @@ class Service:
         if name not in (None, "", self._settings.model_name):
             raise HTTPException(404, f"the model is {self._settings.model_name!r}, not {str(name)[:200]!r}")
 
-    def _check_room(self, count: int) -> None:
-        if count > (most := self._settings.max_queue):
-            raise HTTPException(400, f"{count} choices are more than the queue holds (--max-queue {most})")
-        if self.thread.num_open + count > most:
-            raise HTTPException(429, f"the queue is full (--max-queue {most})", {"Retry-After": "1"})
-
     async def _refuse(self, http: Request, error: Exception) -> Response:
         if not isinstance(error, HTTPException):  # uvicorn logs it
             error = HTTPException(500, f"the server failed: {type(error).__name__}")
+        message = error.detail
+        if error.status_code == 405 and "access-control-request-method" in http.headers:
+            message = "for requests from a browser, start the server with --allowed-origins"
         self._metrics.refused.labels(error.status_code).inc()
-        return _json(_error(error.status_code, error.detail), error.status_code, error.headers)
-
-
-class _WhileConnected(Response):
-    """Runs an ASGI callable, and cancels it as soon as the client leaves."""
-
-    def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.ensure_future(self._answer(scope, receive, send))
-        gone = asyncio.ensure_future(receive())  # the body has been read, so this is the connection's end
-        try:
-            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
-        finally:
-            answer.cancel()
-            gone.cancel()
-
-
-async def _receive_body(http: Request) -> bytearray:
-    raw = bytearray()
-
-    def check(size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-
-    async def read() -> None:
-        async for part in http.stream():
-            raw.extend(part)
-            check(len(raw))
-
-    check(int(http.headers.get("content-length", 0)))
-    try:
-        await asyncio.wait_for(read(), BODY_SECONDS)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    return raw
-
-
-def _events(completion: Completion) -> tuple[bytes, bool]:
-    """The stream's new events, and whether more will follow."""
-    events = completion.chunks()
-    ended = all(choice.is_closed for choice in completion.choices)
-    if ended and completion.body.include_usage:
-        events.append(completion.usage_chunk())
-    if error := completion.error:
-        events.append(_error(500, error))
-    lines = [*map(to_json, events), *(["[DONE]"] if ended or error else [])]
-    return "".join(f"data: {line}\n\n" for line in lines).encode(), not (ended or error)
-
-
-def _error(status: int, message: str) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status)}}
+        return _json(error_body(error.status_code, message), error.status_code, error.headers)
 
 
 def _json(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -6,24 +6,31 @@ import signal
 import socket
 import sys
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from nanovllm.config import EngineConfig
 from nanovllm.frontend.client import EngineClient
 from nanovllm.log import logger
+from nanovllm.serving.http.connections import ACCEPT_BATCH, SPARE_CONNECTIONS, Connection, connection_limit
 from nanovllm.serving.http.routes import Service, Settings
 
 GRACE_SECONDS = 5  # for running requests, after SIGTERM
+FAREWELL_SECONDS = 2  # after that, for the clients to read their errors
+BACKLOG = 2048  # connections that the kernel holds until they are accepted
 SWITCH_SECONDS = 0.0005  # every torch call releases the GIL, and by default may wait 5 ms to get it back
 
 
 def serve(config: EngineConfig, settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on, once it has shut down
     with _bind(settings.host, settings.port) as listener, closing(EngineClient(config)) as client:
-        service = Service(client, settings)
+        limit = connection_limit(settings.max_queue + 2 * SPARE_CONNECTIONS)
+        service = Service(client, settings, limit - SPARE_CONNECTIONS)
+        protocol: Any = partial(Connection, limit, {})
         options = uvicorn.Config(
-            service.app(), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS + 3
+            service.app(), loop="asyncio", http=protocol, ws="none", backlog=ACCEPT_BATCH, log_level="warning"
         )
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()  # existing objects, so that garbage collection does not stall the GPU
@@ -37,18 +44,26 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for host, port, *_ in (each.getsockname() for each in sockets or ()):
+        for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has one number for this and for ACCEPT_BATCH
+            host, port, *_ = listener.getsockname()
             logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         ending = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
         ending.cancel()
+        await self._service.lanes.drain()
         self._service.thread.stop()
 
     async def _end_requests(self) -> None:
         await grace_period()
-        self._service.thread.fail_all("the server is shutting down")
+        for exchange in self._service.exchanges:
+            exchange.stop()
+        await asyncio.sleep(FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.drop()
 
 
 async def grace_period() -> None:
