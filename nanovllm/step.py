@@ -101,5 +101,5 @@ class Logprobs(NamedTuple):
 
 class StepResult(NamedTuple):
     token_ids: list[int]  # one for each of StepPlan.sampled
-    logprobs: list[Logprobs]  # likewise, or empty if no request of the step asked for them
+    logprobs: dict[int, Logprobs]  # by the index in `token_ids`, for the requests that asked for them
     scores: list[list[Logprobs]]  # one list for each of StepPlan.scored

@@ -14,9 +14,11 @@ from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
 from nanovllm.ops.interface import Residual
+from nanovllm.ops.kernels import logits
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.quantize import compact_scales
 from tests import kernel_cases as cases
+from tests import logit_cases
 
 BF16 = torch.bfloat16
 MODULES = [module for name, module in list(sys.modules.items()) if name.startswith(kernels.__name__)]
@@ -81,6 +83,13 @@ def experts(fp8, token_counts):
         add_both_ways(kernels.add_experts, x, weights)
 
 
+def sampler():
+    x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
+    ids = kernels.sample(x, sampling, filtered=True)
+    logits.edit(x, *logit_cases.edits(*x.shape))
+    logits.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
+
+
 def every_kernel():
     for kv_dtype in BF16, *cases.QUANTIZED:
         attention(BF16, kv_dtype)
@@ -90,7 +99,7 @@ def every_kernel():
     matmuls(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
-    kernels.sample(cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)]), filtered=True)
+    sampler()
 
 
 if __name__ == "__main__":

@@ -106,10 +106,10 @@ def test_a_result_collected_between_forward_and_sample(qwen3, device):
         admitted = [Admission(0, greedy(logprobs=None), 0, 5, frozenset())]
         blocks = [NewBlocks(0, 0, [0])]
         executor.forward(StepPlan([0], [0], [5], array("i", prompt), [0], [], admitted, blocks))
-        first = executor.sample()
+        first = executor.sample(None)
         executor.forward(StepPlan([0], [5], [1], array("i", [IN_FLIGHT]), [0]))
         token_ids = first().token_ids
-        token_ids += executor.sample()().token_ids
+        token_ids += executor.sample(None)().token_ids
     assert_matches(qwen3.oracle, [{"prompt_token_ids": prompt, "token_ids": token_ids}])
 
 

@@ -135,13 +135,13 @@ def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         not_finite = ~(x.amax(-1) < torch.inf)
         if params.temperature.any():
             if filtered:
-                x = x.masked_fill(x < _cutoff(x, params), -torch.inf)
+                x = x.masked_fill(x < filter_cutoff(x, params), -torch.inf)
             x = x + params.temperature * _gumbel_noise(params, x.shape[1])
         ids.append(x.argmax(-1).masked_fill(not_finite, -1))
     return torch.cat(ids).int()
 
 
-def _cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:
+def filter_cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:
     """The lowest logit that passes top-k, then top-p, then min-p. Logits equal to it pass too."""
     ranked = logits.sort(descending=True).values
     best = ranked[:, :1]

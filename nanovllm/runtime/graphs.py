@@ -16,13 +16,17 @@ import torch
 
 from nanovllm.ops.interface import Batch, SamplingTensors
 from nanovllm.runtime.inputs import StepInputs
+from nanovllm.runtime.sampling import Needs
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import Layout, Upload, host_buffer
 from nanovllm.step import Limits
 
-# Identifies a graph: ("forward", tokens, mixed) or ("sample", samples, filtered).
+# Identifies a graph: ("forward", tokens, mixed) or ("sample", samples, needs).
 # A mixed graph has room for prefill and shared-prefix tiles. The others only decode.
-Shape = tuple[str, int, bool]
+Shape = tuple[str, int, int]
+# Each kind of sample graph can do all that the one before does. So 4 kinds serve all 8 combinations.
+_SAMPLE_KINDS = [Needs.NOTHING, Needs.FILTERS, Needs.FILTERS | Needs.LOGPROBS]
+_SAMPLE_KINDS += [Needs.FILTERS | Needs.LOGPROBS | Needs.EDITS]
 
 _SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 256, 16), *range(256, 1024, 64)]
 _SIZES += [*range(1024, 4096, 256), *range(4096, 8192, 512)]
@@ -68,14 +72,16 @@ class StepGraphs:
     def work(
         self,
         forward: Callable[[StepInputs], None],
-        sample: Callable[[StepInputs, int, bool], None],
+        sample: Callable[[StepInputs, int, Needs], None],
         only_largest: bool,
     ) -> dict[Shape, partial[None]]:
         """What each graph records, largest first. The inputs are all padding, so only block 0 is written."""
         inputs = next(iter(self._uploads.values())).tensors
-        samples = [(rows, filtered) for rows in reversed(self._row_sizes) for filtered in (True, False)]
+        samples = [(rows, kind) for rows in reversed(self._row_sizes) for kind in reversed(_SAMPLE_KINDS)]
         keep = slice(1 if only_largest else None)
-        work = {("sample", *shape): partial(sample, inputs, *shape) for shape in samples[keep]}
+        work: dict[Shape, partial[None]] = {
+            ("sample", *shape): partial(sample, inputs, *shape) for shape in samples[keep]
+        }
         forwards = list(self._uploads.items())[keep]
         return work | {shape: partial(forward, upload.tensors) for shape, upload in forwards}
 
@@ -92,9 +98,9 @@ class StepGraphs:
         self.replays[shape]()
         return upload.tensors
 
-    def sample(self, count: int, filtered: bool) -> None:
+    def sample(self, count: int, needs: Needs) -> None:
         """Call this only after a forward() that found a graph."""
-        self.replays["sample", _round_up(count, self._row_sizes), filtered]()
+        self.replays["sample", _round_up(count, self._row_sizes), _SAMPLE_KINDS[needs.bit_length()]]()
 
     def _lengths(self, tokens: int, mixed: bool, limits: Limits, tiler: Tiler) -> StepInputs:
         """The length of each input in a forward graph of this size.

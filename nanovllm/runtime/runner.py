@@ -21,7 +21,7 @@ from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.graphs import StepGraphs, capture, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates, StepInputs
 from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logprobs
-from nanovllm.runtime.sampling import SampleRows
+from nanovllm.runtime.sampling import Needs, SampleRows
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import upload_once
 from nanovllm.step import Limits, Masks, StepPlan, StepResult
@@ -39,7 +39,7 @@ class Launched(NamedTuple):
         """Wait for the step to finish."""
         if self.event:
             self.event.synchronize()
-        scores = [read_logprobs(slices) for slices in self.scores]
+        scores = [list(read_logprobs(span).values()) for span in self.scores]
         return StepResult(self.token_ids.tolist(), read_logprobs(self.logprobs), scores)
 
 
@@ -53,12 +53,19 @@ class _Forwarded(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: CacheMemory, tiler: Tiler, limits: Limits) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: CacheMemory,
+        tiler: Tiler,
+        limits: Limits,
+        processed_logprobs: bool = False,
+    ) -> None:
         # `cache` holds each layer's KVCache in `caches`, and the token id of each slot in `token_ids`.
         self.decoder, self.cache, self.limits, self._tiler = decoder, cache, limits, tiler
         self.device = device = decoder.embedding.device
         self._requests = RequestStates(limits, decoder.config.vocab_size, tiler, device)
-        self._logits_processor = LogitsProcessor(decoder, self._requests, cache.token_ids)
+        self._logits_processor = LogitsProcessor(decoder, self._requests, cache.token_ids, processed_logprobs)
         # A graph always uses the same addresses, so these two are allocated once.
         self._hidden = decoder.embedding.new_zeros(limits.max_num_batched_tokens, decoder.config.hidden_size)
         self._sampled = torch.zeros(limits.max_num_seqs, dtype=torch.int32, device=device)
@@ -85,16 +92,14 @@ class Runner:
         assert self._forwarded, "sample() must follow forward()"
         plan, inputs, samples, graphs = self._forwarded
         count, processor = len(plan.sampled), self._logits_processor
-        logprobs: list[PendingLogprobs] = []
         with torch.inference_mode(), self._stream or nullcontext():
-            if masks or samples.need_processing:  # these have no graph
-                logits, sampling = self._logits(inputs, count)
-                self._sampled[:count], logprobs = processor.sample(logits, sampling, samples, masks)
-            elif count and graphs:
-                graphs.sample(count, samples.filtered)
+            needs = processor.prepare(samples, masks)
+            if count and graphs and needs < Needs.MANY_LOGPROBS:
+                graphs.sample(count, needs)
             elif count:
-                self._run_sample(inputs, count, samples.filtered)
+                self._run_sample(inputs, count, needs)
             token_ids = self._sampled[:count].to("cpu", non_blocking=True, copy=True)
+            logprobs = processor.download(needs)
             scores = [processor.score(self._hidden, span) for span in plan.scored]  # for prompt_logprobs
             if self._stream:
                 self._events.append(self._stream.record_event())
@@ -111,13 +116,13 @@ class Runner:
         self.decoder.embed(token_ids, hidden)
         self.decoder.forward(hidden, inputs.batch, self.cache.caches)
 
-    def _run_sample(self, inputs: StepInputs, count: int, filtered: bool) -> None:
-        self._sampled[:count] = self.decoder.ops.sample(*self._logits(inputs, count), filtered)
-
-    def _logits(self, inputs: StepInputs, count: int) -> tuple[Tensor, SamplingTensors]:
-        """The logits and the sampling parameters of the first `count` samples."""
+    def _run_sample(self, inputs: StepInputs, count: int, needs: Needs) -> None:
         logits = self.decoder.logits(self._hidden.index_select(0, inputs.sample_from[:count]))
-        return logits, SamplingTensors(*(field[:count] for field in inputs.sampling))
+        sampling = SamplingTensors(*(field[:count] for field in inputs.sampling))
+        if needs <= Needs.FILTERS:
+            self._sampled[:count] = self.decoder.ops.sample(logits, sampling, needs == Needs.FILTERS)
+        else:  # the same call, with penalties or masks before it, or log-probabilities after it
+            self._logits_processor.sample(logits, sampling, needs, out=self._sampled)
 
     def _wait_for_upload_buffer(self) -> None:
         """Inputs are uploaded through two host buffers in turn, so one is filled while the other is read.

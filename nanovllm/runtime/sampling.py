@@ -1,21 +1,32 @@
 """The running requests' sampling parameters, in one NumPy array, so that a step needs no loop over them."""
 
-from collections.abc import Mapping
+from enum import IntFlag
 from typing import NamedTuple
 
 import numpy as np
 
 from nanovllm.ops.interface import SamplingTensors
+from nanovllm.ops.logits import GRAPH_ALTERNATIVES
 from nanovllm.step import Admission
+
+
+class Needs(IntFlag):
+    """What a step's sampling must do besides applying the temperature, from the cheapest to the dearest."""
+
+    NOTHING = 0
+    FILTERS = 1  # top-k, top-p or min-p
+    LOGPROBS = 2
+    EDITS = 4  # biases, penalties or masks
+    MANY_LOGPROBS = 8  # more alternatives than a CUDA graph has room for
+
 
 _PARAMS = np.dtype([
     ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("noise_key", "i8"),
-    ("filtered", "?"),  # it uses top-k, top-p or min-p
+    ("needs", "u1"), ("num_biases", "i4"),
     ("penalized", "?"), ("presence", "f4"), ("frequency", "f4"), ("repetition", "f4"),
     ("prompt_length", "i4"),
     ("min_length", "i4"),  # it may not sample a stop token while it is shorter than this
     ("logprobs", "i4"),  # how many alternatives to report, or -1 for no log-probabilities at all
-    ("process_until", "i4"),  # it needs the LogitsProcessor while it is shorter than this
 ], align=True)  # fmt: skip
 _LARGE = 1e20  # parameters are clamped to this: a larger one has the same effect, and could overflow fp32
 _MAX_LENGTH = 2**31 - 1
@@ -31,14 +42,12 @@ class SampleRows(NamedTuple):
     params: np.ndarray  # their entries of SamplingStates.params
 
     @property
-    def filtered(self) -> bool:
-        """Whether any uses top-k, top-p or min-p."""
-        return bool(np.count_nonzero(self.params["filtered"]))
-
-    @property
-    def need_processing(self) -> bool:
-        """Whether any has penalties, asks for log-probabilities, or has not reached its min_tokens."""
-        return bool(np.count_nonzero(self.lengths < self.params["process_until"]))
+    def needs(self) -> Needs:
+        """All that any of them needs."""
+        needs = int(np.bitwise_or.reduce(self.params["needs"]))
+        if np.count_nonzero(self.lengths < self.params["min_length"]):
+            needs |= Needs.EDITS
+        return Needs(needs)
 
     def tensors(self) -> SamplingTensors:
         params = self.params
@@ -54,7 +63,7 @@ class SamplingStates:
     def __init__(self, max_num_seqs: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self.params = np.zeros(max_num_seqs, _PARAMS)
-        self.biases: dict[int, Mapping[int, float]] = {}
+        self.biases: dict[int, np.ndarray] = {}  # as in EditTables
         self.stop_ids: dict[int, frozenset[int]] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -70,12 +79,18 @@ class SamplingStates:
         penalized = penalties != (0, 0, 1)
         min_length = min(prompt_length + params.min_tokens, _MAX_LENGTH) if stop_ids else 0
         logprobs = -1 if params.logprobs is None else min(params.logprobs, self._vocab_size)
-        process_until = _MAX_LENGTH if penalized or params.logit_bias or logprobs >= 0 else min_length
+        biases = params.logit_bias or {}
+        needs = Needs.FILTERS * filtered | Needs.EDITS * bool(penalized or biases)
+        if logprobs >= 0:
+            needs |= Needs.MANY_LOGPROBS if logprobs > GRAPH_ALTERNATIVES else Needs.LOGPROBS
         self.params[row] = (
-            temperature, params.top_p, params.min_p, top_k, noise_key - 2**63, filtered, penalized,
-            *penalties, prompt_length, min_length, logprobs, process_until,
+            temperature, params.top_p, params.min_p, top_k, noise_key - 2**63, needs, len(biases), penalized,
+            *penalties, prompt_length, min_length, logprobs,
         )  # fmt: skip
-        self.stop_ids[row], self.biases[row] = stop_ids, params.logit_bias or {}
+        self.stop_ids[row] = stop_ids
+        if biases:
+            bits = np.array(list(biases.values()), np.float32).view(np.int32)
+            self.biases[row] = np.stack([np.array(list(biases), np.int32), bits], 1)
 
     def select(self, rows: np.ndarray, lengths: np.ndarray) -> SampleRows:
         return SampleRows(rows, lengths, self.params.take(rows))

@@ -21,11 +21,7 @@ _MAX_GAP = tl.constexpr(40.0)
 
 
 def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
-    (rows, vocab), cutoffs = logits.shape, None
-    if filtered:
-        cutoffs = logits.new_empty(rows, dtype=torch.float32)
-        lanes = min(_LANES, power_of_2(vocab))
-        launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=16)
+    (rows, vocab), cutoffs = logits.shape, find_cutoffs(logits, sampling) if filtered else None
     chunks = cdiv(vocab, _CHUNK)
     scores = logits.new_empty(rows, chunks, dtype=torch.float32)
     best_ids = logits.new_empty(rows, chunks, dtype=torch.int32)
@@ -39,8 +35,22 @@ def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
     return ids
 
 
+def find_cutoffs(logits: Tensor, sampling: SamplingTensors) -> Tensor:
+    """For each row, the lowest logit that its filters keep."""
+    rows, vocab = logits.shape
+    cutoffs, lanes = logits.new_empty(rows, dtype=torch.float32), min(_LANES, power_of_2(vocab))
+    launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=16)
+    return cutoffs
+
+
 @triton.jit
-def _load_logits(row_ptr, ids, VOCAB: tl.constexpr):
+def exact_sum(x):
+    """For a sum from 0 to 2**23. It adds integers, so the order of the terms cannot change a bit."""
+    return tl.sum((x * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
+
+
+@triton.jit
+def load_logits(row_ptr, ids, VOCAB: tl.constexpr):
     return tl.load(row_ptr + ids, ids < VOCAB, -_INF).to(tl.float32)
 
 
@@ -56,12 +66,12 @@ def _count_or_mass(
     above, below = tl.full((LANES,), _INF, tl.float32), tl.full((LANES,), -_INF, tl.float32)
     rate = 1.4426950408889634 / temperature
     for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
-        x = _load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB)
+        x = load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB)
         kept = x >= pivot
         weight += tl.where(kept, tl.exp2((x - best) * rate) if BY_MASS else 1.0, 0.0)
         above = tl.where(kept, tl.minimum(above, x), above)
         below = tl.where(kept, below, tl.maximum(below, x))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+    return exact_sum(weight), tl.min(above), tl.max(below)
 
 
 @triton.jit
@@ -95,7 +105,7 @@ def _find_cutoff(
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         lane_best = tl.full((LANES,), -_INF, tl.float32)
         for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
-            lane_best = tl.maximum(lane_best, _load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB))
+            lane_best = tl.maximum(lane_best, load_logits(row_ptr, start + tl.arange(0, LANES), VOCAB))
         best = tl.max(lane_best)
         cutoff = best - _MAX_GAP * temperature
         if top_k > 0:
@@ -150,7 +160,7 @@ def _best_of_chunk(
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     await_inputs(SM)
-    x, temperature = _load_logits(logits_ptr + row * VOCAB, ids, VOCAB), tl.load(temperature_ptr + row)
+    x, temperature = load_logits(logits_ptr + row * VOCAB, ids, VOCAB), tl.load(temperature_ptr + row)
     x = tl.where(x < _INF, x, _INF)  # NaN becomes infinity, for which _best_of_row returns the id -1
     needs_noise = temperature > 0
     if cutoffs_ptr is not None:
