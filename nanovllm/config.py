@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanovllm import checks
+from nanovllm.speculative_config import read_speculative_config
 
 KV_CACHE_MODES = ("int8", "fp8_e4m3fn", "fp8_e5m2")
 _KV_CACHE_ALIASES = {
@@ -40,6 +41,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     seed: int | None = None
     shared_prefix_attention: bool = True
+    speculative_config: dict[str, Any] | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
@@ -81,3 +83,5 @@ class EngineConfig:
         for name in "enable_prefix_caching", "cache_aware", "enforce_eager", "shared_prefix_attention":
             checks.flag(name, getattr(self, name))
         self.seed = checks.integer_or_none("seed", self.seed)
+        if self.speculative_config is not None:
+            self.speculative_config = read_speculative_config(self.speculative_config).as_dict()

@@ -1,9 +1,10 @@
 """Every engine option as a command-line flag, derived from EngineConfig so that the two cannot disagree."""
 
 import argparse
+import json
 from collections.abc import Collection
 from dataclasses import fields
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from nanovllm.config import EngineConfig
 
@@ -19,12 +20,21 @@ def add_engine_flags(parser: argparse.ArgumentParser, omit: Collection[str] = ()
             continue
         kind = (get_args(types[option.name]) or [types[option.name]])[0]  # int, of `int | None`
         how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
+        if get_origin(kind) is dict:
+            how = {"type": _json, "metavar": "JSON"}
         group.add_argument(
             "--" + option.name.replace("_", "-"),
             default=argparse.SUPPRESS,
             help=None if option.default is None else f"default: {option.default}",
             **({"action": argparse.BooleanOptionalAction} if kind is bool else how),
         )
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:

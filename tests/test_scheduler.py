@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import pytest
@@ -59,7 +59,8 @@ class Device:
 
     def run(self, plan):
         assert len(plan.token_ids) == sum(plan.counts) <= self.limits.max_num_batched_tokens
-        assert len(set(plan.rows)) == len(plan.rows) and max(plan.rows) < self.limits.max_num_seqs
+        rows = [row for row, _ in groupby(plan.rows)]  # with drafts, a row has several chunks in a row
+        assert len(set(rows)) == len(rows) and max(rows) < self.limits.max_num_seqs
         self.tables.update((admission.row, []) for admission in plan.admitted)
         for row, first, blocks in plan.new_blocks:
             assert first == len(self.tables[row]) and max(blocks) < self.limits.num_blocks
@@ -80,16 +81,17 @@ class Device:
         for row, start, count in zip(plan.rows, plan.starts, plan.counts):
             seen_ids, seen_states = zip(*(self.slots[self.slot(row, p)] for p in range(start + count)))
             assert list(seen_states) == states_of(seen_ids)
-        self.sampled = {plan.rows[chunk]: next_token(last[chunk]) for chunk in plan.sampled}
+        token_ids = [next_token(last[chunk]) for chunk in plan.sampled]
+        self.sampled = {plan.rows[chunk]: id_ for chunk, id_ in zip(plan.sampled, token_ids)}
         scores = [list(map(Score, states[span.first :], span.successors)) for span in plan.scored]
-        return list(self.sampled.values()), scores
+        return token_ids, scores
 
 
 class Simulation:
     """The real loop and scheduler. It is their executor, and `run` stands for the device."""
 
-    def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None):
-        self.scheduler = Scheduler(limits, prefix_caching, PrefixOrder if cache_aware else WaitingQueue)
+    def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None, kind=Scheduler):
+        self.scheduler = kind(limits, prefix_caching, PrefixOrder if cache_aware else WaitingQueue)
         self.counters, self.admitted = self.scheduler.counters, []
         self.engine = Engine(self, self.scheduler)
         self.run = run or (lambda plan: ([0] * len(plan.sampled), []))
@@ -101,7 +103,7 @@ class Simulation:
 
     def sample(self, masks):
         token_ids, scores = self.results
-        return lambda: StepResult(token_ids, [], scores)
+        return lambda: StepResult(token_ids, {}, scores)
 
     def complete(self, prompts, num_generated=1):
         requests = [Request(array("i", prompt), PARAMS, len(prompt) + num_generated) for prompt in prompts]
@@ -125,12 +127,12 @@ def random_request(rng, earlier, max_model_len):
     )
 
 
-def simulate(seed, prefix_caching, cache_aware):
+def simulate(seed, prefix_caching, cache_aware, kind=Scheduler):
     rng = random.Random(seed)
     block_size, num_blocks = rng.choice([1, 2, 3]), rng.choice([3, 5, 8, 12, 32])
     max_model_len = min(block_size * num_blocks, rng.choice([8, 24]))
     limits = Limits(rng.randint(1, 6), rng.choice([1, 2, 5, 40]), max_model_len, block_size, num_blocks)
-    simulation = Simulation(limits, prefix_caching, cache_aware, Device(limits).run)
+    simulation = Simulation(limits, prefix_caching, cache_aware, Device(limits).run, kind)
     scheduler, requests, scored = simulation.scheduler, [], set()
     for _ in range(3000):
         if len(requests) < 20 and rng.random() < 0.3:

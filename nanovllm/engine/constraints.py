@@ -3,7 +3,8 @@
 A *mask* has one bit for each token of the vocabulary, packed into int32 words. A set bit allows the token.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -37,12 +38,17 @@ class Rules(NamedTuple):
 class Constraint:
     """One request's progress through its rules. It follows only token ids, so preemption leaves it valid."""
 
-    __slots__ = "_matcher", "_num_read", "_thinking", "rules"
+    __slots__ = "_matcher", "_num_matched", "_num_read", "_thinking", "rules"
 
     def __init__(self, rules: Rules) -> None:
-        self.rules, self._thinking = rules, rules.thinking
+        self.rules = rules
+        self._restart()
+
+    def _restart(self) -> None:
+        self._thinking = self.rules.thinking
         self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
         self._num_read = 0  # generated tokens
+        self._num_matched = 0  # those of them that the matcher was given
 
     def read(self, request: "Request") -> "LLMatcher | None":
         """Catch up with the request's tokens. Returns the matcher, if a grammar binds the next token."""
@@ -55,7 +61,22 @@ class Constraint:
                 self._thinking = None if thinking.phase is Phase.ANSWER else thinking
             if self._matcher and not self._thinking:
                 self._matcher.consume_token(token_id)
+                self._num_matched += 1
         return None if self._thinking and self._thinking.phase is Phase.REASONING else self._matcher
+
+    @contextmanager
+    def tentative(self, request: "Request") -> Iterator[None]:
+        """For drafts: tokens that are appended to the request inside this block are taken back at its end."""
+        length, before = len(request.token_ids), (self._thinking, self._num_read, self._num_matched)
+        try:
+            yield
+        finally:
+            del request.token_ids[length:]
+            count = self._num_matched - before[2]
+            self._thinking, self._num_read, self._num_matched = before
+            # A matcher that has failed cannot go back, and some grammars never can.
+            if self._matcher and count and not self._matcher.rollback(count):
+                self._restart()
 
     def narrow(self, request: "Request", mask: np.ndarray, matcher: "LLMatcher | None") -> str | None:
         """Apply the other rules to `mask`, which is the matcher's. Returns the cause if no token is left."""

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from nanovllm.engine.constraints import fill_masks
 from nanovllm.engine.request import Request, State
 from nanovllm.engine.scheduler import ScheduledStep, Scheduler
 from nanovllm.step import NOT_FINITE, Masks, StepPlan, StepResult
@@ -61,6 +60,8 @@ class Engine:
                 del self._unfinished[request]
 
     def step(self) -> None:
+        if self._scheduler.needs_results():
+            self._collect()
         if not self._scheduler.has_room():
             # Collecting may finish requests and so free blocks. It also gives the host the newest token of
             # each request, which a preempted request needs in order to run again.
@@ -86,7 +87,7 @@ class Engine:
         if not any(request.constraint for request in step.sampled):
             return None
         self._collect()  # a mask depends on the token before
-        masks, failures = fill_masks(step.sampled)
+        masks, failures = step.masks()
         for request, cause in failures:
             request.error = cause
             self._finish(request, "error")
@@ -97,7 +98,7 @@ class Engine:
         if self._in_flight is None:
             return
         (step, wait), self._in_flight = self._in_flight, None
-        result = wait()
+        result = self._scheduler.accept(step, wait())
         now = time.perf_counter()
         for request, scores in zip(step.scored, result.scores):
             if request.finish_reason:

@@ -9,8 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from nanovllm.engine.blocks import BlockManager, extend_block_hashes
+from nanovllm.engine.constraints import fill_masks
 from nanovllm.engine.request import Request, State, WaitingQueue
-from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, ScoreSpan, StepPlan
+from nanovllm.step import IN_FLIGHT, Admission, Limits, Masks, NewBlocks, ScoreSpan, StepPlan, StepResult
 
 # A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
 # less. Without this headroom, new requests fill the cache and are preempted as soon as they generate.
@@ -28,6 +29,9 @@ class ScheduledStep:
     sampled: list[Request] = field(default_factory=list)  # one for each of plan.sampled
     scored: list[Request] = field(default_factory=list)  # one for each of plan.scored
 
+    def masks(self) -> tuple[Masks | None, list[tuple[Request, str]]]:
+        return fill_masks(self.sampled)
+
 
 @dataclass
 class Counters:
@@ -37,6 +41,8 @@ class Counters:
     prefilled_tokens: int = 0  # the computed tokens that were part of a prompt
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0  # these two are for speculative decoding
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -114,6 +120,16 @@ class Scheduler:
             budget -= self._plan_chunk(admitted, budget, step)
         self.counters.computed_tokens += len(step.plan.token_ids)
         return step if step.plan.rows else None
+
+    # Speculative decoding overrides the next two methods. Skip them on a first reading.
+
+    def needs_results(self) -> bool:
+        """Whether the next plan must wait for the step in flight."""
+        return False
+
+    def accept(self, step: ScheduledStep, result: StepResult) -> StepResult:
+        """The part of a step's result that goes to its requests."""
+        return result
 
     def _admit_next(self, plan: StepPlan) -> Request | None:
         """Give the next request a row, and blocks for its tokens and some headroom. None if there is no room.

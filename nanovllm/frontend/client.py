@@ -15,6 +15,7 @@ from nanovllm.frontend.updates import Reporter, Subscription, Update
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import open_checkpoint
 from nanovllm.runtime.executor import Executor
+from nanovllm.speculation.startup import start_speculating
 
 Handle = NewType("Handle", object)  # names a submitted request, for cancel()
 
@@ -32,11 +33,15 @@ class EngineClient:
         self.tokenizer = Tokenizer(
             checkpoint.folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos
         )
-        self.executor = Executor(config, checkpoint)
-        self.limits = self.executor.limits
-        self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
         queue_type = PrefixOrder if config.enable_prefix_caching and config.cache_aware else WaitingQueue
-        self._scheduler = Scheduler(self.limits, config.enable_prefix_caching, queue_type)
+        self._scheduler: Scheduler
+        if config.speculative_config:
+            self.executor, self._scheduler = start_speculating(config, checkpoint, queue_type)
+        else:
+            self.executor = Executor(config, checkpoint)
+            self._scheduler = Scheduler(self.executor.limits, config.enable_prefix_caching, queue_type)
+        self.limits = self._scheduler.limits
+        self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
         self.counters = self._scheduler.counters
         self._driver = Driver(self.executor, self._scheduler)
         logger.info("%s: %s", config.model, self.executor.describe())

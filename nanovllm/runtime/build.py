@@ -118,6 +118,7 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
         share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
         quantized_cache=config.kv_cache_quant is not None,
         flash_from=_flash_from(config, decoder, limits),
+        verifies_drafts=config.speculative_config is not None,
     )
     return Runner(decoder, cache, tiler, limits)
 

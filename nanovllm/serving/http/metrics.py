@@ -20,6 +20,8 @@ _COUNTERS = {
     "cached_prompt_tokens": "Prompt tokens that came from the prefix cache",
     "generated_tokens": "Tokens generated",
     "preemptions": "Times that a running request had to give up its blocks",
+    "drafted_tokens": "Tokens that speculative decoding drafted and verified",
+    "accepted_tokens": "Drafted tokens that were kept",
 }
 _SECONDS = [0.001 * 2**power for power in range(20)]
 

@@ -1,0 +1,170 @@
+"""What speculative decoding gains: tokens a step, acceptance and speed-up, beside plain decoding.
+
+python bench_speculation.py
+python bench_speculation.py --speculative-config '{"model": "Qwen/Qwen3-0.6B"}' --model Qwen/Qwen3-8B
+python bench_speculation.py --prompts prompts.jsonl --temperatures 0 0.7
+python bench_speculation.py --load-format dummy --replay-errors 0.25 1
+
+A line of prompts.jsonl: {"prompt": "Correct this text: ..."}, or {"messages": [...]}
+Without --speculative-config, drafts come from n-gram lookup.
+"""
+
+import argparse
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import replay
+from benchmarks.inputs import InputFile
+from benchmarks.report import Report
+from benchmarks.script import Setup, make_parser, run_script
+from benchmarks.speculation_prompts import KINDS, built_in, encode, read_prompts
+from benchmarks.tables import Column, Row, table
+from benchmarks.workloads import WORKLOADS, make_workload
+from nanovllm import LLM, SamplingParams, checks
+from nanovllm.config import EngineConfig
+from nanovllm.speculation.startup import open_draft
+
+MAX_TOKENS = {"full": 256, "small": 16}
+COLUMNS = [
+    Column("tokens_per_step", "tokens a step", ".2f"),
+    Column("acceptance", "acceptance", ".1%"),
+    Column("plain_tok_s", "plain tok/s", ",.1f"),
+    Column("output_tok_s", "tok/s", ",.1f"),
+    Column("speedup", "speed-up", ".2f"),
+    Column("same_outputs", "same outputs", ".0%"),
+]
+LEGEND = """Acceptance is the share of verified drafts that were kept. Times include prefill.
+In 16 bits, rounding follows a step's shape, so outputs may differ unless --batch-invariant is set."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    prompts: list[list[int]]
+    params: list[SamplingParams]
+    together: bool  # otherwise each prompt runs alone
+
+
+class Timed(NamedTuple):
+    outputs: list[Any]
+    seconds: float
+    drafted: int
+    accepted: int
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(output["token_ids"]) for output in self.outputs)
+
+
+def run_case(llm: LLM, case: Case, runs: int) -> Timed:
+    """The run with the median time, per token."""
+    results, size = [], len(case.prompts) if case.together else 1
+    for _ in range(runs):
+        llm.reset_prefix_cache()
+        outputs, before, start = [], llm.stats(), time.perf_counter()
+        for i in range(0, len(case.prompts), size):
+            result = llm.generate(case.prompts[i : i + size], case.params[i : i + size], use_tqdm=False)
+            outputs += result["outputs"]
+        seconds, after = time.perf_counter() - start, llm.stats()
+        if errors := [output["error"] for output in outputs if output.get("error")]:
+            raise ValueError(f"{case.name}: {errors[0]}")
+        drafted, accepted = (after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))
+        results.append(Timed(outputs, seconds, drafted, accepted))
+    return sorted(results, key=lambda run: run.seconds / run.num_tokens)[(runs - 1) // 2]
+
+
+def compare(plain: Timed, drafted: Timed) -> Row:
+    plain_rate, rate = plain.num_tokens / plain.seconds, drafted.num_tokens / drafted.seconds
+    same = [a["token_ids"] == b["token_ids"] for a, b in zip(plain.outputs, drafted.outputs)]
+    return {
+        "requests": len(same),
+        "output_tokens": drafted.num_tokens,
+        "drafted_tokens": drafted.drafted,
+        "accepted_tokens": drafted.accepted,
+        # A request's step yields its accepted tokens and one more.
+        "tokens_per_step": drafted.num_tokens / (drafted.num_tokens - drafted.accepted),
+        "acceptance": drafted.accepted / drafted.drafted if drafted.drafted else None,
+        "plain_tok_s": plain_rate,
+        "output_tok_s": rate,
+        "speedup": rate / plain_rate,
+        "same_outputs": sum(same) / len(same),
+    }
+
+
+def text_cases(args: argparse.Namespace, setup: Setup, file: InputFile | None) -> list[Case]:
+    if not setup.checkpoint.weight_files or (tokenizer := setup.tokenizer()).transformers is None:
+        raise ValueError("acceptance needs real weights and a tokenizer; without them, use --replay-errors")
+    max_tokens = MAX_TOKENS[setup.size] if args.max_tokens is None else args.max_tokens
+    checks.integer("--max-tokens", max_tokens, 1)
+    count = 1 if setup.size == "small" else None
+    if file:
+        groups = {file.path.name: read_prompts(file, tokenizer)}
+    else:
+        groups = {kind: [encode(tokenizer, text) for text in built_in(kind)[:count]] for kind in args.kinds}
+    return [
+        Case(
+            f"{name}, temperature {temperature:g}",
+            prompts,
+            [
+                SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=i)
+                for i in range(len(prompts))
+            ],
+            args.together,
+        )
+        for temperature in args.temperatures
+        for name, prompts in groups.items()
+    ]
+
+
+def replay_case(name: str, size: str) -> Case:
+    workload = make_workload(name, size)
+    params = [
+        SamplingParams(temperature=replay.TEMPERATURE, max_tokens=count, ignore_eos=True, seed=seed)
+        for seed, count in enumerate(workload.max_tokens)
+    ]
+    return Case(name, workload.prompts, params, together=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser(__doc__)
+    add = parser.add_argument
+    add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of built-in prompts; default: all")
+    add("--prompts", type=Path, metavar="FILE", help="JSONL of your own prompts, in their place")
+    add("--temperatures", nargs="+", type=float, default=[0.0], metavar="T", help="default: 0")
+    add("--max-tokens", type=int, metavar="N", help="default: 256, or 16 at the small size")
+    add("--together", action="store_true", help="run each kind's prompts as one batch, not one at a time")
+    add("--replay-errors", nargs="+", type=float, metavar="SHARE", help="replay the output as the drafts")
+    add("--workload", choices=WORKLOADS, default="single", help="for --replay-errors; default: single")
+    args = parser.parse_args(argv)
+    error_rates = [checks.number("--replay-errors", rate, 0, 1) for rate in args.replay_errors or ()]
+    if error_rates and args.prompts:
+        raise ValueError("--replay-errors runs a --workload, so it takes no --prompts")
+    setup = Setup.from_args(args)
+    options = {"speculative_config": {"method": "ngram"}, **setup.options_for()}
+    open_draft(EngineConfig(setup.checkpoint.folder, **options), setup.checkpoint)  # fail before any work
+    file = InputFile.read(args.prompts) if args.prompts else None
+    cases = [replay_case(args.workload, setup.size)] if error_rates else text_cases(args, setup, file)
+    report = Report("speculation", setup, args.json, options=options, prompts=file and file.describe())
+    runs = setup.runs or 3
+
+    with setup.engine(options | {"speculative_config": None}) as llm:
+        plain = [run_case(llm, case, runs) for case in cases]
+    with setup.engine(options) as llm:
+        if error_rates:
+            drafter = replay.Replay.install(llm)
+            for rate in error_rates:
+                drafter.load(plain[0].outputs, rate)
+                name = f"{args.workload}, replayed drafts with {rate:.0%} errors"
+                report.add({"case": name, **compare(plain[0], run_case(llm, cases[0], runs))})
+        else:
+            for case, baseline in zip(cases, plain):
+                report.add({"case": case.name, **compare(baseline, run_case(llm, case, runs))})
+
+    print(f"\n{report.title}\n\n{table(report.rows, [Column('case', 'case'), *COLUMNS])}\n\n{LEGEND}\n")
+    report.finish("case", [column for column in COLUMNS if column.key in ("tokens_per_step", "speedup")])
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,95 @@
+"""Estimates how long a decoding step takes, from the model's shape.
+
+Nothing is timed while the engine runs. So the same calls always get the same steps, and the same rounding.
+Only ratios between estimates are used, and those are similar on GPUs of any speed.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nanovllm.models.config import ModelConfig
+from nanovllm.ops.tiled import DECODE_ROWS
+
+
+class Machine(NamedTuple):
+    bytes_per_second: float
+    flops: float
+    # Latencies of a layer, in seconds: in a step of one token, in any other step, and for each token.
+    layer_alone: float
+    layer: float
+    layer_token: float
+    # How long the device is idle if the host waits for a step before it plans the next: a fixed time, and
+    # a time for each request and for each token.
+    wait: float
+    wait_request: float
+    wait_token: float
+    tile_rows: int  # query heads of one request that share a read of its context
+
+
+GPU = Machine(4.3e12, 680e12, 12e-6, 20e-6, 0.0, 250e-6, 10e-6, 2e-6, DECODE_ROWS)  # an H200, with graphs
+EAGER_GPU = GPU._replace(layer_alone=250e-6, layer=250e-6)  # bound by Python's launches
+CPU = Machine(10e9, 60e9, 500e-6, 500e-6, 100e-6, 0.0, 0.0, 0.0, 1)  # nothing overlaps, so waiting is free
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """For one rank's share of a model."""
+
+    machine: Machine
+    num_layers: int
+    bytes_per_weight: float
+    dense_weights: float  # those that every token uses
+    expert_weights: float  # of all experts together
+    expert_share: float  # of those, the share that one token uses
+    kv_bytes_per_token: int
+    tokens_per_read: int  # how many tokens of one request share a read of its context
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelConfig,
+        machine: Machine,
+        weight_bytes: int,
+        kv_bytes_per_token: int,
+        num_ranks: int,
+    ) -> "StepCost":
+        moe, hidden = model.moe, model.hidden_size
+        num_moe_layers = len(moe.layers) if moe else 0
+        attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim * hidden
+        table = model.vocab_size * hidden
+        dense = (
+            model.num_layers * attention + (model.num_layers - num_moe_layers) * 3 * hidden * model.mlp_width
+        )
+        experts = num_moe_layers * moe.num_experts * 3 * hidden * moe.width if moe else 0
+        stored = dense + experts + table * (1 if model.tied_embeddings else 2)
+        return cls(
+            machine,
+            model.num_layers,
+            bytes_per_weight=weight_bytes * num_ranks / stored,
+            dense_weights=(dense + table) / num_ranks,
+            expert_weights=experts / num_ranks,
+            expert_share=moe.top_k / moe.num_experts if moe else 0.0,
+            kv_bytes_per_token=kv_bytes_per_token,
+            tokens_per_read=max(machine.tile_rows * model.num_kv_heads // model.num_heads, 1),
+        )
+
+    def step(self, num_tokens: int, context_tokens: float) -> float:
+        """The seconds of a step that reads the keys and values of `context_tokens`."""
+        machine = self.machine
+        # Each token picks its own experts, so more tokens read more of them.
+        read = self.dense_weights + self.expert_weights * (1 - (1 - self.expert_share) ** num_tokens)
+        reading = read * self.bytes_per_weight / machine.bytes_per_second
+        attention = context_tokens * self.kv_bytes_per_token / machine.bytes_per_second
+        latency = self.num_layers * (machine.layer_alone if num_tokens == 1 else machine.layer)
+        # Reading and arithmetic overlap, but not perfectly: together they take less than their sum.
+        matmuls = math.hypot(reading, num_tokens * self.arithmetic())
+        return latency + self.num_layers * num_tokens * machine.layer_token + matmuls + attention
+
+    def arithmetic(self) -> float:
+        """The seconds of one token's matmuls, once there are enough tokens to hide reading the weights."""
+        return 2 * (self.dense_weights + self.expert_weights * self.expert_share) / self.machine.flops
+
+    def wait(self, num_requests: int, num_tokens: int) -> float:
+        machine = self.machine
+        return machine.wait + num_requests * machine.wait_request + num_tokens * machine.wait_token
