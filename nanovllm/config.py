@@ -42,6 +42,7 @@ class EngineConfig:
     seed: int | None = None
     shared_prefix_attention: bool = True
     speculative_config: dict[str, Any] | None = None
+    num_state_copies: int | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
@@ -82,6 +83,7 @@ class EngineConfig:
             setattr(self, name, checks.integer_or_none(name, getattr(self, name), 1))
         for name in "enable_prefix_caching", "cache_aware", "enforce_eager", "shared_prefix_attention":
             checks.flag(name, getattr(self, name))
+        self.num_state_copies = checks.integer_or_none("num_state_copies", self.num_state_copies, 0)
         self.seed = checks.integer_or_none("seed", self.seed)
         if self.speculative_config is not None:
             self.speculative_config = read_speculative_config(self.speculative_config).as_dict()

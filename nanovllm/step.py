@@ -42,6 +42,7 @@ class Limits(NamedTuple):
     max_model_len: int  # tokens in a request, prompt and output together
     block_size: int
     num_blocks: int
+    num_states: int = 0  # only with recurrent layers: one for each row, and then the copies
 
 
 class Admission(NamedTuple):
@@ -83,6 +84,10 @@ class StepPlan:
     scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
+    # Only with recurrent layers (engine/recurrent.py): (chunk, copy) starts a chunk from a copy of a state,
+    # and (chunk, offset, copy) saves the state from before the chunk's token `offset`.
+    restored: list[tuple[int, int]] = field(default_factory=list)
+    saved: list[tuple[int, int, int]] = field(default_factory=list)
 
 
 class Masks(NamedTuple):

@@ -47,10 +47,10 @@ def experts(count, top_k, hidden, width, dtype, fp8=False, renormalize=True):
     )
 
 
-def rotary(kv_heads, head_dim, qk_norm=True, balance=False):
-    angles = randn(512, head_dim // 2)
+def rotary(kv_heads, head_dim, qk_norm=True, balance=False, rotated=None):
+    angles = randn(512, (rotated or head_dim) // 2)
     norms = (norm(head_dim), norm(head_dim)) if qk_norm else (None, None)
-    factors = torch.rand(kv_heads, head_dim // 2, device=DEVICE) + 0.5 if balance else None
+    factors = torch.rand(kv_heads, head_dim, device=DEVICE) + 0.5 if balance else None
     return Rotary(*norms, torch.cat([angles.cos(), angles.sin()], 1), factors)
 
 

@@ -12,7 +12,7 @@ from nanovllm.config import EngineConfig
 from nanovllm.models.loading.checkpoint import open_checkpoint
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.models.ranks import Ranks, check_divisible
-from nanovllm.runtime import build
+from nanovllm.runtime import build, states
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, GpuBudget, cpu_cache_bytes, tensor_bytes, weight_bytes
 from nanovllm.runtime.parallel.workers import rank_devices
@@ -39,10 +39,10 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
         )
     else:
         room, steps, check = cpu_cache_bytes() // size, build.CPU_STEPS, "ok, the CPU"
-    num_blocks = build.blocks_in(max(room, 0), config, decoder)
+    limits = build.step_limits(config, decoder, steps, room)
+    limits, num_blocks = build.divide_cache(config, decoder, limits, room)
     tokens = num_blocks * config.kvcache_block_size
 
-    limits = build.step_limits(config, model, steps)
     cache, each = tokens * per_token, " on each rank" if size > 1 else ""
     rows = {
         **settings,
@@ -57,6 +57,10 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
         "weights": f"about {weights / GIB:.2f} GiB ({weights:,} bytes){each}",
         "KV cache": f"up to {tokens:,} tokens of {per_token:,} bytes ({cache / GIB:.2f} GiB){each}",
     }
+    if limits.num_states:
+        rows["num_state_copies"] = limits.num_states - limits.max_num_seqs
+        rows["recurrent states"] = states.describe_states(decoder, limits) + each
+        room -= limits.num_states * states.state_bytes(decoder)
     worst = replace(decoder, layers=[worst_case(layer) for layer in decoder.layers])
     if (at_worst := build.kv_bytes_per_token(config, worst)) > per_token:
         rows["KV cache, at worst"] = (

@@ -70,6 +70,9 @@ class Scheduler:
         self._free_rows = list(reversed(range(self.limits.max_num_seqs)))
         self._growing: set[Request] = set()  # running requests that may need more blocks than they began with
 
+    def clear_prefix_cache(self) -> None:
+        self.block_manager.withdraw_all()
+
     def add(self, batch: list[Request]) -> None:
         """Queue requests that arrive together. Each must fit the KV cache when it runs alone."""
         for request in batch:
@@ -140,10 +143,7 @@ class Scheduler:
             return None
         request = self.preempted[0] if self.preempted else self.waiting.first()
         manager, size = self.block_manager, self.limits.block_size
-        # The cache holds no logits, so the tokens whose logits we need must be computed: the last one, which
-        # predicts the next token, and those that predict a prompt token that is to be scored.
-        first_needed = (request.next_scored or request.num_tokens) - 1
-        cached = manager.lookup(request.block_hashes[: first_needed // size])
+        cached = self._find_prefix(request)
         most_stored = request.max_length - 1  # the last generated token is never an input
         num_reserved = min(request.num_tokens + self._headroom, most_stored)
         num_new = (num_reserved + size - 1) // size - len(cached)
@@ -172,6 +172,10 @@ class Scheduler:
         )
         plan.new_blocks.append(NewBlocks(row, 0, request.blocks.copy()))
         return request
+
+    def _find_prefix(self, request: Request) -> list[int]:
+        """The blocks in the prefix cache that the request can start with."""
+        return self.block_manager.lookup(request.reusable_hashes(self.limits.block_size))
 
     def _plan_chunk(self, request: Request, budget: int, step: ScheduledStep) -> int:
         """Add the request's unplanned tokens to the step, at most `budget` of them. Returns how many."""

@@ -6,6 +6,7 @@ from typing import NewType
 from nanovllm.config import EngineConfig
 from nanovllm.engine.constraints import Constraint
 from nanovllm.engine.driver import Driver
+from nanovllm.engine.recurrent import RecurrentScheduler
 from nanovllm.engine.request import Request, WaitingQueue
 from nanovllm.engine.scheduler import Scheduler
 from nanovllm.engine.waiting import PrefixOrder
@@ -39,7 +40,8 @@ class EngineClient:
             self.executor, self._scheduler = start_speculating(config, checkpoint, queue_type)
         else:
             self.executor = Executor(config, checkpoint)
-            self._scheduler = Scheduler(self.executor.limits, config.enable_prefix_caching, queue_type)
+            scheduler_type = RecurrentScheduler if model.deltanet else Scheduler
+            self._scheduler = scheduler_type(self.executor.limits, config.enable_prefix_caching, queue_type)
         self.limits = self._scheduler.limits
         self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
         self.counters = self._scheduler.counters
@@ -98,7 +100,7 @@ class EngineClient:
         return block_hash in self._scheduler.block_manager
 
     def reset_prefix_cache(self) -> None:
-        self._driver.call(lambda: self._scheduler.block_manager.withdraw_all())
+        self._driver.call(self._scheduler.clear_prefix_cache)
 
     def close(self) -> None:
         self._driver.close(self.executor.close)

@@ -20,6 +20,17 @@ class MoEConfig:
     width: int  # of one expert's MLP
     renormalize: bool  # the chosen experts' routing weights are scaled to add up to 1
     layers: frozenset[int]  # the indices of the MoE layers; the other layers have a dense MLP
+    shared_width: int = 0  # of the shared expert, an MLP that every token goes through; 0 if there is none
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the tokens that the convolution sees
+    layers: frozenset[int]  # the indices of the recurrent layers; the other layers have attention
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,10 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    gated_attention: bool = False  # q_proj also computes a gate for attention's output
+    norm_offset: float = 0.0  # added to the stored weights of the norms
     moe: MoEConfig | None = None
+    deltanet: DeltaNetConfig | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -58,7 +72,7 @@ def read_model_config(values: Mapping[str, Any]) -> ModelConfig:
     return FAMILIES[name](Fields(values))
 
 
-def _llama(fields: Fields) -> ModelConfig:
+def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:
     checks.choice("'hidden_act'", fields.get("hidden_act", "silu"), ("silu", "swish"))
     hidden_size, num_heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     num_kv_heads = fields.size("num_key_value_heads", num_heads)
@@ -69,7 +83,7 @@ def _llama(fields: Fields) -> ModelConfig:
         )
     if head_dim % 2:
         raise checks.refuse("'head_dim'", "even, since RoPE turns pairs of channels", head_dim)
-    rope = read_rope(fields, head_dim)
+    rope = read_rope(fields, head_dim, partial_rope)
     dtype = fields.get("dtype", fields.get("torch_dtype"))
     return ModelConfig(
         vocab_size=fields.size("vocab_size"),
@@ -89,6 +103,18 @@ def _llama(fields: Fields) -> ModelConfig:
         out_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
     )
+
+
+def _mistral(fields: Fields) -> ModelConfig:
+    """A sliding window changes nothing until the context is longer than it, so the context ends there."""
+    config = replace(_llama(fields), qkv_bias=False, out_bias=False, mlp_bias=False)
+    if (
+        fields.is_null("sliding_window")
+        or (window := fields.size("sliding_window", 4096)) >= config.max_positions
+    ):
+        return config
+    limited_by = "'sliding_window': sliding-window attention is not supported"
+    return replace(config, max_positions=window, limited_by=limited_by)
 
 
 def _qwen(fields: Fields) -> ModelConfig:
@@ -125,6 +151,69 @@ def _qwen3_moe(fields: Fields) -> ModelConfig:
     return replace(config, moe=moe)
 
 
+def _qwen3_5(fields: Fields) -> ModelConfig:
+    """Qwen3.5, 3.6 and 3.8."""
+    fields = fields.with_defaults(head_dim=256, partial_rotary_factor=0.25)
+    config = _llama(fields, partial_rope=True)
+    fields.choice("attn_output_gate", (True,), True)
+    fields.choice("output_gate_type", ("swish", "silu"), "swish")
+    return replace(
+        config,
+        qk_norm=True,
+        mlp_bias=False,
+        gated_attention=True,
+        norm_offset=1.0,
+        deltanet=_deltanet(fields, config.num_layers),
+    )
+
+
+def _deltanet(fields: Fields, num_layers: int) -> DeltaNetConfig | None:
+    period, linear, full = fields.size("full_attention_interval", 4), "linear_attention", "full_attention"
+    kinds = fields.list_of("layer_types") or [linear if (i + 1) % period else full for i in range(num_layers)]
+    for kind in kinds:
+        checks.choice("each of 'layer_types'", kind, (linear, full))
+    if len(kinds) != num_layers or full not in kinds:
+        raise ValueError(f"'layer_types' must list {num_layers} layers, and at least one with full attention")
+    key_heads, value_heads = fields.size("linear_num_key_heads"), fields.size("linear_num_value_heads")
+    if value_heads % key_heads:
+        raise ValueError(
+            f"'linear_num_key_heads' ({key_heads}) must divide 'linear_num_value_heads' ({value_heads})"
+        )
+    deltanet = DeltaNetConfig(
+        key_heads,
+        value_heads,
+        key_dim=fields.size("linear_key_head_dim", high=4096),
+        value_dim=fields.size("linear_value_head_dim", high=4096),
+        taps=fields.size("linear_conv_kernel_dim", 4, high=64),
+        layers=frozenset(i for i, kind in enumerate(kinds) if kind == linear),
+    )
+    return deltanet if deltanet.layers else None
+
+
+def _qwen3_5_moe(fields: Fields) -> ModelConfig:
+    width, num_experts = fields.size("moe_intermediate_size"), fields.size("num_experts", high=4096)
+    config = _qwen3_5(fields.with_defaults(intermediate_size=width))
+    moe = MoEConfig(
+        num_experts=num_experts,
+        top_k=fields.size("num_experts_per_tok", high=num_experts),
+        width=width,
+        renormalize=True,
+        layers=frozenset(range(config.num_layers)),
+        shared_width=fields.size("shared_expert_intermediate_size"),
+    )
+    return replace(config, moe=moe)
+
+
+def _text_part(family: Callable[[Fields], ModelConfig]) -> Callable[[Fields], ModelConfig]:
+    """A multimodal model has its sizes in `text_config`, and may have these settings only at the top."""
+
+    def read(fields: Fields) -> ModelConfig:
+        keys = "tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"
+        return family(fields.section("text_config").with_defaults(**{key: fields.get(key) for key in keys}))
+
+    return read
+
+
 def _minicpm(fields: Fields) -> ModelConfig:
     config = _llama(fields.with_defaults(tie_word_embeddings=True))
     if (sparse := fields.section("sparse_config")).values:
@@ -148,9 +237,14 @@ def _minicpm(fields: Fields) -> ModelConfig:
 
 FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "LlamaForCausalLM": _llama,
+    "MistralForCausalLM": _mistral,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,
+    "Qwen3_5ForCausalLM": _qwen3_5,
+    "Qwen3_5ForConditionalGeneration": _text_part(_qwen3_5),
+    "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": _text_part(_qwen3_5_moe),
     "MiniCPMForCausalLM": _minicpm,
 }
 

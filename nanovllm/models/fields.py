@@ -14,7 +14,7 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self._prefix = prefix
+        self._nulls, self._prefix = values.keys() - self.values.keys(), prefix
 
     def with_defaults(self, **defaults: Any) -> "Fields":
         return Fields({**defaults, **self.values}, self._prefix)
@@ -24,6 +24,10 @@ class Fields:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
+
+    def is_null(self, key: str) -> bool:
+        """For the rare key whose null does not mean its default."""
+        return key in self._nulls
 
     def size(self, key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
         return checks.integer(self.name(key), self._require(key, default), 1, high)

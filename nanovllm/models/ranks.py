@@ -127,8 +127,12 @@ def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:
     if model.num_kv_heads % size and size % model.num_kv_heads:
         raise ValueError(f"{option} neither divides nor is a multiple of the {model.num_kv_heads} KV heads")
     widths = {"attention": model.num_heads * model.head_dim}
+    if deltanet := model.deltanet:
+        if deltanet.key_heads % size:
+            raise ValueError(f"{option} does not divide the model's {deltanet.key_heads} DeltaNet key heads")
+        widths["DeltaNet"] = deltanet.value_heads * deltanet.value_dim
     if model.moe:
-        widths["expert"] = model.moe.width
+        widths |= {"expert": model.moe.width, "shared expert": model.moe.shared_width}
     if not model.moe or len(model.moe.layers) < model.num_layers:
         widths["MLP"] = model.mlp_width
     for name, width in widths.items():

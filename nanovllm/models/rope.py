@@ -1,6 +1,7 @@
 """Rotary position embeddings (RoPE).
 
-Channels i and i + head_dim / 2 form a pair, which is rotated by the angle position * frequencies[i].
+RoPE rotates the first `width` channels of a head, which in most models is all of them.
+Channels i and i + width / 2 form a pair, which is rotated by the angle position * frequencies[i].
 A RoPE scaling extends the context by changing the frequencies, and sometimes the magnitude.
 """
 
@@ -17,7 +18,7 @@ from nanovllm.models.fields import FACTOR_RANGE, MAX_SIZE, Fields
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: np.ndarray  # [head_dim / 2]
+    frequencies: np.ndarray  # [width / 2]
     max_positions: int
     magnitude: float = 1.0  # of both cosine and sine
     # LongRoPE's second set, for a context of more than `long_after` tokens.
@@ -25,7 +26,7 @@ class Rope:
     long_after: int = 0
 
     def table(self, length: int, device: torch.device) -> torch.Tensor:
-        """[length, head_dim] fp32: the cosines, then the sines.
+        """[length, width] fp32: the cosines, then the sines.
 
         An engine never switches frequencies: the keys in the KV cache were rotated with the old ones.
         """
@@ -36,7 +37,7 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
 
 
-def read_rope(config: Fields, head_dim: int) -> Rope:
+def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> Rope:
     """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`."""
     max_positions = config.size("max_position_embeddings")
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
@@ -46,10 +47,15 @@ def read_rope(config: Fields, head_dim: int) -> Rope:
         partial_rotary_factor=config.get("partial_rotary_factor", 1),
         original_max_position_embeddings=config.get("original_max_position_embeddings", max_positions),
     )
-    scaling.choice("partial_rotary_factor", (1, 1.0))
+    if not may_be_partial:
+        scaling.choice("partial_rotary_factor", (1, 1.0))
+    width = int(head_dim * (share := scaling.positive("partial_rotary_factor")))
+    if width % 2 or not 0 < width <= head_dim:
+        expected = f"a share of the head's {head_dim} channels that is an even number"
+        raise checks.refuse("'partial_rotary_factor'", expected, share)
     if (theta := scaling.positive("rope_theta")) <= 1:
         raise checks.refuse("'rope_theta'", "above 1", theta)
-    plain = Rope(theta ** (-np.arange(0, head_dim, 2) / head_dim), max_positions)
+    plain = Rope(theta ** (-np.arange(0, width, 2) / width), max_positions)
     return _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
 
 

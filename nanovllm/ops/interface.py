@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from nanovllm.ops.deltanet import DeltaRule, Segments, States
     from nanovllm.ops.tiled import Tiles
 
 # An input of a step: a NumPy array while the host prepares it, and a Tensor once it is on the device.
@@ -74,8 +75,10 @@ class Rotary(NamedTuple):
 
     q_norm: Norm | None
     k_norm: Norm | None
-    table: Tensor  # for RoPE, the rotary position embedding. [positions, head_dim] fp32: cosines, then sines
-    # Only with a quantized cache: [kv_heads, head_dim / 2] fp32. Keys are divided by it and queries are
+    # For RoPE, the rotary position embedding. [positions, width] fp32: cosines, then sines.
+    # It rotates the first `width` channels of a head, which in most models is all of them.
+    table: Tensor
+    # Only with a quantized cache: [kv_heads, head_dim] fp32. Keys are divided by it and queries are
     # multiplied by it. That changes no attention score, but the keys lose less when they are rounded.
     balance: Tensor | None = None
 
@@ -103,6 +106,7 @@ class Batch(NamedTuple):
     chunks: Array
     block_tables: Array  # [rows, blocks of the longest possible request]
     tiles: "Tiles"  # the same attention work as `chunks`, cut up to fill a GPU; plain attention ignores it
+    segments: "Segments | None" = None  # likewise for recurrent layers, if the model has any
 
 
 class SamplingTensors(NamedTuple):
@@ -137,6 +141,9 @@ class Ops(Protocol):
     def normalize(self, x: Residual, norm: Norm) -> Tensor:
         """norm(x)."""
 
+    def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
+        """`norm_linear` without the norm."""
+
     def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
         """norm(x) @ weight.T + bias. If `gated`, silu(the first half of that) * the second half."""
 
@@ -154,6 +161,14 @@ class Ops(Protocol):
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """Causal attention: [tokens, heads * head_dim]. The results of padding tokens are undefined."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate). `gate` has the width of `x`, or a width of 1."""
+
+    def gated_delta_rule(
+        self, qkvz: Tensor, ba: Tensor, rule: "DeltaRule", states: "States", batch: Batch
+    ) -> Tensor:
+        """What a recurrent layer does in place of attention: see deltanet.py."""
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         """[samples] int32: a token id, or -1 where the logits hold NaN or +infinity.

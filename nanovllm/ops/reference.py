@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nanovllm.ops.deltanet import gated_delta_rule as gated_delta_rule
 from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 from nanovllm.ops.quantize import dequantize, quantize_heads
 
@@ -62,14 +63,14 @@ def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) ->
     cos, sin = rotary.table[batch.positions, None].chunk(2, -1)
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        """RoPE: rotate each pair of channels (i, i + head_dim / 2) by an angle that the position sets."""
-        a, b = (rms_norm(x, norm) if norm else x).chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        """RoPE: rotate each pair of channels (i, i + half) by an angle that the position sets."""
+        half = cos.shape[-1]  # usually head_dim / 2, so that `rest` is empty
+        a, b, rest = (rms_norm(x, norm) if norm else x).tensor_split([half, 2 * half], -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
     q, k = rotate(q, rotary.q_norm), rotate(k, rotary.k_norm)
     if rotary.balance is not None:
-        balance = rotary.balance.repeat(1, 2)
-        q, k = q * balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / balance
+        q, k = q * rotary.balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / rotary.balance
     write_cache(cache, batch.slots // block_size, batch.slots % block_size, k, v)
     return q.to(qkv.dtype)
 
@@ -97,6 +98,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # torch wants [1, heads, tokens, head_dim]
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate.sigmoid()
 
 
 def write_cache(cache: KVCache, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:

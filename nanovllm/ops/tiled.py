@@ -19,15 +19,19 @@ from nanovllm.ops.reference import (
     add_experts,
     add_linear,
     flush,
+    gated_delta_rule,
+    linear,
     norm_linear,
     normalize,
     read_cache,
     rope_and_store,
     sample,
+    sigmoid_gate,
 )
 
 __all__ = [
-    "add_experts", "add_linear", "attention", "flush", "norm_linear", "normalize", "rope_and_store", "sample",
+    "add_experts", "add_linear", "attention", "flush", "gated_delta_rule", "linear", "norm_linear",
+    "normalize", "rope_and_store", "sample", "sigmoid_gate",
 ]  # fmt: skip
 
 # The most query vectors in a tile. A token has one for each query head that reads the tile's KV head.

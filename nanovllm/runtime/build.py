@@ -16,7 +16,7 @@ from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
 from nanovllm.models.ranks import Ranks
-from nanovllm.runtime import graphs, memory
+from nanovllm.runtime import graphs, memory, states
 from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops, uses_triton
 from nanovllm.runtime.memory import GIB, GpuBudget
@@ -47,8 +47,10 @@ def gpu_steps(room: int) -> tuple[int, int]:
 def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
     if device.type == "cpu":
         decoder = load_decoder(config, checkpoint, device, ranks)
-        num_blocks = blocks_in(memory.cpu_cache_bytes() // ranks.size, config, decoder)
-        limits = step_limits(config, decoder.config, CPU_STEPS)
+        room = memory.cpu_cache_bytes() // ranks.size
+        limits, num_blocks = divide_cache(
+            config, decoder, step_limits(config, decoder, CPU_STEPS, room), room
+        )
         return _runner(config, decoder, with_cache_size(config, limits, num_blocks))
 
     with torch.cuda.device(device):
@@ -62,12 +64,13 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
                 raise budget.exceeded(needed)
 
             needed += ", one step's activations and a KV cache"
-            limits = step_limits(config, decoder.config, gpu_steps(room))
+            limits = step_limits(config, decoder, gpu_steps(room), room)
             use_graphs = not config.enforce_eager and uses_triton(decoder.ops)
             if use_graphs:
                 _warm_up(config, decoder, limits)
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
-            if (num_blocks := blocks_in(room, config, decoder)) < 1:
+            limits, num_blocks = divide_cache(config, decoder, limits, room)
+            if num_blocks < 1:
                 raise budget.exceeded(needed)
             torch.cuda.empty_cache()
 
@@ -98,17 +101,20 @@ def load_decoder(
     return loader.decoder(ops, rope_table)
 
 
-def step_limits(config: EngineConfig, model: ModelConfig, defaults: tuple[int, int]) -> Limits:
-    """The limits before the KV cache has a size. `with_cache_size` completes them."""
-    length = context_length(config, model)
+def step_limits(config: EngineConfig, decoder: Decoder, defaults: tuple[int, int], room: int) -> Limits:
+    """The limits before the KV cache has a size. `room` is the memory that is left after the weights."""
+    length = context_length(config, decoder.config)
     num_seqs = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
     num_tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], num_seqs * length)
-    return Limits(min(num_seqs, num_tokens), num_tokens, length, config.kvcache_block_size, num_blocks=0)
+    limits = Limits(min(num_seqs, num_tokens), num_tokens, length, config.kvcache_block_size, num_blocks=0)
+    return states.with_rows(config, decoder, limits, room, kv_bytes_per_token(config, decoder))
 
 
 def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
-    cache = CacheMemory(decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks)
-    device, num_kv_heads = decoder.embedding.device, cache.caches[0].keys.shape[1]
+    cache = CacheMemory(
+        decoder, config.kv_cache_quant, limits.block_size, limits.num_blocks, limits.num_states
+    )
+    device, num_kv_heads = decoder.embedding.device, max(decoder.config.num_kv_heads // decoder.ranks.size, 1)
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
     tiler = Tiler(
         num_kv_heads,
@@ -140,22 +146,24 @@ def _warm_up(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:
     """Set up cuBLAS, which must precede any capture, and compile the kernels in parallel.
 
     Two layers use nearly every kernel variant, including those that finish the previous layer's addition.
+    A hybrid model ends in an attention layer, so it needs one more.
     """
     from nanovllm.ops.kernels.launch import only_compile
 
-    only_compile(_runner(config, replace(decoder, layers=decoder.layers[-2:]), limits).warm_up)
+    layers = decoder.layers[-3 if decoder.config.deltanet else -2 :]
+    only_compile(_runner(config, replace(decoder, layers=layers), limits).warm_up)
     torch.cuda.empty_cache()
 
 
 def _room_after_a_step(
     config: EngineConfig, decoder: Decoder, limits: Limits, use_graphs: bool, left: Callable[[], int]
 ) -> int:
-    """The bytes left for the KV cache, measured by running the largest steps with only the padding block."""
+    """The bytes left for the caches, measured by running the largest steps with only the padding block."""
     runner = _runner(config, decoder, limits)
     for plan in memory.trial_plans(limits):
         runner.forward(plan)
         runner.sample().result()
-    room = left()
+    room = left() + limits.num_states * states.state_bytes(decoder)  # the final runner has its own states
     if use_graphs:  # graphs have their own memory, which eager steps cannot reuse
         torch.cuda.empty_cache()
         before = left()
@@ -169,11 +177,16 @@ def kv_bytes_per_token(config: EngineConfig, decoder: Decoder) -> int:
     return CacheMemory(decoder, config.kv_cache_quant, 1, 0).bytes_per_token
 
 
-def blocks_in(num_bytes: int, config: EngineConfig, decoder: Decoder) -> int:
-    """How many blocks the KV cache gets: num_kvcache_blocks if it is set, or else as many as fit."""
+def divide_cache(config: EngineConfig, decoder: Decoder, limits: Limits, room: int) -> tuple[Limits, int]:
+    """Recurrent states take their part of `room` bytes, if there are any. The rest is for the KV cache.
+
+    Also returns its number of blocks: num_kvcache_blocks if that is set, or else as many as fit.
+    """
     per_token = kv_bytes_per_token(config, decoder) + 4  # a slot also holds its token's id
-    num_blocks = min(num_bytes // (per_token * config.kvcache_block_size), MAX_DEFAULT_BLOCKS)
-    return config.num_kvcache_blocks or decoder.ranks.smallest(num_blocks, decoder.embedding.device)
+    limits = states.with_copies(config, decoder, limits, room, per_token)
+    room = max(room - limits.num_states * states.state_bytes(decoder), 0)
+    num_blocks = min(room // (per_token * config.kvcache_block_size), MAX_DEFAULT_BLOCKS)
+    return limits, config.num_kvcache_blocks or decoder.ranks.smallest(num_blocks, decoder.embedding.device)
 
 
 def with_cache_size(config: EngineConfig, limits: Limits, num_blocks: int) -> Limits:

@@ -5,26 +5,31 @@ import math
 import torch
 from torch import Tensor
 
-from nanovllm.models.decoder import Decoder
+from nanovllm.models.decoder import Attention, Decoder
+from nanovllm.ops.deltanet import States
 from nanovllm.ops.interface import KVCache
 from nanovllm.ops.quantize import KV_DTYPES
+from nanovllm.runtime.states import empty_states
 
 
 class CacheMemory:
     """Every layer's KV cache, in one allocation. It has one extra block, block 0, for padding tokens.
 
     The memory is not initialized: no slot is read before it is written, and on a CPU the operating system
-    then provides only the pages that are used.
+    then provides only the pages that are used. A recurrent layer has `num_states` states instead.
     """
 
-    def __init__(self, decoder: Decoder, quant: str | None, block_size: int, num_blocks: int) -> None:
+    def __init__(
+        self, decoder: Decoder, quant: str | None, block_size: int, num_blocks: int, num_states: int = 0
+    ) -> None:
         config, unquantized, device = decoder.config, decoder.embedding.dtype, decoder.embedding.device
         shape = num_blocks + 1, max(config.num_kv_heads // decoder.ranks.size, 1), block_size, config.head_dim
         quantized = KV_DTYPES[quant] if quant else unquantized
         # The shape and dtype of each field of each layer's KVCache, or None for scales that are not needed.
         specs: list[tuple[tuple[int, ...], torch.dtype] | None] = []
-        for layer in decoder.layers:
-            dtypes = unquantized if layer.keeps_unquantized_keys else quantized, quantized
+        mixers = [layer.mixer for layer in decoder.layers]
+        for attention in (mixer for mixer in mixers if isinstance(mixer, Attention)):
+            dtypes = unquantized if attention.keeps_unquantized_keys else quantized, quantized
             specs += [(shape, dtype) for dtype in dtypes]
             specs += [None if dtype == unquantized else (shape[:-1], torch.float32) for dtype in dtypes]
         sizes = [math.prod(spec[0]) * spec[1].itemsize if spec else 0 for spec in specs]
@@ -35,6 +40,10 @@ class CacheMemory:
         tensors = [
             spec and part[:size].view(spec[1]).view(spec[0]) for spec, size, part in zip(specs, sizes, memory)
         ]
-        self.caches = [KVCache._make(tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
+        kv_caches = (KVCache._make(tensors[i : i + 4]) for i in range(0, len(tensors), 4))
+        self.caches: list[KVCache | States] = [
+            next(kv_caches) if isinstance(mixer, Attention) else empty_states(mixer, num_states, device)
+            for mixer in mixers
+        ]
         # Each slot's token id, for penalties. It is paged like the keys, so a reused prefix has its ids too.
         self.token_ids: Tensor = torch.zeros(shape[0] * block_size, dtype=torch.int32, device=device)

@@ -62,7 +62,7 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         pytorch_ops = tiled
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return pytorch_ops
-    if obstacle := _obstacle_to_triton(model, device):
+    if obstacle := _obstacle_to_triton(model, device, choose_dtype(config.dtype, model, device)):
         if config.attention_backend != "auto":
             raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
@@ -77,7 +77,7 @@ def uses_triton(ops: Ops) -> bool:
     return ops is not reference and ops is not tiled
 
 
-def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:
+def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if os.environ.get("TRITON_INTERPRET") != "1":
@@ -85,6 +85,10 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device) -> str | None:
             return "Triton needs a GPU"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "Triton needs a C compiler (gcc or clang), and there is none"
-    if model.head_dim > 128 or model.num_heads // model.num_kv_heads > SHARED_ROWS:
-        return f"the kernels take heads of up to 128 channels, and up to {SHARED_ROWS} for each KV head"
+    widest = 512 // dtype.itemsize  # more would not fit in shared memory
+    if model.head_dim > widest or model.num_heads // model.num_kv_heads > SHARED_ROWS:
+        return f"the kernels take {dtype} heads of up to {widest} channels, and up to {SHARED_ROWS} a KV head"
+    sizes = model.deltanet
+    if sizes and not (sizes.key_dim == sizes.value_dim in (16, 32, 64, 128) and sizes.taps == 4):
+        return "the DeltaNet kernels take 4 taps, and keys and values of one size: 16, 32, 64 or 128"
     return None

@@ -15,6 +15,7 @@ from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
 from nanovllm.runtime.runner import Runner
+from nanovllm.runtime.states import describe_states
 from nanovllm.step import Masks, StepPlan, StepResult
 
 
@@ -48,6 +49,7 @@ class Executor:
         self.dtype = str(runner.decoder.embedding.dtype).removeprefix("torch.")
         self.kv_bytes_per_token = runner.cache.bytes_per_token
         self.weight_bytes = weight_bytes(runner.decoder)
+        self._states = describe_states(runner.decoder, self.limits)
 
     def describe(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
@@ -56,6 +58,7 @@ class Executor:
         return (
             f"{self.dtype} on {self.device}{name}, a KV cache of {tokens:,} tokens "
             f"({tokens * self.kv_bytes_per_token / GIB:.2f} GiB), max_model_len {self.limits.max_model_len:,}"
+            + (f"; recurrent states: {self._states}" if self.limits.num_states else "")
         )
 
     def forward(self, plan: StepPlan) -> None:

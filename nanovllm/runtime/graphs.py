@@ -17,6 +17,7 @@ import torch
 from nanovllm.ops.interface import Batch, SamplingTensors
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.sampling import Needs
+from nanovllm.runtime.segments import segment_capacity
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import Layout, Upload, host_buffer
 from nanovllm.step import Limits
@@ -120,6 +121,7 @@ class StepGraphs:
                 chunks=min(tokens, limits.max_num_seqs),
                 block_tables=None,  # they stay on the device
                 tiles=tiler.capacity(tokens, limits.max_num_seqs, mixed),
+                segments=segment_capacity(tokens, limits.max_num_seqs, mixed) if limits.num_states else None,
             ),
         )
 

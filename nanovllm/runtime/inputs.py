@@ -11,6 +11,7 @@ import torch
 
 from nanovllm.ops.interface import Array, Batch, SamplingTensors
 from nanovllm.runtime.sampling import SampleRows, SamplingStates
+from nanovllm.runtime.segments import cut_segments
 from nanovllm.runtime.tiles import Tiler
 from nanovllm.runtime.transfer import host_buffer
 from nanovllm.step import Limits, NewBlocks, StepPlan
@@ -34,7 +35,7 @@ class RequestStates:
     def __init__(self, limits: Limits, vocab_size: int, tiler: Tiler, device: torch.device) -> None:
         self.block_size = limits.block_size
         self.sampling = SamplingStates(limits.max_num_seqs, vocab_size)
-        self._tiler = tiler
+        self._tiler, self._is_recurrent = tiler, limits.num_states > 0
         # For each row, the index of its latest token among the samples of the step that sampled it.
         self._sample_index = np.zeros(limits.max_num_seqs, np.int32)
         # The host computes slots from its copy of the block tables, and attention reads the device's copy.
@@ -71,12 +72,13 @@ class RequestStates:
 
         # For the GPU's attention kernel only, which wants the chunks cut into pieces of equal work.
         tiles = self._tiler.tiles(chunks, self._block_tables)
+        segments = cut_segments(plan, chunks) if self._is_recurrent else None
         inputs = StepInputs(
             sample_from=ends[sampled] - 1,
             sampling=samples.tensors(),
             token_ids=np.frombuffer(plan.token_ids, np.int32),
             in_flight_from=self._sample_index[token_rows],
-            batch=Batch(positions, slots, chunks, self.device_block_tables, tiles),
+            batch=Batch(positions, slots, chunks, self.device_block_tables, tiles, segments),
         )
         self._sample_index[samples.rows] = np.arange(len(plan.sampled))  # for the next step
         return inputs, samples

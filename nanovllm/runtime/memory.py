@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanovllm.models.decoder import Decoder
+from nanovllm.models.decoder import Attention, Decoder
 from nanovllm.runtime.logits import slice_rows
 from nanovllm.sampling_params import SamplingParams
 from nanovllm.step import Admission, Limits, ScoreSpan, StepPlan
@@ -72,7 +72,8 @@ def tensor_bytes(value: Any) -> int:
 
 def weight_bytes(decoder: Decoder) -> int:
     """The size of this rank's weights. The RoPE table is not a weight."""
-    return tensor_bytes(decoder) - decoder.layers[0].rotary.table.nbytes
+    attention = next(layer.mixer for layer in decoder.layers if isinstance(layer.mixer, Attention))
+    return tensor_bytes(decoder) - attention.rotary.table.nbytes
 
 
 def trial_plans(limits: Limits) -> list[StepPlan]:

@@ -2,7 +2,7 @@
 
 A step's inputs are a tree: a NamedTuple whose fields are arrays or more NamedTuples. This module takes
 any such tree. Integer arrays are uploaded as int32, and float32 arrays as they are. A field that is a
-Tensor is on the device already, and is passed through.
+Tensor is on the device already, and is passed through. So is None.
 """
 
 import math
@@ -34,11 +34,11 @@ class Layout(Generic[Tree]):
         self.size, self._like = 0, like
         self._places: list[Tensor | tuple[slice, tuple[int, ...], torch.dtype]] = []
         arrays = _leaves(like)
-        for array, length in zip(arrays, _leaves(lengths) if lengths else map(len, arrays)):
+        for array, length in zip(arrays, _leaves(lengths) if lengths else [None] * len(arrays)):
             if not isinstance(array, np.ndarray):
                 self._places.append(array)
                 continue
-            shape = (length, *array.shape[1:])
+            shape = array.shape if length is None else (length, *array.shape[1:])
             dtype = torch.float32 if array.dtype == np.float32 else torch.int32
             self._places.append((slice(self.size, self.size + math.prod(shape)), shape, dtype))
             # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.

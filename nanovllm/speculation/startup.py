@@ -93,7 +93,7 @@ def open_draft(
 ) -> tuple[EngineConfig, Checkpoint] | None:
     """The draft model's options and files, or None for n-grams. Raises if it cannot draft for this model."""
     settings = read_speculative_config(config.speculative_config)
-    if getattr(checkpoint.model, "deltanet", None):
+    if checkpoint.model.deltanet:
         raise ValueError(
             "speculative_config does not support recurrent models, such as Qwen3.5: "
             "a rejected token cannot be taken out of the state of their DeltaNet layers"
@@ -103,7 +103,7 @@ def open_draft(
     try:
         draft_config = _draft_config(config, settings)
         draft = open_checkpoint(draft_config, with_weights=False)
-        if getattr(draft.model, "deltanet", None):
+        if draft.model.deltanet:
             raise ValueError("a recurrent model, such as Qwen3.5, cannot draft")
         _check_vocabulary(draft, checkpoint)
         return _with_cache(draft_config, draft, config), open_checkpoint(draft_config, with_weights)

@@ -10,6 +10,7 @@ from typing import Any
 from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.models.config import ModelConfig, read_model_config
+from nanovllm.models.loading.names import is_spare, plain_name
 from nanovllm.sampling_params import SamplingParams
 
 MAX_JSON_BYTES = 64 << 20
@@ -48,6 +49,8 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
     except ValueError as error:
         raise ValueError(f"{folder / 'config.json'}: {error}") from None
     eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
+    if isinstance(text_config := values.get("text_config"), dict):
+        eos_ids |= _eos_ids(text_config, "config.json")
     sampling_defaults = _sampling_defaults(generation)
 
     files = []
@@ -120,10 +123,11 @@ def _shard_names(folder: Path) -> list[str]:
     if not (folder / _INDEX).exists():
         return []
     weight_map = _read_json(folder / _INDEX).get("weight_map")
-    names = weight_map.values() if isinstance(weight_map, dict) else None
-    if names is None or not all(isinstance(name, str) and Path(name).name == name for name in names):
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(file, str) and Path(file).name == file for file in weight_map.values()
+    ):
         raise ValueError(f"{folder / _INDEX}: 'weight_map' must map each tensor to a file in the same folder")
-    return sorted(set(names))
+    return sorted({file for name, file in weight_map.items() if not is_spare(plain_name(name))})
 
 
 def _weight_files(folder: Path, shards: list[str]) -> list[Path]:

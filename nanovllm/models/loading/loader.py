@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig, MoEConfig
-from nanovllm.models.decoder import MLP, Decoder, Layer
+from nanovllm.models.decoder import MLP, Attention, Decoder, Layer
+from nanovllm.models.deltanet import DeltaNet
+from nanovllm.models.loading.deltanet import load_deltanet
 from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
 from nanovllm.models.ranks import Ranks
+from nanovllm.models.shared_expert import SharedExpert
 from nanovllm.ops.interface import Experts, Norm, Ops, Rotary, Weight
 
 
@@ -47,32 +50,49 @@ class Loader:
         return self.table.tensor(embedding, padding=padding), self.table.tensor(lm_head, padding=padding)
 
     def _layer(self, name: str, index: int, rope_table: Tensor) -> Layer:
-        config, attention = self.config, f"{name}.self_attn"
+        config, mlp = self.config, f"{name}.mlp"
+        moe = config.moe if config.moe and index in config.moe.layers else None
+        mixer: Attention | DeltaNet
+        if config.deltanet and index in config.deltanet.layers:
+            mixer = load_deltanet(f"{name}.linear_attn", config, self.table, self.ranks)
+        else:
+            mixer = self._attention(f"{name}.self_attn", rope_table)
+        layer = Layer(
+            mixer_norm=self._norm(f"{name}.input_layernorm", config.hidden_size),
+            mixer=mixer,
+            mlp_norm=self._norm(f"{name}.post_attention_layernorm", config.hidden_size),
+            mlp=self._experts(mlp, moe) if moe else self._mlp(mlp, config.mlp_width),
+            shared_expert=self._shared_expert(mlp, moe) if moe and moe.shared_width else None,
+        )
+        return protect_keys(layer, config, self.ranks) if self.quantized_cache else layer
+
+    def _attention(self, name: str, rope_table: Tensor) -> Attention:
+        config = self.config
         hidden, head_dim = config.hidden_size, config.head_dim
         q_width, kv_width = config.num_heads * head_dim, config.num_kv_heads * head_dim
         q_rows, kv_heads = self.ranks.share(q_width), self.ranks.kv_heads(config.num_kv_heads)
         kv_rows = slice(kv_heads.start * head_dim, kv_heads.stop * head_dim)
+        queries, gates = [Part(f"{name}.q_proj.weight", (q_width, hidden), q_rows)], []
+        if config.gated_attention:  # q_proj has each head's query rows, followed by that head's gate rows
+            tops = range(2 * q_rows.start, 2 * q_rows.stop, head_dim)
+            parts = [Part(queries[0].name, (2 * q_width, hidden), slice(top, top + head_dim)) for top in tops]
+            queries, gates = parts[::2], parts[1::2]
         qkv = self._linear(
-            Part(f"{attention}.q_proj.weight", (q_width, hidden), q_rows),
-            Part(f"{attention}.k_proj.weight", (kv_width, hidden), kv_rows),
-            Part(f"{attention}.v_proj.weight", (kv_width, hidden), kv_rows),
+            *queries,
+            Part(f"{name}.k_proj.weight", (kv_width, hidden), kv_rows),
+            Part(f"{name}.v_proj.weight", (kv_width, hidden), kv_rows),
+            *gates,
             bias=config.qkv_bias,
         )
-        out = Part(f"{attention}.o_proj.weight", (hidden, q_width), columns=q_rows)
-        q_norm = self._norm(f"{attention}.q_norm", head_dim) if config.qk_norm else None
-        k_norm = self._norm(f"{attention}.k_norm", head_dim) if config.qk_norm else None
-        moe = config.moe if config.moe and index in config.moe.layers else None
-        layer = Layer(
-            attention_norm=self._norm(f"{name}.input_layernorm", hidden),
-            qkv=qkv,
-            rotary=Rotary(q_norm, k_norm, rope_table),
-            out=self._linear(out, bias=config.out_bias),
-            mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
-            mlp=self._experts(f"{name}.mlp", moe) if moe else self._mlp(f"{name}.mlp", config.mlp_width),
-        )
-        return (
-            protect_keys(layer, kv_heads.stop - kv_heads.start, self.ranks) if self.quantized_cache else layer
-        )
+        out = Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows)
+        q_norm = self._norm(f"{name}.q_norm", head_dim) if config.qk_norm else None
+        k_norm = self._norm(f"{name}.k_norm", head_dim) if config.qk_norm else None
+        return Attention(qkv, Rotary(q_norm, k_norm, rope_table), self._linear(out, bias=config.out_bias))
+
+    def _shared_expert(self, name: str, moe: MoEConfig) -> SharedExpert:
+        mlp = self._mlp(f"{name}.shared_expert", moe.shared_width)
+        share = self.table.tensor(Part(f"{name}.shared_expert_gate.weight", (1, self.config.hidden_size)))
+        return SharedExpert(mlp.gate_up, mlp.down, Weight(share))
 
     def _mlp(self, name: str, width: int) -> MLP:
         gate, up, down = self._mlp_parts(name, width)
@@ -118,6 +138,6 @@ class Loader:
         return weight._replace(bias=None if is_added_elsewhere else values)
 
     def _norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
-        part = Part(f"{name}.weight", (size,))
-        weight = self.table.tensor(part, dtype=torch.float32, transform=lambda weight: weight * scale)
+        part, offset = Part(f"{name}.weight", (size,)), self.config.norm_offset
+        weight = self.table.tensor(part, dtype=torch.float32, transform=lambda w: (w + offset) * scale)
         return Norm(weight, self.config.norm_eps)

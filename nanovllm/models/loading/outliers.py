@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from nanovllm.models.decoder import Layer
+from nanovllm.models.config import ModelConfig
+from nanovllm.models.decoder import Attention, Layer
 from nanovllm.models.ranks import Ranks
 from nanovllm.ops.quantize import dequantize
 
@@ -16,10 +17,12 @@ HUGE_BIAS = 16  # times the typical channel of its head
 
 def worst_case(layer: Layer) -> Layer:
     """The result of `protect_keys` that needs the most KV cache, whatever the layer's values are."""
-    return replace(layer, keeps_unquantized_keys=layer.qkv.bias is not None)
+    if not isinstance(attention := layer.mixer, Attention):
+        return layer
+    return replace(layer, mixer=replace(attention, keeps_unquantized_keys=attention.qkv.bias is not None))
 
 
-def protect_keys(layer: Layer, num_kv_heads: int, ranks: Ranks) -> Layer:
+def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
     """There are two remedies. Both are chosen from the weights, assuming that the input is white noise.
 
     A channel that is large because of its weights is balanced: it is divided in the keys and multiplied
@@ -29,26 +32,32 @@ def protect_keys(layer: Layer, num_kv_heads: int, ranks: Ranks) -> Layer:
     on the token would shrink too. It cannot be subtracted either, because RoPE rotates it. So such a layer
     keeps its keys unquantized.
     """
-    if layer.qkv.data.is_meta:  # there are no values to look at: see `worst_case`
+    attention = layer.mixer
+    if not isinstance(attention, Attention) or attention.qkv.data.is_meta:  # for meta, see `worst_case`
         return layer
-    rotary = layer.rotary
-    head_dim = rotary.table.shape[1]
-    matrix = dequantize(layer.qkv, torch.float32) * layer.attention_norm.weight
+    qkv, rotary, head_dim = attention.qkv, attention.rotary, config.head_dim
+    num_heads, num_kv_heads = config.num_heads // ranks.size, max(config.num_kv_heads // ranks.size, 1)
+    matrix = dequantize(qkv, torch.float32) * layer.mixer_norm.weight
     sizes = matrix.norm(dim=1).view(-1, head_dim)  # [q, k and v heads, head_dim]: each channel's RMS
-    bias = torch.zeros_like(sizes) if layer.qkv.bias is None else layer.qkv.bias.float().view_as(sizes)
-    queries, keys = slice(-2 * num_kv_heads), slice(-2 * num_kv_heads, -num_kv_heads)
+    bias = torch.zeros_like(sizes) if qkv.bias is None else qkv.bias.float().view_as(sizes)
+    queries, keys = slice(num_heads), slice(num_heads, num_heads + num_kv_heads)
 
     is_huge = bias[keys].abs() > HUGE_BIAS * sizes[keys].median(1, keepdim=True).values
     if ranks.all_reduce(is_huge.sum()[None]).item():
-        return replace(layer, keeps_unquantized_keys=True)
+        return replace(layer, mixer=replace(attention, keeps_unquantized_keys=True))
 
     power = sizes.square() + bias.square()
     q_power, k_power = power[queries], power[keys]
     if rotary.q_norm and rotary.k_norm:
         q_power = q_power / (q_power.mean(1, keepdim=True) + 1e-20) * rotary.q_norm.weight.square()
         k_power = k_power / (k_power.mean(1, keepdim=True) + 1e-20) * rotary.k_norm.weight.square()
-    # RoPE mixes channels i and i + d/2, so they share a factor; so do the query heads of one KV head.
-    q_power, k_power = (x.view(num_kv_heads, -1, head_dim // 2).mean(1) + 1e-20 for x in (q_power, k_power))
+    # The two channels of a pair that RoPE rotates share a factor. So do the query heads of one KV head.
+    partners, width = torch.arange(head_dim, device=power.device), rotary.table.shape[1]
+    partners[:width] = partners[:width].roll(width // 2)
+    q_power, k_power = (
+        (x + x[:, partners]).view(num_kv_heads, -1, head_dim).mean(1) + 1e-20 for x in (q_power, k_power)
+    )
     balance = k_power**0.25 / q_power**0.25
     balance = (balance / balance.median(1, keepdim=True).values).clamp(1 / 256, 256)
-    return replace(layer, rotary=rotary._replace(balance=balance))
+    rotary = rotary._replace(balance=balance)
+    return replace(layer, mixer=replace(attention, rotary=rotary, keeps_unquantized_keys=False))

@@ -48,6 +48,13 @@ def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, 
     return LoopConfig(64, 4, 2, 128 if rows == 16 else None)
 
 
+def choose_wide_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:
+    """The same for 16-bit heads of more than 128 channels, which need twice the on-chip memory."""
+    if rows >= SHARED_ROWS:
+        return LoopConfig(64 if sm == 90 else 16, rows // 16, 2)
+    return LoopConfig(64 if few_tokens else 32, 4, 2)
+
+
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     _, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
@@ -62,7 +69,8 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         (batch.tiles.decode, max(power_of_2(group), DECODE_ROWS), (batch.tiles.parts, out, partial, lse)),
     ):
         if tiles.shape[0]:
-            loop = choose_loop(rows, few_tokens, q.itemsize, keys.itemsize, capability(q.device))
+            choose = choose_loop if head_dim <= 128 else choose_wide_loop
+            loop = choose(rows, few_tokens, q.itemsize, keys.itemsize, capability(q.device))
             scale_late = value_format != "unquantized" and rows < SHARED_ROWS
             launch(
                 _attend, (tiles.shape[0] * kv_heads,),

@@ -56,6 +56,14 @@ def silu_product(x: Tensor) -> Tensor:
     return out
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """The rows of `gate` may have any stride."""
+    out, (tokens, width) = torch.empty_like(x), x.shape
+    grid, is_scalar = (tokens, cdiv(width, _CHUNK)), gate.shape[1] == 1
+    launch(_sigmoid_gate, grid, x, gate, out, width, gate.stride(0), is_scalar, _CHUNK)
+    return out
+
+
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.scales is None:
         return weight.data
@@ -95,6 +103,19 @@ def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: 
     gate = tl.load(x_ptr + 2 * row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(x_ptr + (2 * row + 1) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x_ptr, gate_ptr, out_ptr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, IS_SCALAR: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    await_inputs(SM)
+    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
+    gate_ptr += row * STRIDE
+    gate = tl.load(gate_ptr) if IS_SCALAR else tl.load(gate_ptr + columns, columns < WIDTH, 0.0)
+    tl.store(out_ptr + row * WIDTH + columns, x * tl.sigmoid(gate.to(tl.float32)), columns < WIDTH)
 
 
 @triton.jit

@@ -1,0 +1,77 @@
+"""The prefix cache of recurrent layers: which prefix each copy of a state belongs to. A copy is a number."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterable
+
+
+class StateCopies:
+    """Maps the hash of a prefix's last block to the copy that holds the state after that prefix.
+
+    A *guess* is a copy that nothing is known to need. Guesses may evict other copies only until they are a
+    quarter of all, and a guess that is used becomes an ordinary copy. Otherwise the least recently used
+    copy is evicted, unless its hash is `wanted`.
+    """
+
+    def __init__(self, copies: range, wanted: Container[bytes]) -> None:
+        self.size, self._wanted, self._empty = len(copies), wanted, list(reversed(copies))
+        self._ordinary: OrderedDict[bytes, int] = OrderedDict()
+        self._guesses: OrderedDict[bytes, int] = OrderedDict()
+        self._pinned: dict[bytes, int] = {}  # they are never evicted
+        # The copies that the step being planned writes, and those that it reads or writes. Its chunks run
+        # together, so none may read a copy that another writes.
+        self.written: set[int] = set()
+        self.busy: set[int] = set()
+
+    @property
+    def num_pinned(self) -> int:
+        return len(self._pinned)
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._ordinary.get(block_hash) or self._guesses.get(block_hash) or self._pinned.get(block_hash)
+
+    def begin_step(self) -> None:
+        self.written.clear()
+        self.busy.clear()
+
+    def read(self, block_hash: bytes) -> int:
+        """This step starts a request from the copy."""
+        copy = self._pinned.get(block_hash)
+        if copy is None:
+            copy = self._ordinary[block_hash] = self._pop(block_hash)
+        self.busy.add(copy)
+        return copy
+
+    def write(self, block_hash: bytes, guess: bool = False, pin: bool = False) -> int | None:
+        """The copy that this step must fill. None if the prefix has one, or if none can be evicted."""
+        if self.find(block_hash) or not (copy := self._empty.pop() if self._empty else self._evict()):
+            return None
+        (self._pinned if pin else self._guesses if guess else self._ordinary)[block_hash] = copy
+        self.written.add(copy)
+        self.busy.add(copy)
+        return copy
+
+    def unpin(self, block_hash: bytes) -> None:
+        if block_hash in self._pinned:
+            self._ordinary[block_hash] = self._pinned.pop(block_hash)
+
+    def withdraw(self, hashes: Iterable[bytes]) -> None:
+        """Call this only before the step has read any copy."""
+        self._empty += [self._pop(block_hash) for block_hash in hashes if self.find(block_hash)]
+
+    def withdraw_all(self) -> None:
+        self.withdraw([*self._ordinary, *self._guesses, *self._pinned])
+
+    def _pop(self, block_hash: bytes) -> int:
+        kinds = self._ordinary, self._guesses, self._pinned
+        return next(kind for kind in kinds if block_hash in kind).pop(block_hash)
+
+    def _evict(self) -> int | None:
+        kinds = [self._ordinary, self._guesses]
+        if 4 * len(self._guesses) >= self.size:
+            kinds.reverse()
+        for spared in self._wanted, ():
+            for kind in kinds:
+                for block_hash, copy in kind.items():
+                    if copy not in self.busy and block_hash not in spared:
+                        return kind.pop(block_hash)
+        return None

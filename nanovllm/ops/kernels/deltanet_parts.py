@@ -1,0 +1,61 @@
+"""What DeltaNet's decode and prefill kernels share. Blocks are [tokens, channels of one head]."""
+
+import triton
+import triton.language as tl
+
+from nanovllm.ops.deltanet import L2_EPS
+
+_L2_EPS = tl.constexpr(L2_EPS)
+
+
+@triton.jit
+def load_segment(segments_ptr, index):
+    """(chunk, offset, count, copy)."""
+    ptr = segments_ptr + 4 * index
+    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3).to(tl.int64)
+
+
+@triton.jit
+def load_inputs(
+    chunk_ptr, history_ptr, source, start, at, end, channels,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """The convolution's inputs for tokens `at` of a chunk that begins at position `start`.
+
+    A negative `at` is in the history of state `source`. Before position 0, and from `end` on, they are 0.
+    """
+    new = tl.load(chunk_ptr + at.to(tl.int64) * STRIDE + channels, (at >= 0) & (at < end), 0.0)
+    old_ptrs = history_ptr + (source * TAPS + (start + at + TAPS) % TAPS) * CHANNELS + channels
+    return tl.where(at < 0, tl.load(old_ptrs, (at < 0) & (start + at >= 0), 0.0), new)
+
+
+@triton.jit
+def store_history(
+    inputs, history_ptr, state, positions, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+):
+    tl.store(history_ptr + (state * TAPS + (positions + TAPS) % TAPS) * CHANNELS + channels, inputs)
+
+
+@triton.jit
+def load_gates(ba_ptrs, real, log_rate_ptr, rate_bias_ptr, head, HEADS: tl.constexpr):
+    """beta and g of one head. Both are 0 for a token that is not `real`, which leaves the state alone."""
+    b = tl.load(ba_ptrs + head, real, 0.0).to(tl.float32)
+    a = tl.load(ba_ptrs + HEADS + head, real, 0.0).to(tl.float32) + tl.load(rate_bias_ptr + head)
+    softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    g = -tl.exp(tl.load(log_rate_ptr + head)) * softplus
+    return tl.where(real, tl.sigmoid(b), 0.0), tl.where(real, g, 0.0)
+
+
+@triton.jit
+def silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def unit_length(x):
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _L2_EPS)
+
+
+@triton.jit
+def gated_norm(x, z, weight, eps):
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / x.shape[1] + eps) * weight * silu(z.to(tl.float32))

@@ -1,0 +1,46 @@
+"""Cuts a step's chunks into segments for the recurrent layers. `Segments` in ops/deltanet.py defines them."""
+
+import numpy as np
+
+from nanovllm.ops.deltanet import SEGMENT, Segments
+from nanovllm.step import StepPlan
+
+
+def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
+    """`chunks` is as in `Batch`, with no padding."""
+    sources, counts = chunks[:, 0].copy(), chunks[:, 2]
+    for chunk, copy in plan.restored:
+        sources[chunk] = copy
+    whole = np.zeros((len(chunks), 4), np.int32)  # each chunk as one segment
+    whole[:, 0], whole[:, 2] = np.arange(len(chunks)), counts
+    # For each longer chunk, the offsets at which a segment must start, and their copies.
+    cuts = {chunk: {0: 0} for chunk in np.flatnonzero(counts > 1).tolist()}
+    for chunk, offset, copy in plan.saved:
+        if chunk in cuts:
+            cuts[chunk][offset] = copy
+        else:
+            whole[chunk, 3] = copy
+
+    prefill: list[tuple[int, int, int, int]] = []
+    scans = []
+    for chunk, copies in cuts.items():
+        first, starts = len(prefill), sorted(copies)
+        for start, end in zip(starts, [*starts[1:], plan.counts[chunk]]):
+            offsets = range(start, end, SEGMENT)
+            prefill += [(chunk, at, min(SEGMENT, end - at), copies.get(at, 0)) for at in offsets]
+        scans.append((first, len(prefill) - first))
+    return Segments(
+        sources,
+        decode=whole[counts == 1],
+        prefill=np.array(prefill, np.int32).reshape(-1, 4),
+        scans=np.array(scans, np.int32).reshape(-1, 2),
+    )
+
+
+def segment_capacity(num_tokens: int, max_num_seqs: int, mixed: bool) -> Segments:
+    """The length of each array in a CUDA graph. A rare step that needs more runs eagerly."""
+    chunks = min(num_tokens, max_num_seqs)
+    scans = min(chunks, 8 + num_tokens // 32) if mixed else 0
+    # A chunk's last segment is short, and each copy cuts one more. A lone prompt has up to a dozen copies.
+    prefill = min(num_tokens // SEGMENT + 2 * scans + 12, num_tokens) if mixed else 0
+    return Segments(sources=chunks, decode=chunks, prefill=prefill, scans=scans)
