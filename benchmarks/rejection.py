@@ -51,10 +51,11 @@ def main() -> None:
     parser.add_argument("draft", help="the draft model")
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
     temperature = checks.positive("--temperature", args.temperature)
     replies = {}
-    with LLM(args.model, max_model_len=2048) as llm:
+    with LLM(args.model, dtype=args.dtype, num_kvcache_blocks=160) as llm:
         for kind in KINDS:
             chats = [[{"role": "user", "content": text}] for text in built_in(kind)]
             params = [
@@ -63,7 +64,7 @@ def main() -> None:
             ]
             replies[kind] = llm.chat(chats, params, use_tqdm=False)["outputs"]
     models = [
-        AutoModelForCausalLM.from_pretrained(name, dtype="float32") for name in (args.model, args.draft)
+        AutoModelForCausalLM.from_pretrained(name, dtype=args.dtype) for name in (args.model, args.draft)
     ]
     for kind, outputs in replies.items():
         print(f"{kind}: {compare(models, outputs, temperature)}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import bench_speculation
 from benchmarks import rejection
 from nanovllm import LLM, SamplingParams
+from nanovllm.cli import main
 from nanovllm.flags import add_engine_flags, engine_options
 from tests import scripted, support
 from tests.scripted import ID, byte_ids
@@ -116,6 +118,26 @@ def test_a_draft_model_samples_with_the_same_noise_and_settings(own_drafter):
     assert drafted == accepted > 80
 
 
+@pytest.mark.parametrize(
+    "form", [{"regex": "(ab|abc){6}"}, {"grammar": 'start: word "cab"\nword[max_tokens=9]: /[ab]+/'}], ids=str
+)
+def test_a_grammar_and_a_thinking_budget_are_rolled_back(models, own_drafter, form):
+    """Drafts cross the end of the reasoning. The second grammar's matcher cannot roll back."""
+    bias = dict.fromkeys(byte_ids("ab"), 20.0)
+    params = [
+        SamplingParams(
+            seed=n, max_tokens=40, logit_bias=bias, structured_outputs=form, thinking_token_budget=n
+        )
+        for n in range(8)
+    ]
+    before = own_drafter.stats()["accepted_tokens"]
+    with engine(models[0], max_model_len=48) as plain:
+        expected = run(plain, ["<think>"] * 8, params)
+    assert all("</think>" in output["text"] and output["finish_reason"] == "stop" for output in expected)
+    assert_same(run(own_drafter, ["<think>"] * 8, params), expected)
+    assert own_drafter.stats()["accepted_tokens"] > before + 30
+
+
 def test_every_end_may_fall_inside_a_draft(models, own_drafter):
     def params(**values):
         return SamplingParams(**{"seed": 1, "max_tokens": None, "ignore_eos": True, **values})
@@ -216,6 +238,17 @@ def test_the_draft_model_is_inside_the_memory_budget(qwen3):
             speculative_config={**config, "num_kvcache_blocks": 3 << 16},
             **options,
         )
+
+
+def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
+    def dry_run(draft):
+        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})
+        return main(["serve", str(models[0]), "--dry-run", "--device", "cpu", "--speculative-config", config])
+
+    with engine(models[1]) as llm:
+        size = llm.stats()["weight_bytes"] + 160 * llm.stats()["kv_bytes_per_token"]
+    assert dry_run(models[1]) == 0 and re.search(f"draft model .*{size:,} bytes", capsys.readouterr().out)
+    assert dry_run(llama.folder) == 2 and "vocabulary" in capsys.readouterr().err
 
 
 def test_the_flag_takes_json(capsys):

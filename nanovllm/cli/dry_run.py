@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 import torch
 
 from nanovllm.config import EngineConfig
-from nanovllm.models.loading.checkpoint import open_checkpoint
+from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.runtime import build, states
@@ -17,6 +17,7 @@ from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, GpuBudget, cpu_cache_bytes, tensor_bytes, weight_bytes
 from nanovllm.runtime.parallel.workers import rank_devices
 from nanovllm.serving.openai.bodies import Json
+from nanovllm.speculation.startup import open_draft
 
 
 def dry_run(config: EngineConfig, settings: Json) -> None:
@@ -29,9 +30,10 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     decoder = build.load_decoder(config, checkpoint, device, Ranks(0, size), meta=True)
 
     weights, per_token = weight_bytes(decoder), build.kv_bytes_per_token(config, decoder)
+    draft_bytes = _draft_bytes(config, checkpoint, device) if config.speculative_config else 0
     if device.type == "cuda":
         budget = GpuBudget(device, config.gpu_memory_utilization)
-        room = budget.left() - tensor_bytes(decoder)
+        room = budget.left() - tensor_bytes(decoder) - draft_bytes
         steps = build.gpu_steps(room)
         major, minor = torch.cuda.get_device_capability(device)
         check = (
@@ -61,6 +63,8 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
         rows["num_state_copies"] = limits.num_states - limits.max_num_seqs
         rows["recurrent states"] = states.describe_states(decoder, limits) + each
         room -= limits.num_states * states.state_bytes(decoder)
+    if draft_bytes:
+        rows["draft model"] = f"about {draft_bytes / GIB:.2f} GiB ({draft_bytes:,} bytes) with its KV cache"
     worst = replace(decoder, layers=[worst_case(layer) for layer in decoder.layers])
     if (at_worst := build.kv_bytes_per_token(config, worst)) > per_token:
         rows["KV cache, at worst"] = (
@@ -71,3 +75,13 @@ def dry_run(config: EngineConfig, settings: Json) -> None:
     if device.type == "cuda" and max(tokens, 1) * per_token > room:
         raise budget.exceeded("the weights and the KV cache")
     build.with_cache_size(config, limits, num_blocks)  # it raises if max_model_len does not fit
+
+
+def _draft_bytes(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> int:
+    """The draft model's weights and KV cache. N-grams need none."""
+    if (opened := open_draft(config, checkpoint, with_weights=False)) is None:
+        return 0
+    own, draft = opened
+    decoder = build.load_decoder(own, draft, device, Ranks(), meta=True)
+    tokens = build.blocks_in(0, own, decoder) * own.kvcache_block_size
+    return weight_bytes(decoder) + tokens * build.kv_bytes_per_token(own, decoder)

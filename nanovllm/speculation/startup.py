@@ -9,9 +9,7 @@ from tokenizers import Tokenizer
 from nanovllm.config import EngineConfig
 from nanovllm.engine.request import WaitingQueue
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
-from nanovllm.models.ranks import Ranks
-from nanovllm.runtime import build
-from nanovllm.runtime.devices import choose_device, choose_ops, uses_triton
+from nanovllm.runtime.devices import choose_device, choose_dtype, choose_ops, uses_triton
 from nanovllm.runtime.executor import Executor
 from nanovllm.runtime.memory import GIB, cpu_cache_bytes
 from nanovllm.speculation import costs
@@ -147,9 +145,11 @@ def _with_cache(config: EngineConfig, draft: Checkpoint, main: EngineConfig) -> 
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         memory = DRAFT_CACHE_SHARE * min(config.gpu_memory_utilization * total, free)
-    decoder = build.load_decoder(config, draft, device, Ranks(), meta=True)
-    length = min(main.max_model_len or draft.model.max_positions, draft.model.max_positions)
-    fitting = int(memory) // (build.kv_bytes_per_token(config, decoder) * size)
+    model = draft.model
+    element = 1 if config.kv_cache_quant else choose_dtype(config.dtype, model, device).itemsize
+    per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim * element
+    length = min(main.max_model_len or model.max_positions, model.max_positions)
+    fitting = int(memory) // (per_token * size)
     num_blocks = config.num_kvcache_blocks or max(min(fitting, DRAFT_STEPS[0] * -(-length // size)), 1)
     return replace(config, num_kvcache_blocks=num_blocks, max_model_len=min(length, num_blocks * size))
 

@@ -88,6 +88,9 @@ class _Actor:
 def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas: int, job: Job) -> None:
     if (folder := Path(config.model).expanduser()).exists():  # an actor has another working directory
         config = replace(config, model=folder.resolve())
+    settings = config.speculative_config or {}
+    if "model" in settings and (folder := Path(settings["model"]).expanduser()).exists():
+        config = replace(config, speculative_config={**settings, "model": folder.resolve()})
     with _connected(address) as ray:
         actors = ray.remote(_Actor).options(**_resources(ray, config, num_replicas))
         replicas = [RemoteReplica() for _ in range(num_replicas)]
