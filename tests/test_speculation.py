@@ -14,6 +14,7 @@ from nanovllm import LLM, SamplingParams
 from nanovllm.cli import main
 from nanovllm.flags import add_engine_flags, engine_options
 from tests import scripted, support
+from tests.hybrid_models import tiny_hybrid
 from tests.scripted import ID, byte_ids
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
 from tests.test_graphs import graphed
@@ -219,6 +220,14 @@ def test_another_vocabulary_is_refused(models, llama, tmp_path):
     )
     with pytest.raises(ValueError, match="has another vocabulary"):
         LLM(models[0], speculative_config={"model": other})
+
+
+def test_a_recurrent_model_is_refused(llama, tmp_path):
+    tiny_hybrid(tmp_path)
+    with pytest.raises(ValueError, match=r"speculative_config does not support recurrent .*Qwen3\.5"):
+        LLM(tmp_path, speculative_config=NGRAM)
+    with pytest.raises(ValueError, match=r"speculative_config's model: a recurrent .*Qwen3\.5"):
+        LLM(llama.folder, speculative_config={"model": tmp_path})
 
 
 @pytest.mark.gpu

@@ -83,5 +83,5 @@ def _draft_bytes(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
         return 0
     own, draft = opened
     decoder = build.load_decoder(own, draft, device, Ranks(), meta=True)
-    tokens = build.blocks_in(0, own, decoder) * own.kvcache_block_size
+    tokens = (own.num_kvcache_blocks or 0) * own.kvcache_block_size
     return weight_bytes(decoder) + tokens * build.kv_bytes_per_token(own, decoder)

@@ -128,7 +128,7 @@ class DraftModel(Drafter):
         if request not in self._sequences:
             if not self._has_room(request):
                 return 0
-            cached = manager.lookup(request.block_hashes[: (length - 1) // size])
+            cached = manager.lookup(request.reusable_hashes(size))
             manager.share(cached)
             row, params = self._free_rows.pop(), replace(request.params, logprobs=None)
             self._sequences[request] = _Sequence(row, cached, len(cached) * size, len(cached))

@@ -40,6 +40,10 @@ class SpeculativeScheduler(Scheduler):
         self._next_look = 0  # the step before which the drafter is not asked again
         self._undrafted: set[Request] = set()
 
+    def clear_prefix_cache(self) -> None:
+        super().clear_prefix_cache()
+        self.drafter.reset()
+
     def needs_results(self) -> bool:
         """True after a verification, whose results set the next positions, and when drafting would pay."""
         if isinstance(self._last, Verification):
