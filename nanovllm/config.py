@@ -10,6 +10,7 @@ from nanovllm import checks
 from nanovllm.speculative_config import read_speculative_config
 
 KV_CACHE_MODES = ("int8", "fp8_e4m3fn", "fp8_e5m2")
+QUANTIZATIONS = "fp8", "fp8_w8a8", "awq", "gptq", "compressed-tensors"
 _KV_CACHE_ALIASES = {
     None: None, False: None, "none": None, "auto": None,
     True: "int8", "fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn",
@@ -71,7 +72,7 @@ class EngineConfig:
         self.dtype = _DTYPE_ALIASES.get(self.dtype, self.dtype)
         checks.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
-        checks.choice("quantization", self.quantization, (None, "fp8"))
+        checks.choice("quantization", self.quantization, (None, *QUANTIZATIONS))
         checks.choice("attention_backend", self.attention_backend, ("auto", "triton", "flash_attn", "torch"))
         if isinstance(self.kv_cache_quant, str | bool):
             self.kv_cache_quant = _KV_CACHE_ALIASES.get(self.kv_cache_quant, self.kv_cache_quant)

@@ -83,6 +83,15 @@ def experts(fp8, token_counts):
         add_both_ways(kernels.add_experts, x, weights)
 
 
+def quantized(make, token_counts, **options):
+    weight, norm = make(1024, 1024, BF16, **options), cases.norm(1024)
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=BF16)
+        kernels.linear(x, weight, norm, gated=True)
+        kernels.add_linear(Residual(x), x, weight, 1.0)
+    kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
+
+
 def sampler():
     x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
     ids = kernels.sample(x, sampling, filtered=True)
@@ -99,6 +108,9 @@ def every_kernel():
     matmuls(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
+    quantized(cases.int4_weight, [1, 8, 64, 200, 1100], group=128)
+    quantized(cases.int4_weight, [8], group=32)
+    quantized(cases.w8a8_weight, [64, 200], by_row=False)
     sampler()
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from nanovllm.ops import int4
 from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Rotary, SamplingTensors, Weight
-from nanovllm.ops.quantize import quantize_heads, quantize_matrix
+from nanovllm.ops.quantize import compact_scales, quantize_heads, quantize_matrix, quantize_rows
 from nanovllm.runtime.tiles import Tiler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -44,6 +45,34 @@ def experts(count, top_k, hidden, width, dtype, fp8=False, renormalize=True):
 
     return Experts(
         weight(count, hidden, dtype), stacked(2 * width, hidden), stacked(hidden, width), top_k, renormalize
+    )
+
+
+def int4_weight(height, width, dtype, group=32, bias=False):
+    codes, zeros = (
+        torch.randint(low, high, (height, n), dtype=torch.uint8, device=DEVICE)
+        for low, high, n in ((0, 16, width), (5, 11, width // group))
+    )
+    scales = ((torch.rand(zeros.shape, device=DEVICE) + 0.3) * width**-0.5 / 4).half()
+    return int4.pack(codes, zeros, scales)._replace(bias=randn(height, dtype=dtype) if bias else None)
+
+
+def w8a8_weight(height, width, dtype, by_row=True, bias=False):
+    plain = weight(height, width, dtype, bias=bias)
+    made = quantize_rows(plain.data) if by_row else compact_scales(quantize_matrix(plain.data))
+    return made._replace(bias=plain.bias, is_w8a8=True)
+
+
+def experts_of(make, count, top_k, hidden, width, dtype, **options):
+    """`make` is int4_weight or w8a8_weight."""
+
+    def stacked(*shape):
+        each = [make(*shape, dtype, **options) for _ in range(count)]
+        data, scales = torch.stack([w.data for w in each]), torch.stack([w.scales for w in each])
+        return each[0]._replace(data=data, scales=scales)
+
+    return Experts(
+        weight(count, hidden, dtype), stacked(2 * width, hidden), stacked(hidden, width), top_k, True
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from nanovllm import checks
 from nanovllm.models.fields import Fields
+from nanovllm.models.quantization import Quantization, read_quantization
 from nanovllm.models.rope import Rope, read_rope
 
 
@@ -47,7 +48,7 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     dtype: str | None  # of the checkpoint's weights
-    is_fp8: bool
+    quantization: Quantization | None
     limited_by: str = "the model's max_position_embeddings"  # for errors: what sets max_positions
     qk_norm: bool = False
     qkv_bias: bool = False
@@ -62,6 +63,14 @@ class ModelConfig:
     logit_scale: float = 1.0
     has_remote_code: bool = False  # we never run it, so the tokenizer must load without config.json
     chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.quantization is not None and not self.quantization.is_4_bit
+
+    @property
+    def is_4_bit(self) -> bool:
+        return self.quantization is not None and self.quantization.is_4_bit
 
 
 def read_model_config(values: Mapping[str, Any]) -> ModelConfig:
@@ -98,7 +107,7 @@ def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:
         max_positions=rope.max_positions,
         tied_embeddings=fields.flag("tie_word_embeddings"),
         dtype=dtype if isinstance(dtype, str) else None,
-        is_fp8=_is_fp8(fields.section("quantization_config")),
+        quantization=read_quantization(fields.section("quantization_config")),
         qkv_bias=fields.flag("attention_bias"),
         out_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
@@ -247,20 +256,3 @@ FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "Qwen3_5MoeForConditionalGeneration": _text_part(_qwen3_5_moe),
     "MiniCPMForCausalLM": _minicpm,
 }
-
-
-def _is_fp8(fields: Fields) -> bool:
-    """Whether the checkpoint is in one of the two FP8 formats that we read. Any other is an error."""
-    if not fields.values:
-        return False
-    if fields.choice("quant_method", ("fp8", "compressed-tensors")) == "fp8":
-        fields.choice("fmt", ("e4m3",), "e4m3")
-        fields.choice("weight_block_size", ([128, 128],))
-        return True
-    fields.choice("format", ("float-quantized", "naive-quantized"))
-    groups = fields.section("config_groups")
-    for name in groups.values:
-        weights = groups.section(name).section("weights")
-        for key, value in ("type", "float"), ("num_bits", 8), ("strategy", "channel"):
-            weights.choice(key, (value,))
-    return True

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
+from nanovllm.ops.int4 import RUN
 from nanovllm.ops.interface import FP8_BLOCK, Experts, Ops, Residual, Weight
 
 
@@ -140,3 +141,5 @@ def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:
             raise ValueError(f"{option} does not divide the {name} width of {width}")
         if fp8 and width // size % FP8_BLOCK:
             raise ValueError(f"{option} cuts the {name} width of {width} inside an FP8 block of {FP8_BLOCK}")
+        if model.is_4_bit and width // size % RUN:
+            raise ValueError(f"{option} cuts the {name} width of {width} inside a run of {RUN} 4-bit weights")

@@ -13,6 +13,7 @@ kernel gets both with one load. A scale that was stored in 16 bits does not use 
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nanovllm.ops.interface import Weight
 
@@ -27,6 +28,12 @@ def pack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Weight:
     data = torch.stack([low, high], -1).flatten(1).view(torch.int16)
     bits = scales.float().view(torch.int32) & ~15 | zeros
     return Weight(data, bits.contiguous().view(torch.float32))
+
+
+def pad_rows(weight: Weight, count: int) -> Weight:
+    """Add rows of zeros."""
+    assert weight.scales is not None
+    return Weight(*(pad(tensor, (0, 0, 0, count)) for tensor in (weight.data, weight.scales)))
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -32,8 +32,10 @@ class Weight(NamedTuple):
     """
 
     data: Tensor  # in the model's dtype; or float8_e4m3fn; or int16, packed as int4.py describes
-    scales: Tensor | None = None  # if quantized, fp32. For FP8: [..., out / rows_per_scale, in / FP8_BLOCK]
+    # If quantized, fp32. For FP8: [..., out / rows_per_scale, in / FP8_BLOCK], or [..., out, 1].
+    scales: Tensor | None = None
     bias: Tensor | None = None  # [out]
+    is_w8a8: bool = False  # an FP8 weight whose inputs are rounded to FP8 too, in large matmuls
 
     @property
     def format(self) -> Literal["unquantized", "fp8", "int4"]:
@@ -51,6 +53,10 @@ class Weight(NamedTuple):
     def rows_per_scale(self) -> int:
         """How many output channels share a scale: 1 or FP8_BLOCK."""
         return 1 if self.scales is None else self.data.shape[-2] // self.scales.shape[-2]
+
+    @property
+    def scales_per_row(self) -> int:
+        return 1 if self.scales is None else self.scales.shape[-1]
 
 
 class Norm(NamedTuple):

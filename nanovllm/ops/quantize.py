@@ -13,6 +13,7 @@ KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": 
 TOP_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 1.75}
 KV_LIMIT = 60_000.0  # the kernels dequantize the KV cache to fp16, so larger values are clamped to this
 MIN_PEAK = 1e-12  # keeps the scale of an all-zero vector above 0
+W8A8_FROM = 17  # tokens. A matmul with fewer only waits for its weights, so rounding would gain nothing.
 
 
 def quantize_heads(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -35,6 +36,22 @@ def quantize_matrix(matrix: Tensor) -> Weight:
     return Weight(data, scales.repeat_interleave(FP8_BLOCK, 0)[:rows])
 
 
+def quantize_rows(matrix: Tensor) -> Weight:
+    """Quantize to FP8 (e4m3) with one scale for each row."""
+    top, values = TOP_CODE[torch.float8_e4m3fn], matrix.to(torch.float32, copy=True)
+    scales = torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True).clamp(min=MIN_PEAK) / top
+    return Weight(values.div_(scales).clamp_(-top, top).to(torch.float8_e4m3fn), scales)
+
+
+def rounds_inputs(weight: Weight, tokens: int) -> bool:
+    return weight.is_w8a8 and tokens >= W8A8_FROM
+
+
+def as_input_of(weight: Weight, x: Tensor) -> Tensor:
+    """x as the matmul sees it: with W8A8, rounded to FP8 with a scale for each token."""
+    return dequantize(quantize_rows(x), x.dtype) if rounds_inputs(weight, len(x)) else x
+
+
 def compact_scales(weight: Weight) -> Weight:
     """Keep one scale for each block of rows, if all rows of each block have the same.
 
@@ -55,5 +72,7 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.format == "int4":
         return int4.dequantize(weight, dtype)
     height, width = weight.data.shape
-    scales = weight.scales.repeat_interleave(FP8_BLOCK, 1)[:, None, :width]
+    scales = weight.scales[:, None]
+    if scales.shape[2] > 1:
+        scales = scales.repeat_interleave(FP8_BLOCK, 2)[..., :width]
     return weight.data.float().view(len(scales), -1, width).mul_(scales).view(height, width).to(dtype)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from nanovllm.ops.deltanet import gated_delta_rule as gated_delta_rule
 from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
-from nanovllm.ops.quantize import dequantize, quantize_heads
+from nanovllm.ops.quantize import as_input_of, dequantize, quantize_heads
 
 SLICE_ELEMENTS = 1 << 22  # to bound memory, large temporaries are computed in slices of about this size
 
@@ -16,7 +16,8 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    y = F.linear(rms_norm(x, norm) if norm else x, dequantize(weight, x.dtype), weight.bias)
+    x = as_input_of(weight, rms_norm(x, norm) if norm else x)
+    y = F.linear(x, dequantize(weight, x.dtype), weight.bias)
     if gated:
         gate, up = y.chunk(2, -1)
         return F.silu(gate) * up
@@ -43,7 +44,7 @@ def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> 
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         gate_up, down = (
-            Weight(w.data[expert], None if w.scales is None else w.scales[expert])
+            w._replace(data=w.data[expert], scales=None if w.scales is None else w.scales[expert])
             for w in (experts.gate_up, experts.down)
         )
         tokens, picks = torch.where(chosen == expert)

@@ -12,6 +12,7 @@ from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
 from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
@@ -93,7 +94,7 @@ def load_decoder(
     table = Table(
         MetaTensors() if meta else StoredTensors(files, device) if files else RandomTensors(device),
         choose_dtype(config.dtype, model, device),
-        quantize=config.quantization == "fp8" or (model.is_fp8 and not files),
+        Storage.choose(config.quantization, model.quantization, is_dummy=not files),
     )
     loader = Loader(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
     ops = choose_ops(config, model, device)

@@ -55,6 +55,8 @@ def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device
 
 
 def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -> Ops:
+    if config.quantization == "fp8_w8a8" and device.type == "cuda":
+        _check_fp8_arithmetic(device)
     if config.attention_backend == "flash_attn":
         can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
     pytorch_ops: Ops = reference
@@ -70,6 +72,14 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
     from nanovllm.ops import kernels
 
     return kernels
+
+
+def _check_fp8_arithmetic(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        raise ValueError(
+            f"quantization='fp8_w8a8' needs SM89 (Ada) or later, and this GPU is SM{major}{minor}: use 'fp8'"
+        )
 
 
 def uses_triton(ops: Ops) -> bool:

@@ -42,7 +42,8 @@ class GpuBudget:
             f"not enough GPU memory for {what}: the engine may use {self.size / GIB:.2f} GiB, the smaller of "
             f"gpu_memory_utilization={self._utilization} of {self._total / GIB:.2f} GiB and the "
             f"{self._free / GIB:.2f} GiB that is free. Raise gpu_memory_utilization, free the card, lower "
-            "max_num_batched_tokens and max_num_seqs, or use quantization='fp8' or tensor_parallel_size."
+            "max_num_batched_tokens and max_num_seqs, or use quantization='fp8', a 4-bit checkpoint or "
+            "tensor_parallel_size."
         )
 
 

@@ -11,6 +11,7 @@ from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.models.config import ModelConfig, read_model_config
 from nanovllm.models.loading.names import is_spare, plain_name
+from nanovllm.models.quantization import check_option
 from nanovllm.sampling_params import SamplingParams
 
 MAX_JSON_BYTES = 64 << 20
@@ -48,6 +49,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
         model = read_model_config(values)
     except ValueError as error:
         raise ValueError(f"{folder / 'config.json'}: {error}") from None
+    check_option(config.quantization, model.quantization)
     eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
     if isinstance(text_config := values.get("text_config"), dict):
         eos_ids |= _eos_ids(text_config, "config.json")

@@ -1,9 +1,12 @@
 """Says which parts of a checkpoint's tensors make up a Gated DeltaNet layer."""
 
+from dataclasses import replace
+
 import torch
 
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.deltanet import DeltaNet
+from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import Part
 from nanovllm.models.ranks import Ranks
@@ -25,10 +28,10 @@ def load_deltanet(name: str, config: ModelConfig, table: Table, ranks: Ranks) ->
     qkvz = [Part(f"{name}.in_proj_qkv.weight", (channels, hidden), rows) for rows in shares]
     qkvz.append(Part(f"{name}.in_proj_z.weight", (value_width, hidden), values))
     ba = [Part(f"{name}.in_proj_{letter}.weight", (sizes.value_heads, hidden), heads) for letter in "ba"]
-    if table.quantize:  # b and a are tiny, and an error in a compounds from token to token
-        matrices: tuple[Weight, Weight | None] = table.matrix(*qkvz), Weight(table.tensor(*ba))
-    elif config.is_fp8:
-        matrices = table.matrix(*qkvz), table.matrix(*ba)
+    if table.storage != Storage():
+        # We never quantize b and a: they are tiny, and an error in a compounds from token to token.
+        as_stored = replace(table, storage=Storage(table.storage.stored))
+        matrices: tuple[Weight, Weight | None] = table.matrix(*qkvz), as_stored.matrix(*ba)
     else:
         matrices = table.matrix(*qkvz, *ba), None
 

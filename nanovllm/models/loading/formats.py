@@ -1,64 +1,115 @@
 """Reads the matrices of linear layers in whichever format they are stored, and fuses them."""
 
 import math
+import warnings
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from nanovllm.models.loading.tensors import ALL, Part, Tensors
+from nanovllm.models.loading import int4_formats
+from nanovllm.models.loading.tensors import Part, Tensors, read_scales
+from nanovllm.models.quantization import Quantization
 from nanovllm.ops.interface import FP8_BLOCK, Weight
-from nanovllm.ops.quantize import compact_scales, quantize_matrix
+from nanovllm.ops.quantize import compact_scales, dequantize, quantize_matrix, quantize_rows
 
 
-def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, quantize: bool) -> Weight:
-    """With `quantize`, a matrix that is not stored in FP8 is quantized to FP8.
+class Storage(NamedTuple):
+    """What decides the formats of a model's matrices."""
 
-    A matrix is FP8 if the checkpoint has scales for it: one for each block, or one for each row.
-    The result always has a scale for each row and block of columns, so that it can be joined to others.
+    stored: Quantization | None = None  # what config.json says
+    to_fp8: Literal["blocks", "rows"] | None = None  # the scales, if 16-bit matrices are to be quantized
+    is_w8a8: bool = False
+
+    @classmethod
+    def choose(cls, option: str | None, stored: Quantization | None, is_dummy: bool) -> "Storage":
+        """`option` is the engine's `quantization`."""
+        if option == "fp8_w8a8":  # torch's FP8 matmul takes a scale for each row
+            return cls(stored, "blocks" if stored and stored.has_blocks else "rows", is_w8a8=True)
+        imitates_fp8 = is_dummy and stored and not stored.is_4_bit
+        return cls(stored, "blocks" if option == "fp8" or imitates_fp8 else None)
+
+
+def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, storage: Storage) -> Weight:
+    """The tensors that are present decide the format. A matrix is FP8 if the checkpoint has scales for it.
+
+    Every row of the result has scales of its own, so that it can be joined to other matrices.
     """
-    name, expert = part.name, part.selection[:-2]
-    *experts, height, width = part.shape
-    (top, bottom, _), (left, right, _) = part.rows.indices(height), part.columns.indices(width)
-    blocks = slice(left // FP8_BLOCK, math.ceil(right / FP8_BLOCK))
-    if f"{name}_scale_inv" in tensors:  # despite the name, value = code * scale_inv
-        grid = (*experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK))
-        scales = tensors.read(f"{name}_scale_inv", grid, (*expert, ALL, blocks), torch.float32)
-        scales = scales.repeat_interleave(FP8_BLOCK, 0)[top:bottom].clone()
-    elif f"{name}_scale" in tensors:
-        scales = tensors.read(f"{name}_scale", (*experts, height, 1), (*expert, part.rows), torch.float32)
-        scales = scales.repeat(1, blocks.stop - blocks.start)
-    elif quantize:
+    if int4_formats.is_stored(tensors, part) or int4_formats.is_expected(tensors, part, storage.stored):
+        return int4_formats.read_matrix(tensors, part, storage.stored)
+    if (scales := _fp8_scales(tensors, part)) is not None:
+        return Weight(part.read(tensors, torch.float8_e4m3fn), scales)
+    if storage.to_fp8 == "rows":
+        return quantize_rows(part.read(tensors, dtype))
+    if storage.to_fp8 == "blocks":
         # Quantize whole blocks, even if this rank keeps only some of their rows. Then the scales do not
         # depend on the number of ranks.
+        top, bottom, _ = part.rows.indices(part.shape[-2])
         whole = slice(top - top % FP8_BLOCK, math.ceil(bottom / FP8_BLOCK) * FP8_BLOCK)
         weight = quantize_matrix(part._replace(rows=whole).read(tensors, dtype))
+        assert weight.scales is not None
         kept = slice(top - whole.start, bottom - whole.start)
-        return Weight._make(None if tensor is None else tensor[kept] for tensor in weight)
+        return Weight(weight.data[kept], weight.scales[kept])
+    return Weight(part.read(tensors, dtype))
+
+
+def _fp8_scales(tensors: Tensors, part: Part) -> Tensor | None:
+    """[rows, blocks of columns] from a scale for each block. [rows, 1] from one for each row, or just one."""
+    *experts, height, width = part.shape
+    by_row = *experts, height, 1
+    by_block = *experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK)
+    if f"{part.name}_scale_inv" in tensors:  # despite the name, value = code * scale_inv
+        scales = read_scales(tensors, f"{part.name}_scale_inv", [by_block])
+    elif f"{part.name}_scale" in tensors:
+        scales = read_scales(tensors, f"{part.name}_scale", [by_row, by_block, (1,), ()])
     else:
-        return Weight(part.read(tensors, dtype))
-    return Weight(part.read(tensors, torch.float8_e4m3fn), scales)
+        return None
+    if scales.dim() < 2:
+        return scales.repeat(part.height, 1)
+    scales = scales[part.selection[:-2]]
+    if scales.shape != (height, 1):
+        left, right, _ = part.columns.indices(width)
+        scales = scales[:, left // FP8_BLOCK : math.ceil(right / FP8_BLOCK)].repeat_interleave(FP8_BLOCK, 0)
+    return scales[:height][part.rows].clone()
 
 
-def fuse(weights: list[Weight]) -> Weight:
+def fuse(weights: list[Weight], dtype: torch.dtype) -> Weight:
     """One matrix with the rows of all."""
-    return weights[0] if len(weights) == 1 else _join(weights, stack=False)
+    return weights[0] if len(weights) == 1 else _join(weights, dtype, stack=False)
 
 
-def stack(experts: list[Weight]) -> Weight:
-    return _join(experts, stack=True)
+def stack(experts: list[Weight], dtype: torch.dtype) -> Weight:
+    return _join(experts, dtype, stack=True)
 
 
-def finish(weight: Weight) -> Weight:
+def finish(weight: Weight, storage: Storage) -> Weight:
     """Convert a fused or stacked matrix to the layout that the ops take."""
-    return compact_scales(weight)
+    if weight.scales is None or weight.format != "fp8":
+        return weight
+    weight = weight._replace(is_w8a8=storage.is_w8a8)
+    if storage.to_fp8 == "rows" and weight.scales_per_row == 1:
+        return weight
+    # A scale for each block of columns, so that an update can write either kind.
+    return compact_scales(weight._replace(scales=_spread(weight, math.ceil(weight.shape[-1] / FP8_BLOCK))))
 
 
-def _join(weights: list[Weight], stack: bool) -> Weight:
+def _join(weights: list[Weight], dtype: torch.dtype, stack: bool) -> Weight:
     join = torch.stack if stack else torch.cat
-    joined = []
-    for parts in zip(*weights):  # their data, then their scales, then their biases
-        if len({part is None for part in parts}) > 1:
-            raise ValueError(
-                "a layer's q, k and v, its gate and up, and its experts must all be FP8 or all not"
-            )
-        joined.append(None if parts[0] is None else join(parts))
-    return Weight._make(joined)
+    if len({weight.format for weight in weights}) > 1:
+        warnings.warn(
+            "a layer's q, k and v, its gate and up, or its experts differ in format. They are multiplied as "
+            "one matrix, so they are all dequantized, which takes more memory",
+            stacklevel=1,
+        )
+        return Weight(join([dequantize(weight, dtype) for weight in weights]))
+    data, most = join([weight.data for weight in weights]), max(weight.scales_per_row for weight in weights)
+    if weights[0].scales is None:
+        return Weight(data)
+    return Weight(data, join([_spread(weight, most) for weight in weights]))
+
+
+def _spread(weight: Weight, count: int) -> Tensor:
+    """The scales, repeated so that each row has `count`."""
+    assert weight.scales is not None
+    repeats = count // weight.scales_per_row
+    return weight.scales if repeats == 1 else weight.scales.repeat_interleave(repeats, -1)

@@ -8,12 +8,14 @@ from torch import Tensor
 from nanovllm.models.config import ModelConfig, MoEConfig
 from nanovllm.models.decoder import MLP, Attention, Decoder, Layer
 from nanovllm.models.deltanet import DeltaNet
+from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.deltanet import load_deltanet
 from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.shared_expert import SharedExpert
+from nanovllm.ops import int4
 from nanovllm.ops.interface import Experts, Norm, Ops, Rotary, Weight
 
 
@@ -32,22 +34,26 @@ class Loader:
         layers = [self._layer(f"model.layers.{i}", i, rope_table) for i in range(config.num_layers)]
         final_norm = self._norm("model.norm", config.hidden_size, config.logit_scale)
         self.table.tensors.check_all_read()
-        return Decoder(config, ops, self.ranks, embedding, layers, final_norm, Weight(lm_head))
+        return Decoder(config, ops, self.ranks, embedding, layers, final_norm, lm_head)
 
-    def _embeddings(self) -> tuple[Tensor, Tensor]:
+    def _embeddings(self) -> tuple[Tensor, Weight]:
         """A tied model stores either matrix or both. If the two differ, both are used, as in transformers."""
         tensors, rows = self.table.tensors, self.ranks.share(self.config.vocab_size)
         embedding = Part("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size), rows)
         lm_head = embedding._replace(name="lm_head.weight")
         padding = rows.stop - rows.start - embedding.height  # the last rank's rows may pass the vocabulary
+        if int4_formats.is_stored(tensors, lm_head):
+            packed = int4.pad_rows(self.table.matrix(lm_head), padding)
+            return self.table.tensor(embedding, padding=padding), packed
         tied = self.config.tied_embeddings
         if tied and embedding.name in tensors and lm_head.name in tensors:
             equal = torch.equal(*(part.read(tensors, self.table.dtype) for part in (embedding, lm_head)))
             tied = bool(self.ranks.smallest(int(equal), tensors.device))
         if tied:
             matrix = self.table.tensor(embedding._replace(alias=lm_head), padding=padding)
-            return matrix, matrix
-        return self.table.tensor(embedding, padding=padding), self.table.tensor(lm_head, padding=padding)
+            return matrix, Weight(matrix)
+        matrix, head = (self.table.tensor(part, padding=padding) for part in (embedding, lm_head))
+        return matrix, Weight(head)
 
     def _layer(self, name: str, index: int, rope_table: Tensor) -> Layer:
         config, mlp = self.config, f"{name}.mlp"

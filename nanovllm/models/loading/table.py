@@ -40,7 +40,7 @@ class Table:
 
     tensors: Tensors
     dtype: torch.dtype
-    quantize: bool  # quantize to FP8 the matrices that are not stored in FP8
+    storage: formats.Storage
     entries: list[Entry] = field(default_factory=list)
 
     def tensor(
@@ -61,22 +61,27 @@ class Table:
 
     def matrix(self, *parts: Part) -> Weight:
         """The matrix of a linear layer, in the format that the checkpoint and the options decide."""
-        weight = formats.finish(self._fused(parts))
+        weight = formats.finish(self._fused(parts), self.storage)
         self._record(parts, weight)
         return weight
 
     def experts(self, experts: list[tuple[Part, ...]]) -> Weight:
         """A `matrix` for each expert, stacked."""
         if isinstance(self.tensors, MetaTensors):  # all have the same shapes, and meta ops are slow
-            return formats.finish(formats.stack([self._fused(experts[0])] * len(experts)))
-        weight = formats.finish(formats.stack([self._fused(parts) for parts in experts]))
+            return formats.finish(
+                formats.stack([self._fused(experts[0])] * len(experts), self.dtype), self.storage
+            )
+        weight = formats.finish(
+            formats.stack([self._fused(parts) for parts in experts], self.dtype), self.storage
+        )
         for expert, parts in enumerate(experts):
             self._record(parts, weight, expert)
         return weight
 
     def _fused(self, parts: tuple[Part, ...]) -> Weight:
         stored = [part.as_in(self.tensors) for part in parts]
-        return formats.fuse([formats.read_matrix(self.tensors, p, self.dtype, self.quantize) for p in stored])
+        matrices = [formats.read_matrix(self.tensors, part, self.dtype, self.storage) for part in stored]
+        return formats.fuse(matrices, self.dtype)
 
     def _record(self, parts: tuple[Part, ...], weight: Weight, *expert: int) -> None:
         top = 0

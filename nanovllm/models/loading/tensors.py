@@ -15,6 +15,7 @@ Index = tuple[int | slice, ...]
 ALL = slice(None)
 
 _FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
+_INTEGER_TYPES = {torch.int32: ("I32",), torch.int64: ("I64", "I32")}  # for packed codes, and for indices
 _REMAP_AFTER = 128 << 20  # the files are closed and opened again after this many bytes
 
 
@@ -60,6 +61,17 @@ class Part(NamedTuple):
         return tensors.read(self.name, self.shape, self.selection, dtype)
 
 
+def read_scales(tensors: Tensors, name: str, shapes: list[tuple[int, ...]]) -> Tensor:
+    """The whole tensor in fp32. It may have any of `shapes`; if it has none, the error is about the first."""
+    errors = []
+    for shape in shapes:
+        try:
+            return tensors.read(name, shape, (), torch.float32)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 class StoredTensors:
     """Reads slices of tensors straight to the device, and remembers which were never asked for."""
 
@@ -91,25 +103,31 @@ class StoredTensors:
         kind, found = stored.get_dtype(), stored.get_shape()
         if tuple(found) != shape:
             raise ValueError(f"the tensor {name} has shape {found}, but config.json implies {list(shape)}")
-        if kind not in _FLOAT_TYPES:
-            supported = ", ".join(_FLOAT_TYPES)
+        if kind not in (kinds := _INTEGER_TYPES.get(dtype, _FLOAT_TYPES)):
+            supported = ", ".join(kinds)
             raise ValueError(f"the tensor {name} is stored as {kind}; supported are {supported}")
         if kind == "F8_E4M3" and dtype != torch.float8_e4m3fn:
             raise ValueError(f"the FP8 tensor {name} has no scale: expected {name}_scale_inv or {name}_scale")
         if kind != "F8_E4M3" and dtype == torch.float8_e4m3fn:
             raise ValueError(f"the tensor {name} has an FP8 scale, but is stored as {kind}")
         self._unread.discard(name)
-        part = stored[:][index]
+        part = stored[:][index] if shape else self._handle(file).get_tensor(key)[None]
         self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # whole rows, even for some columns
         # Always copy: the model must stay valid if the file is later changed or deleted.
         return part.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_read(self) -> None:
-        unread = sorted(name for name in self._unread if not is_redundant(name))
+        unread = sorted(name for name in self._unread if not (is_redundant(name) or self._is_filler(name)))
         if surplus := [name for name in unread if not is_spare(name)]:
             raise ValueError(f"config.json has no place for the checkpoint's {some_of(surplus)}")
         if unread:
             logger.info("passing over %s, which generating text does not need", some_of(unread))
+
+    def _is_filler(self, name: str) -> bool:
+        """AutoGPTQ gives every matrix a bias, which is all zeros if the model has none."""
+        module, _, kind = name.rpartition(".")
+        file, key = self._place_of[name]
+        return kind == "bias" and f"{module}.qweight" in self and not self._handle(file).get_tensor(key).any()
 
     def _handle(self, file: Path) -> Any:
         if file not in self._open:

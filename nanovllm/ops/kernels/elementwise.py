@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import FP8_BLOCK, Norm, Residual, Weight
-from nanovllm.ops.kernels.codes import to_fp16
+from nanovllm.ops.kernels.codes import to_codes, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.quantize import MIN_PEAK, TOP_CODE
 
 _CHUNK = 1024
+_TOP_CODE, _MIN_PEAK = tl.constexpr(TOP_CODE[torch.float8_e4m3fn]), tl.constexpr(MIN_PEAK)
 
 
 class PendingAdd(NamedTuple):
@@ -32,19 +34,30 @@ def normalize(x: Residual, norm: Norm) -> Tensor:
     return out
 
 
+def quantize_tokens(x: Residual, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
+    """norm(x), or x, as FP8 codes and a scale for each token: [tokens, 1]."""
+    codes = torch.empty_like(x.hidden, dtype=torch.uint8)
+    scales = x.hidden.new_empty(len(codes), 1, dtype=torch.float32)
+    gains, eps = norm or (None, 0.0)
+    _launch_add_and_norm(x, gains, eps, codes, scales)
+    return codes.view(torch.float8_e4m3fn), scales
+
+
 def flush(x: Residual) -> None:
     if x.pending:
         _launch_add_and_norm(x, None, 0.0, None)
 
 
-def _launch_add_and_norm(x: Residual, gains: Tensor | None, eps: float, out: Tensor | None) -> None:
+def _launch_add_and_norm(
+    x: Residual, gains: Tensor | None, eps: float, out: Tensor | None, out_scales: Tensor | None = None
+) -> None:
     """One kernel applies the pending addition, if there is one, and writes norm(x) to `out`, if given."""
     tokens, width = x.hidden.shape
     terms, scale, shares = x.pending or (None, 0.0, None)
     count = 0 if terms is None else len(terms) // tokens
     launch(
-        _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, scale, eps,
-        width, power_of_2(width), count, num_warps=8 if count else 4,
+        _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, out_scales, scale, eps,
+        width, power_of_2(width), count, num_warps=8 if count or width > 8192 else 4,
     )  # fmt: skip
     x.pending = None
 
@@ -68,21 +81,21 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.scales is None:
         return weight.data
     out = torch.empty_like(weight.data, dtype=dtype)
-    grid = weight.scales.shape[1], cdiv(len(out), 32)
-    codes = weight.data.view(torch.uint8)
-    launch(_dequantize, grid, codes, weight.scales, out, *out.shape, weight.rows_per_scale, 32, FP8_BLOCK)
+    grid = cdiv(out.shape[1], FP8_BLOCK), cdiv(len(out), 32)
+    codes, sharing = weight.data.view(torch.uint8), (weight.rows_per_scale, weight.scales_per_row)
+    launch(_dequantize, grid, codes, weight.scales, out, *out.shape, *sharing, 32, FP8_BLOCK)
     return out
 
 
 @triton.jit
 def _add_and_norm(
-    x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, scale, eps,
+    x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, out_scales_ptr, scale, eps,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     at, real = token * WIDTH + columns, columns < WIDTH
-    if out_ptr is not None:
-        gains = tl.load(gains_ptr + columns, real)
+    if gains_ptr is not None:
+        gains = tl.load(gains_ptr + columns, real, 0.0)
     await_inputs(SM)
     x = tl.load(x_ptr + at, real, 0.0).to(tl.float32)
     for i in tl.static_range(COUNT):
@@ -92,8 +105,15 @@ def _add_and_norm(
         x += scale * term
     if COUNT > 0:
         tl.store(x_ptr + at, x, real)
+    if gains_ptr is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
+    if out_scales_ptr is not None:
+        out_scale = tl.maximum(tl.max(tl.abs(x)), _MIN_PEAK) / _TOP_CODE
+        tl.store(out_scales_ptr + token, out_scale)
+        x *= 1 / out_scale
+        x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if SM >= 89 else to_codes(x, "e4m3")
     if out_ptr is not None:
-        tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, real)
+        tl.store(out_ptr + at, x, real)
 
 
 @triton.jit
@@ -120,13 +140,13 @@ def _sigmoid_gate(
 
 @triton.jit
 def _dequantize(
-    codes_ptr, scales_ptr, out_ptr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS_PER_SCALE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+    codes_ptr, scales_ptr, out_ptr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS_PER_SCALE: tl.constexpr,
+    BLOCKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     block, rows = tl.program_id(0), (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = (rows < HEIGHT) & (columns < WIDTH)
     codes = tl.load(codes_ptr + rows * WIDTH + columns, real, 0)
-    scales = tl.load(scales_ptr + rows // ROWS_PER_SCALE * tl.num_programs(0) + block, rows < HEIGHT, 0.0)
+    scales = tl.load(scales_ptr + rows // ROWS_PER_SCALE * BLOCKS + block % BLOCKS, rows < HEIGHT, 0.0)
     await_inputs(SM)
     tl.store(out_ptr + rows * WIDTH + columns, to_fp16(codes, "e4m3", SM).to(tl.float32) * scales, real)

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.interface import Experts, Residual
+from nanovllm.ops.kernels import w8a8
 from nanovllm.ops.kernels.elementwise import PendingAdd, flush
+from nanovllm.ops.kernels.families import family_of
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.kernels.linear import linear
-from nanovllm.ops.kernels.matmul import matmul
-from nanovllm.ops.kernels.matmul_tiles import expert_tile
-from nanovllm.ops.kernels.matvec import matvec
+from nanovllm.ops.quantize import rounds_inputs
 
 
 def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
@@ -21,7 +21,7 @@ def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> 
     """
     flush(x)
     (num_tokens, hidden), top_k = inputs.shape, experts.top_k
-    num_experts, _, width = experts.down.data.shape
+    num_experts, _, width = experts.down.shape
     shares = inputs.new_empty(num_tokens * top_k, dtype=torch.float32)
     inner, outer = inputs.new_empty(len(shares), width), inputs.new_empty(len(shares), hidden)
     chosen = counts = members = None
@@ -34,13 +34,18 @@ def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> 
         _route, (num_tokens,), linear(inputs, experts.router), shares, chosen, counts, members,
         num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
     )  # fmt: skip
-    if num_tokens == 1:
-        matvec(inner, inputs, experts.gate_up, gated=True, chosen=chosen)
-        matvec(outer, inner, experts.down, chosen=chosen)
-    else:
-        tile = expert_tile(inputs, experts)
-        matmul(inner, inputs, experts.gate_up, tile, gated=True, counts=counts, members=members)
-        matmul(outer, inner, experts.down, tile, counts=counts, members=members)
+    for out, source, weight, gated in (
+        (inner, inputs, experts.gate_up, True),
+        (outer, inner, experts.down, False),
+    ):
+        family = family_of(weight)
+        if counts is None or members is None:
+            family.matvec(out, source, weight, gated=gated, chosen=chosen)
+        elif rounds_inputs(weight, len(shares) // num_experts):
+            w8a8.expert_matmul(out, source, weight, counts, members, gated)
+        else:
+            tile = family.expert_tile(inputs, experts)
+            family.matmul(out, source, weight, tile, gated=gated, counts=counts, members=members)
     x.pending = PendingAdd(outer, scale, shares)
 
 

@@ -9,6 +9,7 @@ from nanovllm.ops.interface import FP8_BLOCK, Norm, Weight
 from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
+from nanovllm.ops.kernels.expert_rows import expert_rows
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul_tiles import Tile
 
@@ -50,8 +51,8 @@ def matmul(
         _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
         x, x_scales, data, weight.scales, weight.bias, counts, members, out,
         add_scale, results if members is None else members.shape[1],
-        height, width, x.shape[1], tile.splits, weight.rows_per_scale, results // len(x),
-        experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
+        height, width, x.shape[1], tile.splits, weight.rows_per_scale, weight.scales_per_row,
+        results // len(x), experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -105,25 +106,22 @@ def _matmul(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
     add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    SHARING: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     await_inputs(SM)
     if counts_ptr is None:
         tile, expert = tl.program_id(1), 0
         out_rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
         mask = out_rows < num_tokens
-    else:  # token tiles are numbered through all experts in order: find the expert that owns this one
-        token_tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS)
-        tile, experts = tl.program_id(0) % tl.cdiv(HEIGHT, ROWS), tl.arange(0, PADDED_EXPERTS)
-        num_tiles = tl.cdiv(tl.load(counts_ptr + experts, experts < EXPERTS, 0), TOKENS)
-        is_before = tl.cumsum(num_tiles) <= token_tile
-        expert = tl.sum(is_before.to(tl.int64))
+    else:
+        token_tile, tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS), tl.program_id(0) % tl.cdiv(HEIGHT, ROWS)
+        expert, out_rows, mask = expert_rows(
+            token_tile, counts_ptr, members_ptr, num_tokens, EXPERTS, PADDED_EXPERTS, TOKENS
+        )
         if expert >= EXPERTS:
             return
-        indices = (token_tile - tl.sum(tl.where(is_before, num_tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
-        mask = indices < tl.load(counts_ptr + expert)
-        out_rows = tl.load(members_ptr + expert * num_tokens + indices, mask, 0)
 
     rows = (expert * HEIGHT + weight_rows(tile, HEIGHT, GATED, ROWS))[:, None]
     x_rows = (out_rows // FAN_OUT).to(tl.int64)[:, None]
@@ -141,7 +139,7 @@ def _matmul(
         weight = tl.load(weight_ptrs, start + columns < WIDTH if WIDTH % DEPTH else all_columns, 0)
         x_ptrs, weight_ptrs = x_ptrs + DEPTH, weight_ptrs + DEPTH
         if scales_ptr is not None:
-            scales = tl.load(scales_ptr + rows // SHARING * (X_WIDTH // _BLOCK) + (first + start) // _BLOCK)
+            scales = tl.load(scales_ptr + rows // SHARING * BLOCKS + (first + start) // _BLOCK * (BLOCKS > 1))
             weight = to_fp16(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)

@@ -45,7 +45,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
 
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
     count, height, _ = experts.down.data.shape
-    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.scales is not None
+    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format == "fp8"
     return _streaming_tile(tokens, count * height, is_fp8, x.itemsize == 4, False, capability(x.device))
 
 

@@ -54,15 +54,15 @@ def matvec(
     launch(
         _matvec, (cdiv(height, strip.rows), len(out)),
         x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, len(out) // len(x), form, weight.rows_per_scale, gated, strip.rows, strip.depth,
-        num_warps=strip.warps,
+        height, width, len(out) // len(x), form, weight.rows_per_scale, weight.scales_per_row, gated,
+        strip.rows, strip.depth, num_warps=strip.warps,
     )  # fmt: skip
 
 
 @triton.jit
 def _fetch(
     weight_ptr, scales_ptr, norm_ptr, rows, start,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, SHARING: tl.constexpr,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """Load the weights, scales and norm weights of DEPTH input channels. Safe before `await_inputs`."""
     columns = start + tl.arange(0, DEPTH)[None, :]
@@ -73,7 +73,7 @@ def _fetch(
     scales, norm_weight = 1.0, 1.0
     if scales_ptr is not None:
         blocks = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
-        scales_ptrs = scales_ptr + rows // SHARING * tl.cdiv(WIDTH, _BLOCK) + blocks
+        scales_ptrs = scales_ptr + rows // SHARING * BLOCKS + blocks * (BLOCKS > 1)
         scales = tl.load(scales_ptrs, blocks * _BLOCK < WIDTH, 0.0)
     if norm_ptr is not None:
         norm_weight = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
@@ -84,14 +84,15 @@ def _fetch(
 def _matvec(
     x_ptr, weight_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, out_ptr, eps, add_scale,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
-    SHARING: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    SM: tl.constexpr,
 ):  # fmt: skip
     strip, out_row = tl.program_id(0), tl.program_id(1)
     rows, columns = weight_rows(strip, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     if chosen_ptr is not None:
         await_inputs(SM)
         rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
-    prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING)
+    prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING, BLOCKS)
     if chosen_ptr is None:
         await_inputs(SM)
     x_ptrs = x_ptr + out_row // FAN_OUT * WIDTH + columns
@@ -102,7 +103,7 @@ def _matvec(
     for next_start in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # each iteration prefetches for the next
         weight, scales, norm_weight = prefetched
         x = next_x.to(tl.float32)
-        prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, next_start, WIDTH, DEPTH, SHARING)
+        prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, next_start, WIDTH, DEPTH, SHARING, BLOCKS)
         next_x = tl.load(x_ptrs + next_start, next_start + columns < WIDTH, 0.0)
         if FORMAT != "unquantized":
             weight, scales = to_fp16(weight, FORMAT, SM), scales[:, :, None]

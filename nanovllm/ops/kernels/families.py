@@ -1,0 +1,42 @@
+"""Which kernels multiply by a weight. 4-bit weights have their own, which take the same arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from nanovllm.ops.interface import Weight
+from nanovllm.ops.kernels import (
+    elementwise,
+    int4_codes,
+    int4_matmul,
+    int4_matvec,
+    int4_tiles,
+    matmul,
+    matmul_tiles,
+    matvec,
+)
+
+
+class Family(NamedTuple):
+    matvec: Callable[..., None]
+    matmul: Callable[..., None]
+    choose_tile: Callable[..., Any]  # each family has its own kind of tile
+    expert_tile: Callable[..., Any]
+    dequantize: Callable[..., Tensor]
+
+
+_FLOAT = Family(
+    matvec.matvec, matmul.matmul, matmul_tiles.choose_tile, matmul_tiles.expert_tile, elementwise.dequantize
+)
+_INT4 = Family(
+    int4_matvec.matvec,
+    int4_matmul.matmul,
+    int4_tiles.choose_tile,
+    int4_tiles.expert_tile,
+    int4_codes.dequantize,
+)
+
+
+def family_of(weight: Weight) -> Family:
+    return _INT4 if weight.format == "int4" else _FLOAT
