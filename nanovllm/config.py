@@ -44,6 +44,7 @@ class EngineConfig:
     shared_prefix_attention: bool = True
     speculative_config: dict[str, Any] | None = None
     num_state_copies: int | None = None
+    adapter: str | os.PathLike[str] | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
@@ -62,6 +63,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or self.model == "":
             raise checks.refuse("model", "a folder or a Hugging Face id", self.model)
+        if not isinstance(self.adapter, str | os.PathLike | None) or self.adapter == "":
+            raise checks.refuse("adapter", "a folder or a Hugging Face id", self.adapter)
         if not isinstance(self.revision, str | None):
             raise checks.refuse("revision", "a string", self.revision)
         # str() also takes a torch.device and a torch.dtype, without importing torch.

@@ -150,6 +150,24 @@ class LLM:
         self._client.reset_prefix_cache()
         self._orders.clear()
 
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]) -> None:
+        """Overwrite any of the weights, from a folder or from (name, tensor) under transformers' names."""
+        self._client.update_weights(source)
+        self._orders.clear()
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the GPU. Level 1 moves the weights to the host. Level 2 drops them, until they are updated."""
+        self._client.sleep(level)
+        self._orders.clear()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take the memory back: that of "weights", that of "kv_cache", or by default both."""
+        self._client.wake_up(tags)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._client.executor.status.asleep)
+
     def close(self) -> None:
         """Free the model, the cache and any workers. Dropping the last reference does the same."""
         self._finalizer()

@@ -104,10 +104,10 @@ def test_fp8_gives_what_its_widened_twin_gives(tmp_path, family, by_channel, sca
     ("values", "words"),
     [
         ({"architectures": ["GemmaForCausalLM"]}, ["GemmaForCausalLM", "Qwen3MoeForCausalLM"]),
-        ({"architectures": None}, ["architectures", "LlamaForCausalLM"]),
+        ({"architectures": None, "model_type": "gemma"}, ["architectures", "LlamaForCausalLM"]),
         ({"hidden_act": "gelu"}, ["gelu", "silu"]),
-        (scaled("dynamic", factor=2.0), ["dynamic", "yarn"]),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, ["linear", "longrope"]),
+        (scaled("proportional", factor=2.0), ["proportional", "yarn"]),
+        ({"rope_scaling": {"type": "linear"}}, ["factor", "missing"]),
         (scaled("llama3"), ["low_freq_factor", "missing"]),
         (scaled("longrope", short_factor=[1.0], long_factor=LONG), ["short_factor", "16"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),

@@ -27,7 +27,7 @@ def device(request):
 def graphed(folder, device, **options):
     device, _, attention = device.partition("-")
     with support.engine(folder, device=device, **options) as llm, pytest.MonkeyPatch.context() as patch:
-        runner = llm._client.executor._runner
+        runner = llm._client.executor.control.runner
         if device == "cpu":
             runner.decoder = replace(runner.decoder, ops=tiled if attention == "tiled" else reference)
             patch.setattr("nanovllm.runtime.runner.capture", lambda work, device: dict(work))
@@ -40,7 +40,7 @@ def graphed(folder, device, **options):
 
 
 def poison(llm):
-    runner = llm._client.executor._runner
+    runner = llm._client.executor.control.runner
     with torch.inference_mode():
         for tensor in [runner._hidden, *(t for cache in runner.cache.caches for t in cache if t is not None)]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type

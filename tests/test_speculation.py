@@ -171,7 +171,7 @@ def test_verification_runs_in_graphs(qwen3, device, monkeypatch):
     with graphed(
         qwen3.folder, device, max_num_seqs=3, max_num_batched_tokens=64, speculative_config=config
     ) as llm:
-        graphs, fitted = llm._client.executor._runner._graphs, []
+        graphs, fitted = llm._client.executor.control.runner._graphs, []
         forward = graphs.forward
         monkeypatch.setattr(graphs, "forward", lambda inputs: fitted.append(forward(inputs)) or fitted[-1])
         assert_matches(qwen3.oracle, run(llm, prompts, greedy(40)) + run(llm, prompts[:1], greedy(40)))

@@ -152,10 +152,10 @@ def test_a_bad_size_starts_no_worker(qwen3, tmp_path, monkeypatch, started, size
 
 def test_one_rank_has_no_worker_and_no_group(qwen3, started):
     with engine(qwen3.folder) as llm:
-        assert not started and llm._client.executor._runner.decoder.ranks.group is None
+        assert not started and llm._client.executor.control.runner.decoder.ranks.group is None
 
 
-@pytest.mark.parametrize("stage", ["wait", "build_runner"])
+@pytest.mark.parametrize("stage", ["wait", "Control"])
 def test_a_worker_killed_at_start_up(qwen3, monkeypatch, started, stage):
     real = getattr(workers, stage)
     monkeypatch.setattr(workers, stage, lambda *args: started[0].kill() or real(*args))
@@ -166,12 +166,12 @@ def test_a_worker_killed_at_start_up(qwen3, monkeypatch, started, stage):
 def test_an_error_that_only_a_worker_meets_is_passed_on(qwen3, tmp_path, monkeypatch):
     folder = shutil.copytree(qwen3.folder, tmp_path / "model")
     edit_tensors(folder, lambda tensors: tensors.pop(K_PROJ))
-    real, whole = workers.build_runner, [qwen3.folder / "model.safetensors"]
+    real, whole = workers.Control, [qwen3.folder / "model.safetensors"]
 
     def from_the_whole_file(config, checkpoint, *rest):
         return real(config, replace(checkpoint, weight_files=whole), *rest)
 
-    monkeypatch.setattr(workers, "build_runner", from_the_whole_file)
+    monkeypatch.setattr(workers, "Control", from_the_whole_file)
     with pytest.raises(ValueError, match=f"rank 1 failed: .* lacks the tensor {K_PROJ}"):
         LLM(folder, device="cpu", tensor_parallel_size=2)
 
@@ -287,7 +287,7 @@ if sys.argv[1] == "hang":
     if os.fork() == 0:  # keeps our pipes and sockets open until the test ends, as a pool's child would
         sys.stdin.read()
         os._exit(0)
-    workers.runner.forward = report
+    workers.control.forward = report
     llm.generate([3], params, use_tqdm=False)
 report()
 """

@@ -55,6 +55,27 @@ class Driver:
         self.run_until(lambda: results)
         return results[0]
 
+    def change(self, command: Callable[[], None], drop_cache: bool = True) -> None:
+        """Run `command` between two steps. If it raises, only this call does, whichever thread ran it."""
+        errors: list[BaseException] = []
+
+        def guarded() -> None:
+            try:
+                if drop_cache:
+                    self._engine.drop_cache()
+            except BaseException as error:  # a step has failed, so its requests must too
+                errors.append(error)
+                self._engine.fail_all(f"the engine failed: {error!r}")
+                return
+            try:
+                command()
+            except BaseException as error:
+                errors.append(error)
+
+        self.call(guarded)
+        if errors:
+            raise errors.pop()
+
     def run_until(self, done: Callable[[], object]) -> None:
         """Run commands and steps until `done()`. If one raises, all requests fail, and so does this call."""
         while not done():

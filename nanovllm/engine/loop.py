@@ -74,6 +74,13 @@ class Engine:
         self._collect()  # the step before, while the device has this one to run
         self._in_flight = launched
 
+    def drop_cache(self) -> None:
+        """Forget all keys and values, as before the weights change. Running requests compute theirs again."""
+        self._collect()
+        while self._scheduler.running:
+            self._scheduler.preempt_newest()
+        self._scheduler.clear_prefix_cache()
+
     def fail_all(self, message: str) -> None:
         """End every request. After an exception, the scheduler and the KV cache may be inconsistent."""
         self._scheduler.reset()

@@ -105,11 +105,14 @@ class Scheduler:
         prompt, except for those whose blocks are still in the prefix cache.
         """
         while not self.has_room():
-            request = next(reversed(self.running))
-            self._release(request)
-            request.state = State.PREEMPTED
-            self.preempted.appendleft(request)
-            self.counters.preemptions += 1
+            self.preempt_newest()
+
+    def preempt_newest(self) -> None:
+        request = next(reversed(self.running))
+        self._release(request)
+        request.state = State.PREEMPTED
+        self.preempted.appendleft(request)
+        self.counters.preemptions += 1
 
     def plan(self) -> ScheduledStep | None:
         """The next step, which the caller must launch. Call this only when `has_room()` is true."""

@@ -1,8 +1,10 @@
 """The one way to the engine. LLM, the server, run-batch, Ray and the terminal chat all go through it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import NewType
 
+from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.engine.constraints import Constraint
 from nanovllm.engine.driver import Driver
@@ -15,7 +17,9 @@ from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.frontend.updates import Reporter, Subscription, Update
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import open_checkpoint
+from nanovllm.models.loading.updates import check_updatable, plan_update
 from nanovllm.runtime.executor import Executor
+from nanovllm.runtime.sleep import read_tags
 from nanovllm.speculation.startup import start_speculating
 
 Handle = NewType("Handle", object)  # names a submitted request, for cancel()
@@ -32,7 +36,9 @@ class EngineClient:
         self.checkpoint = checkpoint = open_checkpoint(config)
         model = checkpoint.model
         self.tokenizer = Tokenizer(
-            checkpoint.folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos
+            checkpoint.tokenizer_folder,
+            has_remote_code=model.has_remote_code,
+            chat_needs_bos=model.chat_needs_bos,
         )
         queue_type = PrefixOrder if config.enable_prefix_caching and config.cache_aware else WaitingQueue
         self._scheduler: Scheduler
@@ -54,6 +60,7 @@ class EngineClient:
 
     def submit_all(self, entries: Iterable[tuple[RequestSpec, Subscription, int]]) -> list[Handle]:
         """The same for several subscribers. Requests that arrive together are ordered by prefix together."""
+        self.executor.status.check_ready()
         requests = [self._request(*entry) for entry in entries]
         self._driver.add([request for request in requests if request])
         return list(map(Handle, requests))
@@ -101,6 +108,21 @@ class EngineClient:
 
     def reset_prefix_cache(self) -> None:
         self._driver.call(self._scheduler.clear_prefix_cache)
+
+    def update_weights(self, source: object) -> None:
+        """All is checked first, in the calling thread. So an update that is refused changes nothing."""
+        self.check_open()
+        self.executor.status.check_weights_awake()
+        update = plan_update(source, self.executor.control.writer, self.checkpoint)
+        self._driver.change(partial(self.executor.write, update))
+
+    def sleep(self, level: int) -> None:
+        if checks.integer("level", level, 1, 2) == 2:
+            check_updatable(self.checkpoint, "sleep(level=2), which needs update_weights afterwards,")
+        self._driver.change(partial(self.executor.sleep, int(level)))
+
+    def wake_up(self, tags: Collection[str] | None) -> None:
+        self._driver.change(partial(self.executor.wake_up, read_tags(tags)), drop_cache=False)
 
     def close(self) -> None:
         self._driver.close(self.executor.close)

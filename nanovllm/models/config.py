@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nanovllm import checks
+from nanovllm.models.architectures import family_name
 from nanovllm.models.fields import Fields
 from nanovllm.models.quantization import Quantization, read_quantization
 from nanovllm.models.rope import Rope, read_rope
@@ -74,11 +75,7 @@ class ModelConfig:
 
 
 def read_model_config(values: Mapping[str, Any]) -> ModelConfig:
-    names = values.get("architectures")
-    name = names[0] if isinstance(names, list) and names else names
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise checks.refuse("'architectures'", f"one of {', '.join(FAMILIES)}", name)
-    return FAMILIES[name](Fields(values))
+    return FAMILIES[family_name(values, FAMILIES)](Fields(values))
 
 
 def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:

@@ -43,6 +43,14 @@ class Ranks:
             self._run(self.group.allreduce, [x], options=dist.AllreduceOptions())
         return x
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite `x`, which must be contiguous, with rank 0's."""
+        if self.group is not None:
+            options = dist.BroadcastOptions()
+            options.rootRank = options.rootTensor = 0
+            self._run(self.group.broadcast, [x.view(-1).view(torch.uint8)], options=options)  # gloo lacks FP8
+        return x
+
     def with_all_reduce(self, ops: Ops) -> Ops:
         """`ops`, changed so that whatever is added to the residual stream is first summed over the ranks."""
         return ops if self.group is None else cast(Ops, _AllReduceOps(ops, self))

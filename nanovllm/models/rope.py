@@ -59,6 +59,12 @@ def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> Ro
     return _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
 
 
+def _linear(plain: Rope, scaling: Fields) -> Rope:
+    """Divide all frequencies by `factor`, so the context is that many times as long."""
+    factor, original = scaling.positive("factor"), scaling.size("original_max_position_embeddings")
+    return Rope(plain.frequencies / factor, max(plain.max_positions, min(int(factor * original), MAX_SIZE)))
+
+
 def _llama3(plain: Rope, scaling: Fields) -> Rope:
     """Divide low frequencies by `factor`, keep high ones, and interpolate for those between."""
     low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
@@ -118,6 +124,8 @@ def _longrope(plain: Rope, scaling: Fields) -> Rope:
 
 _SCALINGS: dict[str, Callable[[Rope, Fields], Rope]] = {
     "default": lambda plain, scaling: plain,
+    "dynamic": lambda plain, scaling: plain,  # it scales only beyond max_positions, where we stop
+    "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -14,8 +14,8 @@ from nanovllm.models.decoder import Decoder
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
-from nanovllm.models.loading.table import Table
-from nanovllm.models.loading.tensors import MetaTensors, RandomTensors, StoredTensors
+from nanovllm.models.loading.table import Entry, Table
+from nanovllm.models.loading.tensors import MetaTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime import graphs, memory, states
 from nanovllm.runtime.cache import CacheMemory
@@ -45,9 +45,11 @@ def gpu_steps(room: int) -> tuple[int, int]:
     return GPU_STEPS[max(size for size in GPU_STEPS if size <= max(room, 0))]
 
 
-def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks) -> Runner:
+def build_runner(
+    config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks, entries: list[Entry]
+) -> Runner:
     if device.type == "cpu":
-        decoder = load_decoder(config, checkpoint, device, ranks)
+        decoder = load_decoder(config, checkpoint, device, ranks, entries=entries)
         room = memory.cpu_cache_bytes() // ranks.size
         limits, num_blocks = divide_cache(
             config, decoder, step_limits(config, decoder, CPU_STEPS, room), room
@@ -58,7 +60,7 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
         budget = GpuBudget(device, config.gpu_memory_utilization)
         needed = "the weights"
         try:
-            decoder = load_decoder(config, checkpoint, device, ranks)
+            decoder = load_decoder(config, checkpoint, device, ranks, entries=entries)
             torch.cuda.empty_cache()
             needed += f" ({memory.tensor_bytes(decoder) / GIB:.2f} GiB)"
             if (room := ranks.smallest(budget.left(), device)) < 0:
@@ -86,15 +88,35 @@ def build_runner(config: EngineConfig, checkpoint: Checkpoint, device: torch.dev
             raise budget.exceeded(needed) from None
 
 
+def restart_runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
+    """A runner like the one that `build_runner` made, with an empty KV cache. Nothing is measured again."""
+    runner = _runner(config, decoder, limits)
+    if runner.device.type == "cuda" and not config.enforce_eager and uses_triton(decoder.ops):
+        with graphs.on_capture_stream(runner.device):  # cuBLAS sets itself up once for each thread
+            square = decoder.embedding.new_zeros(16, 16)
+            torch.addmm(square[0], square @ square, square)
+        runner.capture_graphs()
+    return runner
+
+
 def load_decoder(
-    config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks, meta: bool = False
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    ranks: Ranks,
+    meta: bool = False,
+    entries: list[Entry] | None = None,
 ) -> Decoder:
-    """With `meta`, the decoder that `device` would get is built from shapes alone, and takes no memory."""
+    """With `meta`, the decoder that `device` would get is built from shapes alone, and takes no memory.
+
+    The name table's entries are appended to `entries`.
+    """
     model, files = checkpoint.model, checkpoint.weight_files
     table = Table(
-        MetaTensors() if meta else StoredTensors(files, device) if files else RandomTensors(device),
+        MetaTensors() if meta else checkpoint.tensors(device),
         choose_dtype(config.dtype, model, device),
         Storage.choose(config.quantization, model.quantization, is_dummy=not files),
+        entries=[] if entries is None else entries,
     )
     loader = Loader(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
     ops = choose_ops(config, model, device)

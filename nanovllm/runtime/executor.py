@@ -2,19 +2,21 @@
 
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 
 from nanovllm.config import EngineConfig
 from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.models.loading.updates import Update
 from nanovllm.models.ranks import Ranks, check_divisible
-from nanovllm.runtime.build import build_runner, context_length
+from nanovllm.runtime.build import context_length
+from nanovllm.runtime.control import Control
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
-from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.states import describe_states
 from nanovllm.step import Masks, StepPlan, StepResult
 
@@ -27,15 +29,14 @@ class Executor:
         self._size = size = config.tensor_parallel_size
         check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
         self.device = choose_device(config.device)
-        self._runner: Runner | None = None
+        self._control: Control | None = None
         self._workers: Workers | None = None
         self._cpu_plan = StepPlan()  # on a CPU, the plan of the last forward()
         try:
             if size == 1:
-                self._runner = runner = build_runner(config, checkpoint, self.device, Ranks())
+                self._control = Control(config, checkpoint, self.device, Ranks())
             else:
                 self._workers = Workers(config, checkpoint, rank_devices(self.device, size))
-                runner = self._workers.runner
                 # This also runs at exit. Otherwise Python might free NCCL's communicator before the CUDA
                 # graphs that use it, and hang.
                 self._close_workers = weakref.finalize(self, self._workers.close)
@@ -45,11 +46,25 @@ class Executor:
                 traceback.clear_frames(cause.__traceback__)
             self.close()
             raise
-        self.limits = runner.limits
-        self.dtype = str(runner.decoder.embedding.dtype).removeprefix("torch.")
-        self.kv_bytes_per_token = runner.cache.bytes_per_token
-        self.weight_bytes = weight_bytes(runner.decoder)
-        self._states = describe_states(runner.decoder, self.limits)
+        self.status, decoder = self.control.status, self.control.decoder
+        self.limits = self.control.limits
+        self.dtype = str(decoder.embedding.dtype).removeprefix("torch.")
+        self.weight_bytes = weight_bytes(decoder)
+        self._states = describe_states(decoder, self.limits)
+
+    @property
+    def control(self) -> Control:
+        """Rank 0's."""
+        if self._workers:
+            self._workers.check()
+            return self._workers.control
+        if self._control is None:
+            raise RuntimeError("the engine has been closed")
+        return self._control
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.status.kv_bytes_per_token
 
     def describe(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
@@ -63,41 +78,56 @@ class Executor:
 
     def forward(self, plan: StepPlan) -> None:
         """Start the plan's forward pass on every rank."""
+        self.status.check_ready()
         if self._workers:
             self._workers.call("forward", plan)
-            return
-        runner = self._open_runner()
-        if self.device.type == "cpu":
+        elif self.device.type == "cpu":
             self._cpu_plan = plan
         else:
-            runner.forward(plan)
+            self.control.forward(plan)
 
     def sample(self, masks: Masks | None) -> Callable[[], StepResult]:
         """Start sampling for the last forward(). Returns a function that waits for the step's result."""
         if self._workers:
             return partial(self._workers.result, self._workers.call("sample", masks))
-        runner = self._open_runner()
         if self.device.type == "cpu":
             # A CPU computes in this thread. Running the step now would delay the previous step's result,
             # so the whole step runs when its own result is asked for.
-            return partial(_run_step, runner, self._cpu_plan, masks)
-        return runner.sample(masks).result
+            return partial(_run_step, self.control, self._cpu_plan, masks)
+        return self.control.sample(masks).result
+
+    # No step may be in flight during the next three.
+
+    def write(self, update: Update) -> None:
+        self.status.check_weights_awake()
+        self.control.given = update.given  # the workers get these through their group, not their pipe
+        try:
+            self._on_every_rank("write", update.checkpoint, update.groups)
+        finally:
+            update.given.clear()
+
+    def sleep(self, level: int) -> None:
+        self._on_every_rank("sleep", level)
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        self._on_every_rank("wake_up", tags)
 
     def close(self) -> None:
         if self._workers:
             self._close_workers()
         if self.device.type == "cuda":  # a step in flight still uses the runner's memory
             torch.cuda.default_stream(self.device).synchronize()
-        self._runner = None
+        self._control = None
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _open_runner(self) -> Runner:
-        if self._runner is None:
-            raise RuntimeError("the engine has been closed")
-        return self._runner
+    def _on_every_rank(self, method: str, *args: Any) -> None:
+        if self._workers:
+            self._workers.call(method, *args)
+        else:
+            getattr(self.control, method)(*args)
 
 
-def _run_step(runner: Runner, plan: StepPlan, masks: Masks | None) -> StepResult:
-    runner.forward(plan)
-    return runner.sample(masks).result()
+def _run_step(control: Control, plan: StepPlan, masks: Masks | None) -> StepResult:
+    control.forward(plan)
+    return control.sample(masks).result()

@@ -57,18 +57,22 @@ def cpu_cache_bytes() -> int:
     return min(CPU_CACHE_BYTES, free // 4)
 
 
-def tensor_bytes(value: Any) -> int:
-    """The size of all tensors in a tree of dataclasses, tuples and lists. Each tensor counts once."""
-    sizes, stack = {}, [value]
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """All tensors in a tree of dataclasses, tuples and lists, each once."""
+    found, stack = {}, [value]
     while stack:
         item = stack.pop()
         if isinstance(item, torch.Tensor):
-            sizes[id(item)] = item.nbytes
+            found[id(item)] = item
         elif isinstance(item, tuple | list):
             stack += item
         elif is_dataclass(item):
             stack += vars(item).values()
-    return sum(sizes.values())
+    return list(found.values())
+
+
+def tensor_bytes(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(value))
 
 
 def weight_bytes(decoder: Decoder) -> int:

@@ -1,6 +1,7 @@
 """Start-up with `speculative_config`: the executor, the draft model's if there is one, and the scheduler."""
 
 import gc
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -50,6 +51,14 @@ class PairedExecutor(Executor):
 
     def describe(self) -> str:
         return f"{super().describe()}; the draft model: {self.draft.describe()}"
+
+    def sleep(self, level: int) -> None:
+        super().sleep(level)
+        self.draft.sleep(1)  # no update would give its weights back
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        self.draft.wake_up(tags)
+        super().wake_up(tags)
 
     def close(self) -> None:
         try:

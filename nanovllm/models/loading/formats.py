@@ -82,15 +82,17 @@ def stack(experts: list[Weight], dtype: torch.dtype) -> Weight:
     return _join(experts, dtype, stack=True)
 
 
-def finish(weight: Weight, storage: Storage) -> Weight:
-    """Convert a fused or stacked matrix to the layout that the ops take."""
+def finish(weight: Weight, parts: tuple[Part, ...], storage: Storage) -> Weight:
+    """Convert a matrix that is fused from `parts`, and perhaps stacked, to the layout that the ops take."""
     if weight.scales is None or weight.format != "fp8":
         return weight
     weight = weight._replace(is_w8a8=storage.is_w8a8)
     if storage.to_fp8 == "rows" and weight.scales_per_row == 1:
         return weight
     # A scale for each block of columns, so that an update can write either kind.
-    return compact_scales(weight._replace(scales=_spread(weight, math.ceil(weight.shape[-1] / FP8_BLOCK))))
+    weight = weight._replace(scales=_spread(weight, math.ceil(weight.shape[-1] / FP8_BLOCK)))
+    # Two parts in one block of rows may have equal scales by chance, but not after an update.
+    return weight if any(part.height % FP8_BLOCK for part in parts) else compact_scales(weight)
 
 
 def _join(weights: list[Weight], dtype: torch.dtype, stack: bool) -> Weight:

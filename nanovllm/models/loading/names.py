@@ -2,15 +2,15 @@
 
 import re
 
-# Path components that wrappers insert: torch.compile, DDP, FSDP, activation checkpointing and TRL.
+# Path components that wrappers insert: torch.compile, DDP, FSDP, activation checkpointing, TRL and PEFT.
 _WRAPPERS = {
     "_orig_mod", "module", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module",
-    "_forward_module", "pretrained_model",
+    "_forward_module", "pretrained_model", "base_layer",
 }  # fmt: skip
 # Where other model classes keep what a ...ForCausalLM keeps under "model.". The bare model has no prefix.
 _BODY = re.compile(r"^((model\.)?language_model\.|(?=(embed_tokens|layers|norm)\.))")
-# We compute RoPE frequencies and activation and KV scales ourselves.
-_REDUNDANT = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|activation_scale|[kv]_scale)")
+# We compute RoPE frequencies and activation and KV scales ourselves. Megatron leaves `_extra_state`.
+_REDUNDANT = re.compile(r".*\.((original_)?inv_freq|input_scale|activation_scale|[kv]_scale|_extra_state)")
 # Parts that generating text does not need: a value head, a vision tower, a multi-token prediction head.
 _SPARE = re.compile(r"(v_head|value_head|(model\.)?visual|mtp)\..*")
 
@@ -18,7 +18,7 @@ _SPARE = re.compile(r"(v_head|value_head|(model\.)?visual|mtp)\..*")
 def plain_name(name: str) -> str:
     """The name that the tensor has in transformers' ...ForCausalLM, with nothing wrapped around it."""
     name = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
-    return _BODY.sub("model.", name, count=1)
+    return _BODY.sub("model.", name.removeprefix("base_model.model."), count=1)
 
 
 def is_redundant(name: str) -> bool:
@@ -27,6 +27,15 @@ def is_redundant(name: str) -> bool:
 
 def is_spare(name: str) -> bool:
     return bool(_SPARE.fullmatch(name))
+
+
+def likely_cause(unknown: list[str]) -> str:
+    """For a message about tensors that the model has no place for: a sentence to append, or nothing."""
+    if any(".lora_" in name for name in unknown):
+        return ". These are an unmerged LoRA adapter's: call peft's merge_and_unload(), or save it by itself"
+    if any(name.startswith(("score.", "classifier.")) for name in unknown):
+        return ". That is the head of a classifier or a reward model, which cannot generate text"
+    return ""
 
 
 def some_of(names: list[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.models.decoder import Attention, Layer
+from nanovllm.models.decoder import Attention, Decoder, Layer
 from nanovllm.models.ranks import Ranks
 from nanovllm.ops.quantize import dequantize
 
@@ -20,6 +20,22 @@ def worst_case(layer: Layer) -> Layer:
     if not isinstance(attention := layer.mixer, Attention):
         return layer
     return replace(layer, mixer=replace(attention, keeps_unquantized_keys=attention.qkv.bias is not None))
+
+
+def protect_keys_again(decoder: Decoder) -> Decoder:
+    """After the weights have changed. It returns another decoder only if the cache needs another layout."""
+    layers, has_changed = [], False
+    for layer in decoder.layers:
+        if isinstance(old := layer.mixer, Attention):
+            plain = replace(old, rotary=old.rotary._replace(balance=None), keeps_unquantized_keys=False)
+            layer = protect_keys(replace(layer, mixer=plain), decoder.config, decoder.ranks)
+            new = layer.mixer
+            assert isinstance(new, Attention)
+            has_changed |= new.keeps_unquantized_keys != old.keeps_unquantized_keys
+            if old.rotary.balance is not None and new.rotary.balance is not None:
+                old.rotary.balance.copy_(new.rotary.balance)  # CUDA graphs hold its address
+        layers.append(layer)
+    return replace(decoder, layers=layers) if has_changed else decoder
 
 
 def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:

@@ -61,19 +61,17 @@ class Table:
 
     def matrix(self, *parts: Part) -> Weight:
         """The matrix of a linear layer, in the format that the checkpoint and the options decide."""
-        weight = formats.finish(self._fused(parts), self.storage)
+        weight = formats.finish(self._fused(parts), parts, self.storage)
         self._record(parts, weight)
         return weight
 
     def experts(self, experts: list[tuple[Part, ...]]) -> Weight:
         """A `matrix` for each expert, stacked."""
         if isinstance(self.tensors, MetaTensors):  # all have the same shapes, and meta ops are slow
-            return formats.finish(
-                formats.stack([self._fused(experts[0])] * len(experts), self.dtype), self.storage
-            )
-        weight = formats.finish(
-            formats.stack([self._fused(parts) for parts in experts], self.dtype), self.storage
-        )
+            stacked = formats.stack([self._fused(experts[0])] * len(experts), self.dtype)
+            return formats.finish(stacked, experts[0], self.storage)
+        stacked = formats.stack([self._fused(parts) for parts in experts], self.dtype)
+        weight = formats.finish(stacked, experts[0], self.storage)
         for expert, parts in enumerate(experts):
             self._record(parts, weight, expert)
         return weight

@@ -9,7 +9,7 @@ from torch import Tensor
 from xxhash import xxh32_intdigest
 
 from nanovllm.log import logger
-from nanovllm.models.loading.names import is_redundant, is_spare, plain_name, some_of
+from nanovllm.models.loading.names import is_redundant, is_spare, likely_cause, plain_name, some_of
 
 Index = tuple[int | slice, ...]
 ALL = slice(None)
@@ -91,6 +91,9 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._place_of
 
+    def stored_name(self, name: str) -> str:
+        return self._place_of[name][1]
+
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
         if name not in self._place_of:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
@@ -119,7 +122,9 @@ class StoredTensors:
     def check_all_read(self) -> None:
         unread = sorted(name for name in self._unread if not (is_redundant(name) or self._is_filler(name)))
         if surplus := [name for name in unread if not is_spare(name)]:
-            raise ValueError(f"config.json has no place for the checkpoint's {some_of(surplus)}")
+            raise ValueError(
+                f"config.json has no place for the checkpoint's {some_of(surplus)}{likely_cause(surplus)}"
+            )
         if unread:
             logger.info("passing over %s, which generating text does not need", some_of(unread))
 

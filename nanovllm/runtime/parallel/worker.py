@@ -1,6 +1,6 @@
 """The process of a rank other than 0. workers.py starts it with the arguments PIPE PARENT FOLDER.
 
-It receives (the name of a Runner method, its arguments), and calls that method. It sends "ready" when it
+It receives (the name of a Control method, its arguments), and calls that method. It sends "ready" when it
 is about to connect, and after that only "failed": see Report in workers.py.
 """
 
@@ -32,7 +32,7 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
     # These imports take seconds, so they come after the thread that watches the parent has started.
     import torch
 
-    from nanovllm.runtime.build import build_runner
+    from nanovllm.runtime.control import Control
     from nanovllm.runtime.parallel.workers import connect
 
     rank, devices, config, checkpoint = pipe.recv()
@@ -42,14 +42,14 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
     pipe.send(("ready",))
     ranks = connect(folder, rank, devices)
     ranks.barrier(device)
-    runner = build_runner(config, checkpoint, device, ranks)
+    control = Control(config, checkpoint, device, ranks)
     ranks.barrier(device)
     while True:
         while device.type == "cuda" and not pipe.poll(1):
             # This raises if a kernel has failed. Rank 0 would otherwise wait for us in a collective.
             torch.cuda.default_stream(device).query()
         method, args = pipe.recv()
-        getattr(runner, method)(*args)
+        getattr(control, method)(*args)
 
 
 def _exit_with_parent(parent: int, folder: str) -> NoReturn:

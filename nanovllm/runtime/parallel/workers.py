@@ -27,8 +27,8 @@ from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks
-from nanovllm.runtime.build import build_runner
-from nanovllm.runtime.runner import Launched, Runner
+from nanovllm.runtime.control import Control
+from nanovllm.runtime.runner import Launched
 from nanovllm.step import StepResult
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but slow, as when it loads weights
@@ -86,13 +86,13 @@ def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
 
 
 class Workers:
-    """Owns the other ranks' processes, and rank 0's runner.
+    """Owns the other ranks' processes, and rank 0's Control.
 
-    The runner is here because its CUDA graphs must be freed before NCCL's communicator is.
+    That is here because its CUDA graphs must be freed before NCCL's communicator is.
     After any failure the ranks may have run different collectives, so every later call raises that failure.
     """
 
-    runner: Runner
+    control: Control
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, devices: list[torch.device]) -> None:
         self._folder, self._device = tempfile.mkdtemp(prefix="nanovllm-"), devices[0]
@@ -106,27 +106,27 @@ class Workers:
         self._watcher = threading.Thread(target=self._watch, name="nanovllm-watcher", daemon=True)
         try:
             with self._stopping_on_error():
-                self._start(replace(config, model=str(config.model)), checkpoint, devices)
+                self._start(replace(config, model=str(config.model), adapter=None), checkpoint, devices)
         except RuntimeError:
             if self._failure_is_value_error:  # raise the same type whichever rank saw the problem first
                 raise ValueError(self._failure) from None
             raise
 
     def call(self, method: str, *args: Any) -> Any:
-        """Call a method of Runner on every rank. Returns rank 0's result, and does not wait for the rest."""
-        self._check()
+        """Call a method of Control on every rank. Returns rank 0's result, and does not wait for the rest."""
+        self.check()
         message = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL)
         with self._stopping_on_error():
             for pipe in self._processes:
                 pipe.send_bytes(message)
-            return getattr(self.runner, method)(*args)
+            return getattr(self.control, method)(*args)
 
     def result(self, launched: Launched) -> StepResult:
-        self._check()
+        self.check()
         with self._stopping_on_error():
             if launched.event:
                 self._ranks.wait_for(launched.event)
-        self._check()  # after an abort, the step's results are invalid
+        self.check()  # after an abort, the step's results are invalid
         return launched.result()
 
     def close(self) -> None:
@@ -140,6 +140,12 @@ class Workers:
                 self._ranks.wait_for(torch.cuda.default_stream(self._device), CLOSE_SECONDS)
         finally:
             self._stop("the engine has been closed")
+
+    def check(self) -> None:
+        self.check_process()
+        if self._stopped.is_set():
+            self._stop(self._failure)
+            raise RuntimeError(self._failure)
 
     def check_process(self) -> None:
         """A forked child shares the pipes and sockets, so its calls would be mixed with the parent's."""
@@ -185,20 +191,14 @@ class Workers:
             logger.warning(_P2P_HINT)
         self._wait_until(connected.done)
         connected.result()
-        self.runner = build_runner(config, checkpoint, self._device, self._ranks)
+        self.control = Control(config, checkpoint, self._device, self._ranks)
         self._ranks.barrier(self._device)
-        self._check()
+        self.check()
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         while not (done() or self._stopped.wait(0.01)):
             pass
-        self._check()
-
-    def _check(self) -> None:
-        self.check_process()
-        if self._stopped.is_set():
-            self._stop(self._failure)
-            raise RuntimeError(self._failure)
+        self.check()
 
     @contextmanager
     def _stopping_on_error(self) -> Iterator[None]:
@@ -252,7 +252,7 @@ class Workers:
 
     def _stop(self, reason: str) -> None:
         self._fail(reason)
-        vars(self).pop("runner", None)  # if there is one: the watcher's abort waits for its graphs to go
+        vars(self).pop("control", None)  # if there is one: the watcher's abort waits for its graphs to go
         for process in self._processes.values():
             process.wait()
         if self._watcher.is_alive() and self._watcher is not threading.current_thread():

@@ -18,6 +18,7 @@ _MODEL_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
     "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
+_ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", *_MODEL_FILES
 # The options that change an answer by more than rounding. The others may differ between two runs of a job.
 _MODEL_OPTIONS = "quantization", "kv_cache_quant"
 
@@ -42,6 +43,8 @@ def model_fingerprint(config: EngineConfig) -> str:
 
     checkpoint = open_checkpoint(config)
     files = [path for name in _MODEL_FILES if (path := checkpoint.folder / name).is_file()]
+    if adapter := checkpoint.adapter:
+        files += [path for name in _ADAPTER_FILES if (path := adapter.file.parent / name).is_file()]
     with ThreadPoolExecutor(8) as threads:
         hashes = list(threads.map(_hash_file, [*files, *checkpoint.weight_files]))
     # Options at their defaults are left out, so that a release may add one.
