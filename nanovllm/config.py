@@ -1,6 +1,5 @@
 """The engine's options. They are validated here, and aliases are replaced by their standard names."""
 
-import difflib
 import os
 import re
 from dataclasses import dataclass, fields
@@ -8,6 +7,7 @@ from typing import Any
 
 from nanovllm import checks
 from nanovllm.speculative_config import read_speculative_config
+from nanovllm.vllm_names import explain_unknown
 
 KV_CACHE_MODES = ("int8", "fp8_e4m3fn", "fp8_e5m2")
 QUANTIZATIONS = "fp8", "fp8_w8a8", "awq", "gptq", "compressed-tensors"
@@ -45,6 +45,8 @@ class EngineConfig:
     speculative_config: dict[str, Any] | None = None
     num_state_copies: int | None = None
     adapter: str | os.PathLike[str] | None = None
+    batch_invariant: bool = False
+    logprobs_mode: str = "raw_logprobs"
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
@@ -56,8 +58,7 @@ class EngineConfig:
             options["kv_cache_quant"] = options.pop("kv_cache_dtype")
         names = [field.name for field in fields(cls)]
         if unknown := sorted(options.keys() - names):
-            (nearest,) = difflib.get_close_matches(unknown[0], names, n=1, cutoff=0)
-            raise TypeError(f"unknown option {unknown[0]!r}; did you mean {nearest!r}?")
+            raise TypeError(explain_unknown(unknown[0], names))
         return cls(model, **options)
 
     def __post_init__(self) -> None:
@@ -91,3 +92,16 @@ class EngineConfig:
         self.seed = checks.integer_or_none("seed", self.seed)
         if self.speculative_config is not None:
             self.speculative_config = read_speculative_config(self.speculative_config).as_dict()
+        checks.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
+        if checks.flag("batch_invariant", self.batch_invariant):
+            self._check_invariance()
+
+    def _check_invariance(self) -> None:
+        """These options bring in another library's sums, whose order we cannot fix."""
+        for name, is_refused in (
+            ("tensor_parallel_size", self.tensor_parallel_size > 1),
+            ("attention_backend", self.attention_backend == "flash_attn"),
+            ("quantization", self.quantization == "fp8_w8a8"),
+        ):
+            if is_refused:
+                raise ValueError(f"batch_invariant=True does not work with {name}={getattr(self, name)!r}")

@@ -105,7 +105,7 @@ def block_tables(chunks, block_size, shared=(), first_block=1):
     return tables.astype(np.int32)
 
 
-def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
+def batch(chunks, tables, cache, heads, num_sms=8, padding=3, tiler=Tiler, **options):
     """With `verifies_drafts`, each token becomes a chunk of its own."""
     _, kv_heads, block_size, _ = cache.keys.shape
     starts, counts = np.array(chunks, np.int32).T
@@ -116,8 +116,7 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, **options):
     if options.get("verifies_drafts"):
         ones = np.ones_like(positions)
         chunk_array = np.array([rows.repeat(counts), ones.cumsum() - 1, ones, positions + 1]).T
-    tiler = Tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options)
-    tiles = tiler.tiles(chunk_array, tables)
+    tiles = tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options).tiles(chunk_array, tables)
 
     def tensor(array):
         return torch.tensor(np.ascontiguousarray(array, np.int32), device=DEVICE)

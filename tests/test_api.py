@@ -173,6 +173,20 @@ def test_an_unknown_option_suggests_the_nearest():
         LLM("anything", max_model_length=5)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("enable_lora", "one of vLLM's that nanovllm does not have; adapter="),
+        ("pipeline_parallel_size", "one of vLLM's that nanovllm does not have$"),
+        ("block_size", "vLLM's name for 'kvcache_block_size'"),
+        ("colour", "^unknown option 'colour'$"),
+    ],
+)
+def test_an_option_that_is_no_typo_gets_no_guess(name, message):
+    with pytest.raises(TypeError, match=message):
+        LLM("anything", **{name: 1})
+
+
 def test_other_spellings_of_options():
     config = EngineConfig.from_options("m", kv_cache_dtype="fp8", trust_remote_code=True, dtype=torch.half)
     assert (config.kv_cache_quant, config.dtype) == ("fp8_e4m3fn", "float16")

@@ -73,6 +73,30 @@ def test_samples_follow_transformers_distribution(llm, qwen3, values):
     assert chi_square < len(cells) + 4 * math.sqrt(2 * len(cells))
 
 
+def test_processed_logprobs_are_of_the_distribution_that_was_sampled(qwen3):
+    import transformers
+
+    values = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.5}
+    processors = transformers.LogitsProcessorList([
+        transformers.SequenceBiasLogitsProcessor([[[7], 3.0]]),
+        transformers.RepetitionPenaltyLogitsProcessor(1.5),
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopKLogitsWarper(9),
+        transformers.TopPLogitsWarper(0.9),
+    ])  # fmt: skip
+    (prompt,), params = random_prompts(6), sampled(logprobs=12, prompt_logprobs=0, logit_bias={7: 3}, **values)
+    with engine(qwen3.folder, logprobs_mode="processed_logprobs") as llm:
+        (output,) = run(llm, prompt, params)
+    for i, token in enumerate(output["token_ids"]):
+        ids = torch.tensor([prompt + output["token_ids"][:i]])
+        expected = processors(ids, qwen3.oracle(ids).logits[:, -1])[0].log_softmax(-1).tolist()
+        assert output["logprobs"][i] == pytest.approx(expected[token], abs=2e-3)
+        possible = {id_: value for id_, value in enumerate(expected) if value > -math.inf}
+        assert output["top_logprobs"][i] == pytest.approx(possible, abs=2e-3)
+    raw = oracle_logprobs(qwen3.oracle, prompt)[range(5), prompt[1:]]
+    assert output["prompt_logprobs"][1:] == pytest.approx(raw.tolist(), abs=2e-3)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_kvcache_blocks": 8, "max_num_batched_tokens": 7}], ids=str)
 def test_penalties_match_their_definitions(qwen3, options):
     from transformers import RepetitionPenaltyLogitsProcessor

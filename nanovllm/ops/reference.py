@@ -1,4 +1,4 @@
-"""Each op in plain PyTorch. This is what a CPU runs, and what the kernels are tested against."""
+"""Each op in plain PyTorch. A CPU runs these (see cpu.py), and the kernels are tested against them."""
 
 import torch
 from torch import Tensor

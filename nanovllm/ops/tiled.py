@@ -38,6 +38,7 @@ __all__ = [
 PREFILL_ROWS = 128
 SHARED_ROWS = 64
 DECODE_ROWS = 16  # or more, if one token has more
+INVARIANT_ROWS = 64  # with batch_invariant=True, for prefill and decode alike
 SPLIT_STEP = 64  # a tile's range starts at the start of a block, plus a multiple of this
 UNSPLIT = -1  # in Tiles.parts: this is the token's only part, so its result is final
 

@@ -20,6 +20,7 @@ from nanovllm.models.ranks import Ranks
 from nanovllm.runtime import graphs, memory, states
 from nanovllm.runtime.cache import CacheMemory
 from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops, uses_triton
+from nanovllm.runtime.invariant_tiles import InvariantTiler
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.tiles import Tiler
@@ -139,7 +140,7 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
     )
     device, num_kv_heads = decoder.embedding.device, max(decoder.config.num_kv_heads // decoder.ranks.size, 1)
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
-    tiler = Tiler(
+    tiler = (InvariantTiler if config.batch_invariant else Tiler)(
         num_kv_heads,
         group_size=decoder.config.num_heads // decoder.ranks.size // num_kv_heads,
         block_size=limits.block_size,
@@ -149,7 +150,7 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
         flash_from=_flash_from(config, decoder, limits),
         verifies_drafts=config.speculative_config is not None,
     )
-    return Runner(decoder, cache, tiler, limits)
+    return Runner(decoder, cache, tiler, limits, config.logprobs_mode == "processed_logprobs")
 
 
 def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float:

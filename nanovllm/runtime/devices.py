@@ -10,9 +10,10 @@ import torch
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops import flash, reference, tiled
+from nanovllm.ops import cpu, flash, reference, tiled
 from nanovllm.ops.interface import Ops
 from nanovllm.ops.tiled import SHARED_ROWS
+from nanovllm.ops.token_by_token import TokenByToken
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,7 +46,7 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
 
 
 def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> bool:
-    if config.attention_backend not in ("auto", "flash_attn"):
+    if config.attention_backend not in ("auto", "flash_attn") or config.batch_invariant:
         return False
     dtype = choose_dtype(config.dtype, model, device)
     obstacle = flash.obstacle(device, dtype, model.head_dim, config.kv_cache_quant is not None)
@@ -59,8 +60,10 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         _check_fp8_arithmetic(device)
     if config.attention_backend == "flash_attn":
         can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
-    pytorch_ops: Ops = reference
-    if device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
+    pytorch_ops: Ops = cpu
+    if config.batch_invariant:
+        pytorch_ops = TokenByToken()
+    elif device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
         pytorch_ops = tiled
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return pytorch_ops
@@ -70,8 +73,9 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
         return pytorch_ops
     from nanovllm.ops import kernels
+    from nanovllm.ops.kernels.invariant import InvariantKernels
 
-    return kernels
+    return InvariantKernels() if config.batch_invariant else kernels
 
 
 def _check_fp8_arithmetic(device: torch.device) -> None:
@@ -84,7 +88,7 @@ def _check_fp8_arithmetic(device: torch.device) -> None:
 
 def uses_triton(ops: Ops) -> bool:
     """Only the Triton ops can be recorded in a CUDA graph: the PyTorch ones read values on the host."""
-    return ops is not reference and ops is not tiled
+    return ops not in (reference, cpu, tiled) and not isinstance(ops, TokenByToken)
 
 
 def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:

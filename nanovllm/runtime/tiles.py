@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Tiler:
     quantized_cache: bool = False
     flash_from: float = math.inf  # in a step of at least this many tokens, flash-attn does the prefill
     verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
+    prefill_rows: ClassVar[int] = PREFILL_ROWS
 
     def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
         """`chunks` and `tables` are as in `Batch`, with no padding. A chunk of one token is a decode."""
@@ -65,7 +66,8 @@ class Tiler:
         split_parts = splits * min(decodes, self._longest_run)
         prefill = shared = shared_parts = 0
         if mixed:
-            prefill = num_tokens // self._tokens_per_tile(PREFILL_ROWS) + min(decodes, 8 + num_tokens // 32)
+            prefill = num_tokens // self._tokens_per_tile(self.prefill_rows)
+            prefill += min(decodes, 8 + num_tokens // 32)  # each chunk's last tile may be only partly full
         if mixed and self.share_prefixes:
             wave = self._wave(SHARED_PROGRAMS_PER_SM)
             shared = min(decodes, 256) + wave
@@ -98,7 +100,7 @@ class Tiler:
     def _prefill(
         self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
     ) -> np.ndarray:
-        chunk, offset, count = _cut(counts, self._tokens_per_tile(PREFILL_ROWS))
+        chunk, offset, count = _cut(counts, self._tokens_per_tile(self.prefill_rows))
         kv_end = (ends - counts)[chunk] + offset + count
         return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count)
 

@@ -49,45 +49,56 @@ def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, 
 
 
 def choose_wide_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:
-    """The same for 16-bit heads of more than 128 channels, which need twice the on-chip memory."""
+    """The same for heads of more than 128 channels, which need twice the registers and shared memory."""
     if rows >= SHARED_ROWS:
         return LoopConfig(64 if sm == 90 else 16, rows // 16, 2)
     return LoopConfig(64 if few_tokens else 32, 4, 2)
 
 
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-    _, heads, head_dim = q.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
-    (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
-    out = flash.prefill(q, cache, batch) if batch.tiles.flash_chunks.shape[0] else torch.empty_like(q)
-    partial = q.new_empty(batch.tiles.parts.shape[0], heads, head_dim, dtype=torch.float32)
+    (tokens, heads, head_dim), tiles = q.shape, batch.tiles
+    out = flash.prefill(q, cache, batch) if tiles.flash_chunks.shape[0] else torch.empty_like(q)
+    partial = q.new_empty(tiles.parts.shape[0], heads, head_dim, dtype=torch.float32)
     lse = partial.new_empty(partial.shape[:2])  # the log-sum-exp of each partial result's scores
-    group, padded_dim, few_tokens = heads // kv_heads, max(power_of_2(head_dim), 32), q.shape[0] <= FEW_TOKENS
-    for tiles, rows, destinations in (
-        (batch.tiles.prefill, PREFILL_ROWS, (None, out, None, None)),
-        (batch.tiles.shared, SHARED_ROWS, (batch.tiles.parts, None, partial, lse)),
-        (batch.tiles.decode, max(power_of_2(group), DECODE_ROWS), (batch.tiles.parts, out, partial, lse)),
-    ):
-        if tiles.shape[0]:
-            choose = choose_loop if head_dim <= 128 else choose_wide_loop
-            loop = choose(rows, few_tokens, q.itemsize, keys.itemsize, capability(q.device))
-            scale_late = value_format != "unquantized" and rows < SHARED_ROWS
-            launch(
-                _attend, (tiles.shape[0] * kv_heads,),
-                q, keys, values, cache.key_scales, cache.value_scales, tiles, *destinations,
-                batch.positions, batch.block_tables, batch.block_tables.shape[1],
-                kv_heads, group, head_dim, padded_dim, block_size, math.log2(math.e) / math.sqrt(head_dim),
-                key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
-                rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
-                num_warps=loop.warps, num_stages=loop.stages, maxnreg=loop.registers,
-                # A fused multiply-add would let a huge score differ from its own maximum, and overflow.
-                enable_fp_fusion=value_format == "unquantized",
-            )  # fmt: skip
-    if batch.tiles.merges.shape[0]:
-        chunk, step = (128, 8) if few_tokens else (256, 4)  # fewer tokens have more parts each
-        grid = batch.tiles.merges.shape[0], cdiv(heads * head_dim, chunk)
-        launch(_merge, grid, partial, lse, batch.tiles.merges, out, heads, head_dim, chunk, step)
+    decode_rows = max(power_of_2(heads // cache.keys.shape[1]), DECODE_ROWS)
+    attend(q, cache, batch, tiles.prefill, PREFILL_ROWS, out)
+    attend(q, cache, batch, tiles.shared, SHARED_ROWS, None, partial, lse)
+    attend(q, cache, batch, tiles.decode, decode_rows, out, partial, lse)
+    if tiles.merges.shape[0]:
+        chunk, step = (128, 8) if tokens <= FEW_TOKENS else (256, 4)  # fewer tokens have more parts each
+        grid = tiles.merges.shape[0], cdiv(heads * head_dim, chunk)
+        launch(_merge, grid, partial, lse, tiles.merges, out, heads, head_dim, chunk, step)
     return out.flatten(1)
+
+
+def attend(
+    q: Tensor, cache: KVCache, batch: Batch, tiles: Tensor, rows: int,
+    out: Tensor | None, partial: Tensor | None = None, lse: Tensor | None = None, fuse: bool = True,
+) -> None:  # fmt: skip
+    """Run one kind of tile, of at most `rows` query vectors. Without `partial`, they are prefill tiles.
+
+    `fuse` lets the compiler fuse multiplications and additions.
+    """
+    if not tiles.shape[0]:
+        return
+    (tokens, heads, head_dim), (_, kv_heads, block_size, _) = q.shape, cache.keys.shape
+    (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
+    choose = choose_loop if head_dim <= 128 else choose_wide_loop
+    loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
+    scale_late = value_format != "unquantized" and rows < SHARED_ROWS
+    launch(
+        _attend, (tiles.shape[0] * kv_heads,),
+        q, keys, values, cache.key_scales, cache.value_scales, tiles,
+        None if partial is None else batch.tiles.parts, out, partial, lse,
+        batch.positions, batch.block_tables, batch.block_tables.shape[1],
+        kv_heads, heads // kv_heads, head_dim, max(power_of_2(head_dim), 32), block_size,
+        math.log2(math.e) / math.sqrt(head_dim),
+        key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
+        rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
+        num_warps=loop.warps, num_stages=loop.stages, maxnreg=loop.registers,
+        # With an 8-bit cache, fusing would let a huge score differ from its own maximum, and overflow.
+        enable_fp_fusion=fuse and value_format == "unquantized",
+    )  # fmt: skip
 
 
 @triton.jit

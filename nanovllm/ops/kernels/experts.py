@@ -15,6 +15,13 @@ from nanovllm.ops.quantize import rounds_inputs
 
 
 def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+    # No two choices of one token share an expert, so a single token has nothing to group.
+    add_chosen_experts(x, inputs, linear(inputs, experts.router), experts, scale, grouped=len(inputs) > 1)
+
+
+def add_chosen_experts(
+    x: Residual, inputs: Tensor, router_logits: Tensor, experts: Experts, scale: float, grouped: bool
+) -> None:
     """Token t's choice j is row t * top_k + j of `shares`, `inner` and `outer`.
 
     members[e, :counts[e]] lists the rows that chose expert e, so one grouped matmul serves all experts.
@@ -25,13 +32,13 @@ def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> 
     shares = inputs.new_empty(num_tokens * top_k, dtype=torch.float32)
     inner, outer = inputs.new_empty(len(shares), width), inputs.new_empty(len(shares), hidden)
     chosen = counts = members = None
-    if num_tokens == 1:  # no two choices share an expert, so there is nothing to group
+    if not grouped:
         chosen = inputs.new_empty(top_k, dtype=torch.int32)
     else:
         counts = inputs.new_zeros(num_experts, dtype=torch.int32)
         members = inputs.new_empty(num_experts, num_tokens, dtype=torch.int32)
     launch(
-        _route, (num_tokens,), linear(inputs, experts.router), shares, chosen, counts, members,
+        _route, (num_tokens,), router_logits, shares, chosen, counts, members,
         num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
     )  # fmt: skip
     for out, source, weight, gated in (

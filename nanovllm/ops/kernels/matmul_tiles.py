@@ -43,6 +43,13 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     return streaming if is_fp8 or tokens <= FEW_TOKENS else None
 
 
+def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
+    """The best tile without split-K, even where cuBLAS would be faster."""
+    is_fp8, sm = weight.scales is not None, capability(x.device)
+    fallback = _streaming_tile(len(x), len(weight.data), is_fp8, x.itemsize == 4, False, sm)
+    return choose_tile(x, weight, gated) or fallback
+
+
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
     count, height, _ = experts.down.data.shape
     tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format == "fp8"

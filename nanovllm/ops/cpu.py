@@ -1,0 +1,54 @@
+"""The ops that a CPU runs: those of reference.py, except that attention takes many decodes at once.
+
+One decode is so little work that calling torch for it costs more than its arithmetic, and it cannot be
+spread over the cores.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nanovllm.ops import reference
+from nanovllm.ops.interface import Batch, KVCache
+
+GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(reference, name)
+
+
+def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    if cache.value_scales is not None:
+        return reference.attention(q, cache, batch)
+    is_decode = batch.chunks[:, 2] == 1
+    out = reference.attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
+    # A group is padded to its longest context, so contexts of similar length go together.
+    decodes = batch.chunks[is_decode].long()
+    decodes = decodes[decodes[:, 3].argsort(descending=True)]
+    _, kv_heads, _, head_dim = cache.keys.shape
+    while len(decodes):
+        size = max(1, GROUP_ELEMENTS // (int(decodes[0, 3]) * kv_heads * head_dim))
+        rows, tokens, _, lengths = decodes[:size].unbind(1)
+        out[tokens] = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths).to(q.dtype)
+        decodes = decodes[size:]
+    return out
+
+
+def _attend_together(q: Tensor, cache: KVCache, block_tables: Tensor, lengths: Tensor) -> Tensor:
+    """Each argument but the cache has an entry for each decode. The first context is the longest."""
+    _, kv_heads, block_size, head_dim = cache.keys.shape
+    steps = torch.arange(int(lengths[0]), device=q.device)
+    # Padding repeats a context's last position, since a slot that was never written might hold NaN.
+    positions = steps.minimum(lengths[:, None] - 1)
+    blocks = block_tables.gather(1, positions // block_size).long()
+    # [decodes, kv_heads, positions]: indices into the cache as a list of vectors of head_dim values.
+    heads = torch.arange(kv_heads, device=q.device)[:, None]
+    vectors = (blocks[:, None] * kv_heads + heads) * block_size + positions[:, None] % block_size
+    keys, values = (F.embedding(vectors, x.view(-1, head_dim)).float() for x in (cache.keys, cache.values))
+    # The query heads that share a KV head take the place of a chunk's tokens, so its keys are read once.
+    q = q.float().unflatten(1, (kv_heads, -1))
+    visible = (steps < lengths[:, None])[:, None, None]
+    return F.scaled_dot_product_attention(q, keys, values, visible).flatten(1)

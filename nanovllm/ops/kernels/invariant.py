@@ -1,0 +1,52 @@
+"""The Triton ops for `batch_invariant=True`: the usual kernels, launched so that no sum changes its order.
+
+A matmul always runs our kernel, with no split-K. Its tile may still follow the batch, because every tile
+adds up the input channels in the same order. Attention runs one compiled kernel for prefill and decode, over
+a token's whole context. The other kernels have a program for each token, so they are invariant as they are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanovllm.ops import kernels
+from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Weight
+from nanovllm.ops.kernels.attention import attend
+from nanovllm.ops.kernels.elementwise import flush, normalize
+from nanovllm.ops.kernels.experts import add_chosen_experts
+from nanovllm.ops.kernels.matmul import matmul
+from nanovllm.ops.kernels.matmul_tiles import unsplit_tile
+from nanovllm.ops.tiled import INVARIANT_ROWS
+
+
+class InvariantKernels:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(kernels, name)
+
+    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+        if x.pending:
+            return _linear(normalize(x, norm), weight, gated=gated)
+        return _linear(x.hidden, weight, norm, gated)
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        flush(x)
+        matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        add_chosen_experts(x, inputs, _linear(inputs, experts.router), experts, scale, grouped=True)
+
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""
+        out = torch.empty_like(q)
+        for tiles in batch.tiles.prefill, batch.tiles.decode:
+            # A position falls in the kernel's masked loop or in its unmasked one, depending on the chunk.
+            # The compiler must not fuse a multiplication and an addition in only one of them.
+            attend(q, cache, batch, tiles, INVARIANT_ROWS, out, fuse=False)
+        return out.flatten(1)
+
+
+def _linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
+    out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
+    matmul(out, x, weight, unsplit_tile(x, weight, gated), norm=norm, gated=gated)
+    return out
