@@ -4,7 +4,8 @@ import pytest
 import torch
 import triton
 
-from nanovllm.ops import cpu, flash, kernels, reference, tiled
+from nanovllm.ops import flash, kernels, reference, tiled
+from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.interface import Residual, Weight
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul_tiles import choose_tile
@@ -145,7 +146,7 @@ each_shape = pytest.mark.parametrize(
     "shape", SHAPES, ids=lambda s: "-".join(map(str, s)).replace("torch.", "")
 )
 each_attention = pytest.mark.parametrize(
-    "ops", [kernels, tiled, reference, cpu], ids=["kernels", "tiled", "reference", "cpu"]
+    "ops", [kernels, tiled, reference, CpuOps()], ids=["kernels", "tiled", "reference", "cpu"]
 )
 
 

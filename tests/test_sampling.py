@@ -84,7 +84,10 @@ def test_processed_logprobs_are_of_the_distribution_that_was_sampled(qwen3):
         transformers.TopKLogitsWarper(9),
         transformers.TopPLogitsWarper(0.9),
     ])  # fmt: skip
-    (prompt,), params = random_prompts(6), sampled(logprobs=12, prompt_logprobs=0, logit_bias={7: 3}, **values)
+    (prompt,), params = (
+        random_prompts(6),
+        sampled(logprobs=12, prompt_logprobs=0, logit_bias={7: 3}, **values),
+    )
     with engine(qwen3.folder, logprobs_mode="processed_logprobs") as llm:
         (output,) = run(llm, prompt, params)
     for i, token in enumerate(output["token_ids"]):

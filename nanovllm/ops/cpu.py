@@ -16,25 +16,25 @@ from nanovllm.ops.interface import Batch, KVCache
 GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
 
 
-def __getattr__(name: str) -> Any:
-    return getattr(reference, name)
+class CpuOps:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(reference, name)
 
-
-def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-    if cache.value_scales is not None:
-        return reference.attention(q, cache, batch)
-    is_decode = batch.chunks[:, 2] == 1
-    out = reference.attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
-    # A group is padded to its longest context, so contexts of similar length go together.
-    decodes = batch.chunks[is_decode].long()
-    decodes = decodes[decodes[:, 3].argsort(descending=True)]
-    _, kv_heads, _, head_dim = cache.keys.shape
-    while len(decodes):
-        size = max(1, GROUP_ELEMENTS // (int(decodes[0, 3]) * kv_heads * head_dim))
-        rows, tokens, _, lengths = decodes[:size].unbind(1)
-        out[tokens] = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths).to(q.dtype)
-        decodes = decodes[size:]
-    return out
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        if cache.value_scales is not None:
+            return reference.attention(q, cache, batch)
+        is_decode = batch.chunks[:, 2] == 1
+        out = reference.attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
+        # A group is padded to its longest context, so contexts of similar length go together.
+        decodes = batch.chunks[is_decode].long()
+        decodes = decodes[decodes[:, 3].argsort(descending=True)]
+        _, kv_heads, _, head_dim = cache.keys.shape
+        while len(decodes):
+            size = max(1, GROUP_ELEMENTS // (int(decodes[0, 3]) * kv_heads * head_dim))
+            rows, tokens, _, lengths = decodes[:size].unbind(1)
+            out[tokens] = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths).to(q.dtype)
+            decodes = decodes[size:]
+        return out
 
 
 def _attend_together(q: Tensor, cache: KVCache, block_tables: Tensor, lengths: Tensor) -> Tensor:

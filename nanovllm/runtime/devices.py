@@ -10,7 +10,8 @@ import torch
 from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops import cpu, flash, reference, tiled
+from nanovllm.ops import flash, reference, tiled
+from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.interface import Ops
 from nanovllm.ops.tiled import SHARED_ROWS
 from nanovllm.ops.token_by_token import TokenByToken
@@ -60,7 +61,7 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         _check_fp8_arithmetic(device)
     if config.attention_backend == "flash_attn":
         can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
-    pytorch_ops: Ops = cpu
+    pytorch_ops: Ops = CpuOps()
     if config.batch_invariant:
         pytorch_ops = TokenByToken()
     elif device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
@@ -88,7 +89,7 @@ def _check_fp8_arithmetic(device: torch.device) -> None:
 
 def uses_triton(ops: Ops) -> bool:
     """Only the Triton ops can be recorded in a CUDA graph: the PyTorch ones read values on the host."""
-    return ops not in (reference, cpu, tiled) and not isinstance(ops, TokenByToken)
+    return ops not in (reference, tiled) and not isinstance(ops, CpuOps | TokenByToken)
 
 
 def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -202,7 +202,7 @@ def _mask_without(token_ids: frozenset[int], vocab_size: int) -> np.ndarray:
 
 
 def _take(fields: Fields, rows: slice | Tensor) -> Fields:
-    return fields._make(field[rows] for field in fields)
+    return type(fields)(*(field[rows] for field in fields))
 
 
 def _to_host(tensors: LogprobTensors) -> LogprobTensors:
