@@ -80,7 +80,7 @@ def _schema_text(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise checks.refuse(_name("json"), "a JSON schema or a pydantic class", schema)
     _check_size("json", text)
-    level = [schema]
+    level: list[Any] = [schema]
     for _ in range(MAX_DEPTH):
         groups = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for group in groups for child in group if isinstance(child, dict | list | tuple)]

@@ -89,7 +89,9 @@ def test_the_results_are_those_of_transformers(moe, backend):
         assert_matches(moe.oracle, run(llm, random_prompts(3, 9), greedy(2)))
 
 
-@pytest.mark.parametrize("option", [{"tensor_parallel_size": 2}, {"attention_backend": "flash_attn"}])
+@pytest.mark.parametrize(
+    "option", [{"tensor_parallel_size": 2}, {"attention_backend": "flash_attn"}, {"quantization": "fp8_w8a8"}]
+)
 def test_what_would_reorder_a_sum_is_refused(option):
     with pytest.raises(ValueError, match=f"batch_invariant.*{next(iter(option))}"):
         LLM("unused", batch_invariant=True, **option)

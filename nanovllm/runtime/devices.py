@@ -63,6 +63,7 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
     pytorch_ops: Ops = CpuOps()
     if config.batch_invariant:
+        _check_invariant_model(model)
         pytorch_ops = TokenByToken()
     elif device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
         pytorch_ops = tiled
@@ -90,6 +91,13 @@ def _check_fp8_arithmetic(device: torch.device) -> None:
 def uses_triton(ops: Ops) -> bool:
     """Only the Triton ops can be recorded in a CUDA graph: the PyTorch ones read values on the host."""
     return ops not in (reference, tiled) and not isinstance(ops, CpuOps | TokenByToken)
+
+
+def _check_invariant_model(model: ModelConfig) -> None:
+    if model.deltanet:  # prefill and decode use different forms of the recurrence
+        raise ValueError("batch_invariant=True does not work with recurrent layers, which this model has")
+    if model.quantization and model.quantization.is_4_bit:
+        raise ValueError("batch_invariant=True does not work with 4-bit weights, which this model has")
 
 
 def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
