@@ -17,8 +17,8 @@ from nanovllm.ops.interface import Residual
 from nanovllm.ops.kernels import logits
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.quantize import compact_scales
+from tests import deltanet_cases, logit_cases
 from tests import kernel_cases as cases
-from tests import logit_cases
 
 BF16 = torch.bfloat16
 MODULES = [module for name, module in list(sys.modules.items()) if name.startswith(kernels.__name__)]
@@ -43,13 +43,13 @@ def compiled():
     return [kernel for function in functions for kernel in function.device_caches[0][0].values()]
 
 
-def attention(dtype, kv_dtype, heads=16, kv_heads=8):
+def attention(dtype, kv_dtype, heads=16, kv_heads=8, dim=128):
     chunks = [(500, 1)] * 12 + [(0, 9)]
     tables = cases.block_tables(chunks, 16, [(range(12), 480)])
-    cache = cases.empty_cache(2, kv_heads, 16, 128, kv_dtype, kv_dtype)
+    cache = cases.empty_cache(2, kv_heads, 16, dim, kv_dtype, kv_dtype)
     batch = cases.batch(chunks, tables, cache, heads)
-    qkv = cases.randn(21, (heads + 2 * kv_heads) * 128, dtype=dtype)
-    q = kernels.rope_and_store(qkv, cases.rotary(kv_heads, 128, balance=kv_dtype != dtype), cache, batch)
+    qkv = cases.randn(21, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    q = kernels.rope_and_store(qkv, cases.rotary(kv_heads, dim, balance=kv_dtype != dtype), cache, batch)
     kernels.attention(q, cache, batch)
 
 
@@ -92,6 +92,17 @@ def quantized(make, token_counts, **options):
     kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
 
 
+def hybrid(dtype):
+    rule = deltanet_cases.rule(16, 32, 128, dtype)
+    qkvz, ba = deltanet_cases.inputs(10, rule, dtype)
+    states, batch = deltanet_cases.empty_states(2, rule, dtype), deltanet_cases.batch([(0, 5, 1), (1, 0, 9)])
+    out = kernels.gated_delta_rule(qkvz, ba, rule, states, batch)
+    kernels.sigmoid_gate(out, out)
+    if dtype == BF16:
+        attention(BF16, BF16, 16, 2, 256)
+        attention(BF16, torch.int8, 16, 2, 256)
+
+
 def sampler():
     x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
     ids = kernels.sample(x, sampling, filtered=True)
@@ -111,6 +122,8 @@ def every_kernel():
     quantized(cases.int4_weight, [1, 8, 64, 200, 1100], group=128)
     quantized(cases.int4_weight, [8], group=32)
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
+    hybrid(BF16)
+    hybrid(torch.float32)
     sampler()
 
 

@@ -11,6 +11,7 @@ from nanovllm import LLM
 from nanovllm.cli import main
 from nanovllm.ops.interface import Weight
 from nanovllm.ops.quantize import dequantize, quantize_matrix
+from tests import test_graphs
 from tests.hybrid_models import tiny_hybrid
 from tests.support import assert_matches, engine, greedy, ids_of, oracle_logprobs, random_prompts, run
 
@@ -112,6 +113,37 @@ def test_two_ranks(moe):
         outputs = run(llm, [prefix + tail for tail in tails], greedy(4))
     assert_matches(moe.oracle, outputs)
     assert cached(outputs) == [0, 64]
+
+
+@pytest.mark.parametrize("device", ["cpu-plain", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_padding_of_graphs_changes_no_state(moe, device):
+    prefix, *tails = random_prompts(70, 1, 5, 9, 30, 17, 2)
+    options = {"max_num_seqs": 5, "max_num_batched_tokens": 96, "num_state_copies": 8}
+    with test_graphs.graphed(moe.folder, device, **options) as llm:
+        test_graphs.poison(llm)
+        outputs = run(llm, [prefix + tail for tail in tails], [greedy(3 + 5 * i) for i in range(6)])
+    assert_matches(moe.oracle, outputs)
+    assert cached(outputs).count(64) == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [False, True])
+def test_bf16_with_real_head_sizes_is_as_near_to_fp32_as_transformers_is(tmp_path, experts):
+    sizes = {"hidden_size": 256, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    sizes |= {"num_experts_per_tok": 4} if experts else {}  # all of them, so that rounding changes no choice
+    folder, oracle = tiny_hybrid(tmp_path, experts, max_position_embeddings=8192, **sizes)
+    oracle.bfloat16().save_pretrained(folder)
+    exact, rounded = (type(oracle).from_pretrained(folder, dtype=d).cuda() for d in ("float32", "bfloat16"))
+    options = {"num_kvcache_blocks": 1024, "max_num_seqs": 2, "max_num_batched_tokens": 1500}
+    with LLM(folder, **options) as llm:
+        (output,) = run(llm, random_prompts(4000), greedy(400, prompt_logprobs=0))
+    ids = output["prompt_token_ids"] + output["token_ids"]
+    ours = torch.tensor(output["prompt_logprobs"][1:] + output["logprobs"])
+    truth, peer = (oracle_logprobs(model, ids)[range(len(ours)), ids[1:]] for model in (exact, rounded))
+    for name, part in ("prefill", slice(3999)), ("decode", slice(3999, None)):
+        our_error, their_error = ((x - truth)[part].square().mean().sqrt().item() for x in (ours, peer))
+        print(f"RMS error in {name}: ours {our_error:.4f}, transformers' bf16 {their_error:.4f}")
+        assert our_error <= 1.5 * their_error
 
 
 def test_a_quantized_kv_cache(dense):

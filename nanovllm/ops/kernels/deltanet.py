@@ -13,8 +13,8 @@ from nanovllm.ops.interface import Batch
 from nanovllm.ops.kernels.deltanet_parts import (
     gated_norm,
     load_gates,
-    load_inputs,
     load_segment,
+    load_taps,
     silu,
     store_history,
     unit_length,
@@ -22,7 +22,7 @@ from nanovllm.ops.kernels.deltanet_parts import (
 from nanovllm.ops.kernels.deltanet_prefill import prefill
 from nanovllm.ops.kernels.launch import await_inputs, launch
 
-STEP_OPTIONS = {"num_warps": 8}
+STEP_OPTIONS = {"num_warps": 4}
 
 
 def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, batch: Batch) -> Tensor:
@@ -62,43 +62,63 @@ def _step(
         tl.load(chunks_ptr + 4 * chunk + 1).to(tl.int64),
     )
     position, source = tl.load(chunks_ptr + 4 * chunk + 3) - 1, tl.load(sources_ptr + chunk).to(tl.int64)
+    key_head = head // (HEADS // KEY_HEADS)
+    channels = key_head * DIM + dims, (KEY_HEADS + key_head) * DIM + dims, (2 * KEY_HEADS + head) * DIM + dims
+
     # Only an earlier step has written this state, so it can load while the input matmul still runs.
-    matrix_ptrs = matrices_ptr + (head * DIM + dims[:, None]) * DIM + dims[None, :]
-    state = tl.load(
-        matrix_ptrs + source * (HEADS * DIM * DIM), dims[None, :] < tl.where(position > 0, DIM, 0), 0.0
-    )
-    norm_weight = tl.load(norm_ptr + dims)[None, :]
+    matrix, size = head * DIM * DIM + dims[:, None] * DIM + dims[None, :], HEADS * DIM * DIM
+    has_state = tl.full((1, DIM), position, tl.int32) > 0
+    state = tl.load(matrices_ptr + source * size + matrix, has_state, 0.0)
+    histories, weights = (), ()
+    for i in tl.static_range(3):  # the query, the key and the value
+        histories += (_load_history(history_ptr, source, position, channels[i], CHANNELS, TAPS),)
+        weights += (load_taps(conv_ptr, channels[i], TAPS),)
+    norm_weight = tl.load(norm_ptr + dims)
     await_inputs(SM)
 
-    # The value heads of one key head all store the same history for it. They overwrite only the oldest
-    # input, which none of them reads.
-    taps, key_head = tl.arange(0, TAPS)[:, None], head // (HEADS // KEY_HEADS)
-    at, inputs_ptr = taps - (TAPS - 1), qkvz_ptr + token * STRIDE
-    channels = (
-        key_head * DIM + dims[None, :],
-        (KEY_HEADS + key_head) * DIM + dims[None, :],
-        (2 * KEY_HEADS + head) * DIM + dims[None, :],
-    )
-    windows, mixed = (), ()
-    for i in tl.static_range(3):  # the query, the key and the value
-        window = load_inputs(
-            inputs_ptr, history_ptr, source, position, at, 1, channels[i], STRIDE, CHANNELS, TAPS
-        )
-        weights = tl.load(conv_ptr + channels[i] * TAPS + taps).to(tl.float32)
-        windows += (window,)
-        mixed += (silu(tl.sum(window.to(tl.float32) * weights, 0, keep_dims=True)),)
-    q, k, v = tl.trans(unit_length(mixed[0])), tl.trans(unit_length(mixed[1])), mixed[2]
     beta, g = load_gates(ba_ptr + token * BA_STRIDE, count > 0, log_rate_ptr, rate_bias_ptr, head, HEADS)
-    z = tl.load(inputs_ptr + CHANNELS + head * DIM + dims[None, :])
+    z = tl.load(qkvz_ptr + token * STRIDE + CHANNELS + head * DIM + dims)
+    windows, mixed = (), ()
     for i in tl.static_range(3):
-        store_history(windows[i], history_ptr, row, position + at, channels[i], CHANNELS, TAPS)
+        window, total = histories[i] + (tl.load(qkvz_ptr + token * STRIDE + channels[i]),), 0.0
+        for tap in tl.static_range(TAPS):
+            total += window[tap].to(tl.float32) * weights[i][tap]
+        windows += (window,)
+        mixed += (silu(total),)
+    q, k, v = unit_length(mixed[0]), unit_length(mixed[1]), mixed[2]
+    # The value heads of one key head all store the same history for it. They change only the oldest
+    # input, which none of them reads.
+    _store_windows(windows, history_ptr, row, position, channels, CHANNELS, TAPS)
     if copy:
-        tl.store(matrix_ptrs + copy * (HEADS * DIM * DIM), state)
-        for i in tl.static_range(3):
-            store_history(windows[i], history_ptr, copy, position + at, channels[i], CHANNELS, TAPS)
+        tl.store(matrices_ptr + copy * size + matrix, state)
+        _store_windows(windows, history_ptr, copy, position, channels, CHANNELS, TAPS)
 
     state *= tl.exp(g)
-    state += k * (beta * (v - tl.sum(k * state, 0, keep_dims=True)))
-    tl.store(matrix_ptrs + row * (HEADS * DIM * DIM), state)
-    result = tl.sum(q * state, 0, keep_dims=True) * DIM**-0.5
-    tl.store(out_ptr + (token * HEADS + head) * DIM + dims[None, :], gated_norm(result, z, norm_weight, eps))
+    state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+    tl.store(matrices_ptr + row * size + matrix, state)
+    result = tl.sum(q[:, None] * state, 0) * DIM**-0.5
+    tl.store(out_ptr + (token * HEADS + head) * DIM + dims, gated_norm(result, z, norm_weight, eps))
+
+
+@triton.jit
+def _load_history(history_ptr, source, position, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+    """The convolution's inputs before `position`, oldest first.
+
+    They are separate vectors. As rows of one block, they would impose that block's layout on the state.
+    """
+    inputs = ()
+    for tap in tl.static_range(1, TAPS):
+        ptrs = history_ptr + (source * TAPS + (position + tap) % TAPS) * CHANNELS + channels
+        inputs += (tl.load(ptrs, tl.full(channels.shape, position + tap, tl.int32) >= TAPS, 0.0),)
+    return inputs
+
+
+@triton.jit
+def _store_windows(
+    windows, history_ptr, state, position, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+):
+    for i in tl.static_range(3):
+        for tap in tl.static_range(TAPS):
+            store_history(
+                windows[i][tap], history_ptr, state, position + tap + 1, channels[i], CHANNELS, TAPS
+            )

@@ -1,4 +1,4 @@
-"""What DeltaNet's decode and prefill kernels share. Blocks are [tokens, channels of one head]."""
+"""What DeltaNet's decode and prefill kernels share. A block's last axis is the channels of one head."""
 
 import triton
 import triton.language as tl
@@ -37,6 +37,15 @@ def store_history(
 
 
 @triton.jit
+def load_taps(conv_ptr, channels, TAPS: tl.constexpr):
+    """The convolution's weights, with the oldest token's first."""
+    weights = ()
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(conv_ptr + channels * TAPS + tap).to(tl.float32),)
+    return weights
+
+
+@triton.jit
 def load_gates(ba_ptrs, real, log_rate_ptr, rate_bias_ptr, head, HEADS: tl.constexpr):
     """beta and g of one head. Both are 0 for a token that is not `real`, which leaves the state alone."""
     b = tl.load(ba_ptrs + head, real, 0.0).to(tl.float32)
@@ -53,9 +62,11 @@ def silu(x):
 
 @triton.jit
 def unit_length(x):
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _L2_EPS)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _L2_EPS)
 
 
 @triton.jit
 def gated_norm(x, z, weight, eps):
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / x.shape[1] + eps) * weight * silu(z.to(tl.float32))
+    return (
+        x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / x.shape[-1] + eps) * weight * silu(z.to(tl.float32))
+    )

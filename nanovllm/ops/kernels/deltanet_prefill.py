@@ -15,11 +15,12 @@ from nanovllm.ops.kernels.deltanet_parts import (
     load_gates,
     load_inputs,
     load_segment,
+    load_taps,
     silu,
     store_history,
     unit_length,
 )
-from nanovllm.ops.kernels.launch import await_inputs, capability, launch
+from nanovllm.ops.kernels.launch import await_inputs, launch
 
 _SEGMENT, _LEVELS = tl.constexpr(SEGMENT), tl.constexpr(SEGMENT.bit_length() - 1)
 TUNE = {"conv": (16, 4), "solve": 4, "scan": None, "norm": 8}
@@ -46,7 +47,7 @@ def prefill(
         _solve, (num_segments, heads), qkv, ba, rule.log_rate, rule.rate_bias, solved, scores, log_decays,
         segments.prefill, chunks, ba.stride(0), *sizes, num_warps=TUNE["solve"],
     )  # fmt: skip
-    width, warps, stages = min(dim, 64), 4, 3 if capability(qkvz.device) == 90 else 2
+    width, warps, stages = min(dim, 64), 4, 2
     if qkvz.itemsize == 4:
         width, warps, stages = 16, 8, 1
     if TUNE["scan"]:
@@ -88,9 +89,7 @@ def _convolve(
         offset + count,
     )
     channels = tl.program_id(1) * DIM + tl.arange(0, DIM)[None, :]
-    weights = ()
-    for tap in tl.static_range(TAPS):
-        weights += (tl.load(conv_ptr + channels * TAPS + tap).to(tl.float32),)
+    weights = load_taps(conv_ptr, channels, TAPS)
     for done in range(offset, end, ROWS):
         at, mixed = done + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, DIM), tl.float32)
         for tap in tl.static_range(TAPS):
@@ -189,22 +188,26 @@ def _scan(
         matrix_ptrs + source * (HEADS * DIM * DIM), dims < tl.where(start > 0, DIM, 0), 0.0
     )  # [WIDTH, DIM]
 
-    for segment in range(first_segment, first_segment + num_segments):
-        _, offset, count, copy = load_segment(segments_ptr, segment)
+    # Each iteration loads the next one's segment, so that Triton's pipeline can prefetch its tokens.
+    end, upcoming = first_segment + num_segments, load_segment(segments_ptr, first_segment)
+    for segment in range(first_segment, end):
+        _, offset, count, copy = upcoming
+        upcoming = load_segment(segments_ptr, tl.minimum(segment + 1, end - 1))
         tokens, real = first + offset + steps, (steps < count)[:, None]
         qkv_ptrs, key_head = qkv_ptr + tokens[:, None] * CHANNELS, head // (HEADS // KEY_HEADS)
         q = tl.load(qkv_ptrs + key_head * DIM + dims, real, 0.0)
+        from_state = _dot(state, tl.trans(q))
         k = tl.load(qkv_ptrs + (KEY_HEADS + key_head) * DIM + dims, real, 0.0)
         v = tl.load(qkv_ptrs + (2 * KEY_HEADS + head) * DIM + values[None, :], real, 0.0)
         places = (tokens[:, None] * HEADS + head) * _SEGMENT + steps[None, :]
         solved, scores = tl.load(solved_ptr + places, real, 0.0), tl.load(scores_ptr + places, real, 0.0)
         c = tl.load(log_decays_ptr + tokens * HEADS + head, steps < count, 0.0)[None, :]
-        c_last = tl.min(c)  # c only falls
+        c_last = tl.load(log_decays_ptr + (first + offset + count - 1) * HEADS + head)
         if copy:
             tl.store(matrix_ptrs + copy * (HEADS * DIM * DIM), state)
 
         updates = _dot(tl.trans(v) - tl.exp(c) * _dot(state, tl.trans(k)), tl.trans(solved))
-        result = _dot(updates, tl.trans(scores), tl.exp(c) * _dot(state, tl.trans(q))) * DIM**-0.5
+        result = _dot(updates, tl.trans(scores), tl.exp(c) * from_state) * DIM**-0.5
         state = _dot(updates * tl.exp(c_last - c), k, state * tl.exp(c_last))
         tl.store(out_ptr + (tokens[:, None] * HEADS + head) * DIM + values[None, :], tl.trans(result), real)
     tl.store(matrix_ptrs + row * (HEADS * DIM * DIM), state)
