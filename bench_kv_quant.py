@@ -1,7 +1,8 @@
-"""What 8-bit caches and FP8 weights gain in speed and memory, and what they lose in quality.
+"""What 8-bit caches and quantized weights gain in speed and memory, and what they lose in quality.
 
 python bench_kv_quant.py
 python bench_kv_quant.py --modes int8 fp8_weights --text notes.txt --questions questions.jsonl
+python bench_kv_quant.py --model Qwen/Qwen3-8B --quantized Qwen/Qwen3-8B-AWQ
 
 A line of questions.jsonl: {"prompt": "What is the capital of France?", "expected": "Paris"}
 "messages" may stand for "prompt", "expected" may be a list, and an "id" is copied to the results.
@@ -9,8 +10,11 @@ An answer is right if it holds an expected one as whole words, in any case.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks import quality
 from benchmarks.inputs import InputFile
@@ -20,12 +24,14 @@ from benchmarks.tables import Column, Row, table
 from benchmarks.timing import measure
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM, checks
-from nanovllm.config import KV_CACHE_MODES
+from nanovllm.config import KV_CACHE_MODES, EngineConfig
 from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.models.loading.checkpoint import open_checkpoint
 
 MODES: dict[str, dict[str, Any]] = {
     **{mode: {"kv_cache_quant": mode} for mode in KV_CACHE_MODES},
     "fp8_weights": {"quantization": "fp8"},
+    "fp8_w8a8": {"quantization": "fp8_w8a8"},
 }
 PASSAGE = Path(__file__).parent / "benchmarks" / "passage.txt"
 TEXT_TOKENS = {"full": 65_536, "small": 256}
@@ -94,16 +100,32 @@ class Judge:
         return row | quality.compare_answers(self._questions, baseline_answers, answers) if answers else row
 
 
+def modes(wanted: list[str] | None, setup: Setup) -> list[str]:
+    """Those that apply to this checkpoint and this device."""
+    model, left_out = setup.checkpoint.model, set()
+    if model.quantization:
+        left_out |= {"fp8_weights", "fp8_w8a8"} if model.is_4_bit else {"fp8_weights"}
+        print(f"This checkpoint's weights are {'4-bit' if model.is_4_bit else 'FP8'} already, in every row.")
+    if setup.device.type == "cuda" and torch.cuda.get_device_capability(setup.device) < (8, 9):
+        left_out.add("fp8_w8a8")
+        print("This GPU has no FP8 arithmetic, so it cannot run fp8_w8a8.")
+    return [mode for mode in dict.fromkeys(MODES if wanted is None else wanted) if mode not in left_out]
+
+
+def with_model(setup: Setup, name: str) -> Setup:
+    checkpoint = open_checkpoint(EngineConfig(name, **{**setup.options, "revision": None}))
+    if not checkpoint.model.quantization:
+        raise ValueError(f"--quantized: {name} is not a quantized checkpoint")
+    if checkpoint.model.vocab_size != setup.checkpoint.model.vocab_size:
+        raise ValueError(f"--quantized: {name} has another vocabulary, so it is not the same model")
+    return replace(setup, checkpoint=checkpoint)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__, omit=("kv_cache_quant", "quantization"))
     add = parser.add_argument
-    add(
-        "--modes",
-        nargs="+",
-        choices=MODES,
-        default=list(MODES),
-        help="beside the unquantised run; default: all",
-    )
+    add("--modes", nargs="*", choices=MODES, help="beside the unquantised run; default: all that can run")
+    add("--quantized", nargs="+", default=[], metavar="MODEL", help="4-bit or FP8 checkpoints of the model")
     add("--workload", choices=WORKLOADS, default="offline", help="the batch that is timed; default: offline")
     add("--text", type=Path, metavar="FILE", help='plain text, or .jsonl with a "text" a line, to score')
     add(
@@ -114,10 +136,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--no-chat", action="store_true", help="give prompts as they are, without the chat template")
     args = parser.parse_args(argv)
     setup = Setup.from_args(args)
-    if setup.checkpoint.model.is_fp8:
-        if "fp8_weights" in args.modes:
-            args.modes.remove("fp8_weights")
-        print("This checkpoint's weights are FP8 already, in every row.")
+    variants = [(setup.dtype, setup, {}), *((mode, setup, MODES[mode]) for mode in modes(args.modes, setup))]
+    variants += [(model, with_model(setup, model), {}) for model in args.quantized]
     batch, single = make_workload(args.workload, setup.size), make_workload("single", setup.size)
     options = setup.options_for(batch.pool_tokens, batch.max_model_len)
 
@@ -130,8 +150,8 @@ def main(argv: list[str] | None = None) -> None:
         print("Quality is not measured: that needs real weights and a tokenizer.")
     report = Report("kv_quant", setup, args.json, inputs=judge.inputs if judge else {})
 
-    for mode, change in {setup.dtype: {}, **{mode: MODES[mode] for mode in args.modes}}.items():
-        with setup.engine(options | change) as llm:
+    for mode, variant, change in variants:
+        with variant.engine(options | change) as llm:
             row = measure(llm, batch, setup.runs)
             alone = measure(llm, single, setup.runs)
             row |= {f"single_{key}": alone[key] for key in ("first_token_s", "decode_tok_s", "output_tok_s")}

@@ -21,6 +21,7 @@ from benchmarks import script, timing
 from benchmarks.tables import Column, table
 from benchmarks.workloads import Workload, make_workload
 from tests import support
+from tests.packing import pack_folder
 from tests.serving_support import RELEASED, key_paths
 
 
@@ -247,10 +248,27 @@ def test_bench_kv_quant_pairs_each_mode_with_the_unquantised_run(run, model):
     assert len(list(Path("results").glob("*.png"))) == 1
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the packing libraries need Python 3.11")
+def test_bench_kv_quant_compares_a_4_bit_checkpoint(run, model):
+    pack_folder(model, "packed", "compressed-tensors")
+    plain, packed = run(bench_kv_quant, "--modes --quantized packed --text-tokens 32", model)["rows"]
+    assert packed["mode"] == "packed" and packed["drift"] > 0
+    assert packed["weight_bytes"] < plain["weight_bytes"]
+    with pytest.raises(ValueError, match="not a quantized checkpoint"):
+        run(bench_kv_quant, f"--quantized {model}", model)
+
+
 def test_bench_kv_quant_says_what_it_must_leave_out(run, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     rows = run(bench_kv_quant)["rows"]
-    assert [row["mode"] for row in rows] == ["float32", "int8", "fp8_e4m3fn", "fp8_e5m2", "fp8_weights"]
+    assert [row["mode"] for row in rows] == [
+        "float32",
+        "int8",
+        "fp8_e4m3fn",
+        "fp8_e5m2",
+        "fp8_weights",
+        "fp8_w8a8",
+    ]
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("Quality is not measured", "needs matplotlib", "| fp8_e5m2"))
 

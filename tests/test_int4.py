@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from nanovllm import LLM
 from nanovllm.cli import main
+from tests.hybrid_models import tiny_hybrid
 from tests.packing import METHODS, pack_folder, pack_matrix, settings
 from tests.support import Tiny, engine, greedy, random_prompts, run, tiny_model
 from tests.test_families import MOE, check, edit_config, edit_tensors, tiny_minicpm
@@ -69,12 +70,15 @@ def test_each_format_with_dense_layers_and_experts(moe, tmp_path, method, group_
     assert stats["weight_bytes"] == matrices // 2 + 4 * scales + 4 * others
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3Moe", "MiniCPM"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "MiniCPM", "Qwen3.5", "Qwen3.5 MoE"])
 def test_families(tmp_path, family):
     if family == "MiniCPM":
         model = tiny_minicpm(tmp_path / "source")
+    elif family.startswith("Qwen3.5"):
+        sizes = {"shared_expert_intermediate_size": 64} if "MoE" in family else {}
+        model = tiny_hybrid(tmp_path / "source", moe="MoE" in family, **sizes)
     else:
-        values = EXPERTS if family == "Qwen3Moe" else {"attention_bias": True, "mlp_bias": True}
+        values = {} if family == "Qwen3" else {"attention_bias": True, "mlp_bias": True}
         model = tiny_model(tmp_path / "source", family, **values)
     check(packed(model, tmp_path / "packed", CT), quantization=CT)
 

@@ -9,7 +9,7 @@ from nanovllm.ops.interface import FP8_BLOCK, Weight
 from nanovllm.ops.kernels.codes import to_fp16
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.expert_rows import expert_rows
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul_tiles import Tile
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
@@ -32,9 +32,10 @@ def matmul(
     height, width = weight.shape[-2:]
     experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
     token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1
+    dtype = codes.dtype if capability(codes.device) >= 89 else torch.uint8  # see codes.py
     launch(
         _matmul_w8a8, (token_tiles * cdiv(height, tile.rows), tile.splits),
-        codes.view(torch.uint8), scales, weight.data.view(torch.uint8), weight.scales, weight.bias,
+        codes.view(dtype), scales, weight.data.view(dtype), weight.scales, weight.bias,
         counts, members, out, add_scale, results if members is None else members.shape[1],
         height, width, tile.splits, weight.rows_per_scale, weight.scales_per_row, results // len(codes),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
@@ -44,7 +45,7 @@ def matmul(
 
 @triton.jit
 def _operand(codes, SM: tl.constexpr):
-    return codes.to(tl.float8e4nv, bitcast=True) if SM >= 89 else to_fp16(codes, "e4m3", SM)
+    return codes if SM >= 89 else to_fp16(codes, "e4m3", SM)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -80,8 +81,8 @@ def _matmul_w8a8(
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, WIDTH // SPLITS, DEPTH):
         real = start + columns < WIDTH if WIDTH % DEPTH else tl.full((1, DEPTH), True, tl.int1)
-        x = tl.trans(_operand(tl.load(x_ptrs + start, mask[:, None] & real, 0), SM))
-        weight = _operand(tl.load(weight_ptrs + start, real, 0), SM)
+        x = tl.trans(_operand(tl.load(x_ptrs + start, mask[:, None] & real, 0.0), SM))
+        weight = _operand(tl.load(weight_ptrs + start, real, 0.0), SM)
         if BLOCKS == 1:
             sums = tl.dot(weight, x, sums)
         else:
