@@ -1,8 +1,8 @@
 """One rank's weights and runner, and what changes them between two steps: updates, sleep and waking."""
 
 import traceback
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +22,7 @@ from nanovllm.runtime.build import build_runner, restart_runner
 from nanovllm.runtime.memory import tensors_in
 from nanovllm.runtime.runner import Launched, Runner
 from nanovllm.runtime.sleep import TAGS, Offloaded
+from nanovllm.runtime.transfer import on_stream
 from nanovllm.step import Masks, StepPlan
 
 
@@ -151,13 +152,8 @@ class Control:
             self.decoder, self._runner = decoder, None
             self.wake_up([])
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        """On the runner's stream, and without autograd, whatever the calling thread uses."""
-        stream = torch.cuda.default_stream(self._device) if self._device.type == "cuda" else None
-        device = torch.cuda.device(self._device if stream else -1)
-        with torch.inference_mode(), device, stream or nullcontext():
-            yield
+    def _on_device(self) -> AbstractContextManager[None]:
+        return on_stream(torch.cuda.default_stream(self._device) if self._device.type == "cuda" else None)
 
     def _wait(self) -> None:
         if self._device.type == "cuda":

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import sysconfig
 import warnings
 
 import torch
@@ -28,10 +29,12 @@ def choose_device(name: str) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ValueError(f"device={name!r}, but there are only {torch.cuda.device_count()} GPUs")
     major, minor = torch.cuda.get_device_capability(index)
-    if major >= 8:
+    if major >= 8 and not torch.version.hip:
         return torch.device("cuda", index)
     card = torch.cuda.get_device_name(index)
     problem = f"{card} is SM{major}{minor}, and a GPU must be SM80 (Ampere) or later"
+    if torch.version.hip:  # torch's ROCm builds call AMD's cards "cuda" too
+        problem = f"{card} runs on ROCm, and the kernels need an NVIDIA GPU"
     if name != "auto":
         raise ValueError(f"{problem}; try device='cpu'")
     logger.warning("%s: using the CPU", problem)
@@ -100,6 +103,14 @@ def _check_invariant_model(model: ModelConfig) -> None:
         raise ValueError("batch_invariant=True does not work with 4-bit weights, which this model has")
 
 
+def _has_python_header() -> bool:
+    """Where Triton tells the C compiler to look, and where that looks by itself."""
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    for name in "CPATH", "C_INCLUDE_PATH":
+        folders += os.environ.get(name, "").split(os.pathsep)
+    return any(os.path.exists(os.path.join(folder, "Python.h")) for folder in folders)
+
+
 def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -108,6 +119,8 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.d
             return "Triton needs a GPU"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "Triton needs a C compiler (gcc or clang), and there is none"
+        if not _has_python_header():
+            return "Triton needs Python.h, which on Debian and Ubuntu is in the package python3-dev"
     widest = 512 // dtype.itemsize  # more would not fit in shared memory
     if model.head_dim > widest or model.num_heads // model.num_kv_heads > SHARED_ROWS:
         return f"the kernels take {dtype} heads of up to {widest} channels, and up to {SHARED_ROWS} a KV head"

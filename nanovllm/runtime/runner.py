@@ -9,7 +9,6 @@ kernel from Python ("eagerly"). The graphs are recordings of `_run_forward` and 
 """
 
 from collections import deque
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from nanovllm.runtime.inputs import RequestStates, StepInputs
 from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logprobs
 from nanovllm.runtime.sampling import Needs, SampleRows
 from nanovllm.runtime.tiles import Tiler
-from nanovllm.runtime.transfer import upload_once
+from nanovllm.runtime.transfer import on_stream, upload_once
 from nanovllm.step import Limits, Masks, StepPlan, StepResult
 
 
@@ -78,7 +77,7 @@ class Runner:
     def forward(self, plan: StepPlan) -> None:
         """Queue the plan's forward pass. It fills the KV cache, and leaves its output in `_hidden`."""
         self._wait_for_upload_buffer()
-        with torch.inference_mode(), self._stream or nullcontext():
+        with on_stream(self._stream):
             host_inputs, samples = self._requests.prepare(plan)
             graphs = self._graphs
             inputs = graphs.forward(host_inputs) if graphs else None
@@ -92,7 +91,7 @@ class Runner:
         assert self._forwarded, "sample() must follow forward()"
         plan, inputs, samples, graphs = self._forwarded
         count, processor = len(plan.sampled), self._logits_processor
-        with torch.inference_mode(), self._stream or nullcontext():
+        with on_stream(self._stream):
             needs = processor.prepare(samples, masks)
             if count and graphs and needs < Needs.MANY_LOGPROBS:
                 graphs.sample(count, needs)
@@ -137,7 +136,7 @@ class Runner:
     # The rest runs only at start-up.
 
     def capture_graphs(self, only_largest: bool = False) -> None:
-        with torch.inference_mode(), self._stream or nullcontext():
+        with on_stream(self._stream):
             graphs = self._new_graphs()
             work = graphs.work(self._run_forward, self._run_sample, only_largest)
             graphs.replays = capture(work, self.device)
@@ -145,7 +144,7 @@ class Runner:
 
     def warm_up(self) -> None:
         """Run each graph's work without recording it. cuBLAS cannot set itself up during a recording."""
-        with torch.inference_mode(), self._stream or nullcontext(), on_capture_stream(self.device):
+        with on_stream(self._stream), on_capture_stream(self.device):
             work = self._new_graphs().work(self._run_forward, self._run_sample, only_largest=False)
             for run in work.values():
                 run()

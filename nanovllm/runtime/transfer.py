@@ -7,6 +7,7 @@ Tensor is on the device already, and is passed through. So is None.
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +15,15 @@ import torch
 from torch import Tensor
 
 Tree = TypeVar("Tree", bound=tuple)
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Run without autograd, and on `stream` if there is one, whatever the calling thread uses."""
+    # Leaving a stream's block selects the device from before, which would create a context on GPU 0.
+    # Leaving a device's block does not, so it goes outside.
+    with torch.inference_mode(), torch.cuda.device(stream.device if stream else -1), stream or nullcontext():
+        yield
 
 
 def host_buffer(size: int, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
