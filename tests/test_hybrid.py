@@ -107,6 +107,27 @@ def test_without_copies_nothing_is_reused(dense, options):
     assert_matches(dense.oracle, outputs)
 
 
+def test_sleep_forgets_the_copies(dense):
+    prompts = random_prompts(40)
+    with engine(dense.folder) as llm:
+        outputs = run(llm, prompts * 2, greedy(3))
+        for level in 1, 2:
+            llm.sleep(level)
+            llm.wake_up()
+            if level == 2:
+                llm.update_weights(dense.oracle.named_parameters())
+            outputs += run(llm, prompts * 2, greedy(3))
+    assert cached(outputs) == [0, 32] * 3
+    assert_matches(dense.oracle, outputs)
+
+
+def test_a_constrained_request_has_the_best_allowed_tokens(dense):
+    (prompt,), allowed = random_prompts(40), list(range(10, 30))
+    with engine(dense.folder) as llm:
+        (ids,) = ids_of(run(llm, [prompt], greedy(20, allowed_token_ids=allowed)))
+    assert ids == (10 + oracle_logprobs(dense.oracle, prompt + ids)[39:-1, allowed].argmax(1)).tolist()
+
+
 def test_two_ranks(moe):
     prefix, *tails = random_prompts(70, 5, 30)
     with engine(moe.folder, tensor_parallel_size=2, max_num_batched_tokens=50) as llm:
@@ -208,6 +229,9 @@ def test_an_fp8_checkpoint_and_quantizing_at_load(tmp_path):
             "max_num_seqs=1000",
         ),
         ({"linear_key_head_dim": 32}, {"attention_backend": "triton"}, "DeltaNet kernels"),
+        ({}, {"num_state_copies": 10**9}, "num_state_copies=1000000000 needs"),
+        ({}, {"speculative_config": {"method": "ngram"}}, "speculative_config"),
+        ({}, {"batch_invariant": True}, "batch_invariant"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(dense, tmp_path, changes, options, message):

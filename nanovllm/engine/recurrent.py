@@ -61,7 +61,13 @@ class RecurrentScheduler(Scheduler):
             self.waiting.hold(first)
         if not (self.preempted or self.waiting):
             return None
-        num_known = len(super()._find_prefix(self.preempted[0] if self.preempted else self.waiting.first()))
+        first = self.preempted[0] if self.preempted else self.waiting.first()
+        num_known = len(super()._find_prefix(first))
+        is_shared = any(
+            self.waiting.demand[each] > 1 for each in first.block_hashes[num_known : num_known + 1]
+        )
+        if is_shared and 0 < self.copies.size == len(self.copies.busy):
+            return None  # others will need a copy of its prefix, and this step uses every copy already
         if request := super()._admit_next(plan):
             if depth := request.num_planned // self.limits.block_size:
                 plan.restored.append((len(plan.rows), self.copies.read(request.block_hashes[depth - 1])))
@@ -81,8 +87,7 @@ class RecurrentScheduler(Scheduler):
             saves[last - distance] = True
             self._guesses_left -= 1
             distance *= 2
-        if len(self.copies.busy) < self.copies.size // 2:
-            saves[last] = False
+        saves[last] = False
         saves[num_known] = False  # an earlier prompt left this one here, so a third may too
         for depth in range(start + 1, len(hashes) + 1):  # where waiting prompts leave this one
             if not (count := demand[hashes[depth - 1]]):
@@ -99,7 +104,7 @@ class RecurrentScheduler(Scheduler):
         due = sorted((guess, depth) for depth, guess in saves.items() if depth * size < start + count)
         for guess, depth in due:
             del saves[depth]
-            if depth <= len(hashes) and (copy := self.copies.write(hashes[depth - 1], guess)):
+            if copy := self.copies.write(hashes[depth - 1], guess):
                 step.plan.saved.append((chunk, depth * size - start, copy))
         if (
             start >= request.prompt_length
@@ -113,7 +118,7 @@ class RecurrentScheduler(Scheduler):
     def _save_reply(self, request: Request, block_hash: bytes, chunk: int, plan: StepPlan) -> None:
         """A reply may end at any token, so its copy moves along. Such copies may take half of the pool."""
         if request in self._latest:
-            self.copies.withdraw([self._latest.pop(request)])
+            self.copies.drop_pinned(self._latest.pop(request))
         if self.copies.num_pinned < self.copies.size // 2 and (
             copy := self.copies.write(block_hash, pin=True)
         ):

@@ -9,7 +9,7 @@ class StateCopies:
 
     A *guess* is a copy that nothing is known to need. Guesses may evict other copies only until they are a
     quarter of all, and a guess that is used becomes an ordinary copy. Otherwise the least recently used
-    copy is evicted, unless its hash is `wanted`.
+    copy is evicted. A copy whose hash is `wanted`, by a waiting request, gives way only to another such.
     """
 
     def __init__(self, copies: range, wanted: Container[bytes]) -> None:
@@ -42,8 +42,13 @@ class StateCopies:
         return copy
 
     def write(self, block_hash: bytes, guess: bool = False, pin: bool = False) -> int | None:
-        """The copy that this step must fill. None if the prefix has one, or if none can be evicted."""
-        if self.find(block_hash) or not (copy := self._empty.pop() if self._empty else self._evict()):
+        """The copy that this step must fill. None if the prefix has one, or if there is no room."""
+        is_wanted = block_hash in self._wanted
+        if self.find(block_hash):
+            return None
+        if not (is_wanted or pin) and 2 * len(self.busy) >= self.size:
+            return None  # the step's later chunks may need the rest for copies that are wanted
+        if not (copy := self._empty.pop() if self._empty else self._evict(is_wanted)):
             return None
         (self._pinned if pin else self._guesses if guess else self._ordinary)[block_hash] = copy
         self.written.add(copy)
@@ -54,8 +59,13 @@ class StateCopies:
         if block_hash in self._pinned:
             self._ordinary[block_hash] = self._pinned.pop(block_hash)
 
-    def withdraw(self, hashes: Iterable[bytes]) -> None:
+    def drop_pinned(self, block_hash: bytes) -> None:
         """Call this only before the step has read any copy."""
+        if block_hash in self._pinned:
+            self._empty.append(self._pinned.pop(block_hash))
+
+    def withdraw(self, hashes: Iterable[bytes]) -> None:
+        """Call this only between two plans."""
         self._empty += [self._pop(block_hash) for block_hash in hashes if self.find(block_hash)]
 
     def withdraw_all(self) -> None:
@@ -65,11 +75,11 @@ class StateCopies:
         kinds = self._ordinary, self._guesses, self._pinned
         return next(kind for kind in kinds if block_hash in kind).pop(block_hash)
 
-    def _evict(self) -> int | None:
+    def _evict(self, even_if_wanted: bool) -> int | None:
         kinds = [self._ordinary, self._guesses]
         if 4 * len(self._guesses) >= self.size:
             kinds.reverse()
-        for spared in self._wanted, ():
+        for spared in (self._wanted, ()) if even_if_wanted else (self._wanted,):
             for kind in kinds:
                 for block_hash, copy in kind.items():
                     if copy not in self.busy and block_hash not in spared:
