@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nanovllm.ops import kernels, reference
+from nanovllm.ops.interface import Residual
 from tests import deltanet_cases as deltanet
 from tests import kernel_cases as cases
 from tests.kernel_cases import DEVICE, HALF, assert_near, randn
@@ -53,6 +54,18 @@ def test_a_run_of_one_repeated_token_stays_accurate(ops, dtype):
         qkvz, ba, rule, deltanet.empty_states(1, rule, dtype), deltanet.batch([(0, 0, 100)])
     )
     assert_near(out, deltanet.token_by_token(qkvz, ba, rule), dtype, slack=5)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_biased_sigmoid_router_in_fp32(tokens):
+    experts = cases.experts(6, 3, 64, 32, HALF)
+    experts = experts._replace(router=cases.weight(6, 64, torch.float32), choice_bias=randn(6) / 3)
+    inputs, results = randn(tokens, 64, dtype=HALF), []
+    for ops in kernels, reference:
+        ops.add_experts(x := Residual(torch.zeros_like(inputs)), inputs, experts, 1.0)
+        ops.flush(x)
+        results.append(x.hidden)
+    assert_near(*results, HALF, slack=2)
 
 
 @pytest.mark.parametrize("gate_width", [1, 1100])

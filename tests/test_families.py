@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import assert_matches, engine, greedy, random_prompts, run, tiny_model
@@ -106,6 +107,25 @@ def test_variant(tmp_path, name):
 @pytest.mark.parametrize("device", DEVICES)
 def test_minicpm_with_its_defaults(tmp_path, device):
     check(tiny_minicpm(tmp_path), device)
+
+
+@pytest.mark.parametrize(("window", "length"), [(None, 8192), (300, 300), ("absent", 4096)])
+def test_mistral_ends_its_context_where_its_window_would_slide(tmp_path, window, length):
+    model = tiny_model(tmp_path, "Mistral", max_position_embeddings=8192)
+    edit_config(tmp_path, drop=["sliding_window"] if window == "absent" else [], sliding_window=window)
+    assert check(model, num_kvcache_blocks=512)["max_model_len"] == length
+
+
+if hasattr(transformers, "MiniCPM5MoeConfig"):  # older versions of transformers have no oracle for it
+
+    @pytest.mark.parametrize("device", DEVICES)
+    def test_minicpm5_moe(tmp_path, device):
+        sizes = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+        model = tiny_model(tmp_path, "MiniCPM5Moe", n_shared_experts=2, **sizes)
+        model.oracle.model.layers[1].mlp.gate.e_score_correction_bias.copy_(torch.linspace(-0.3, 0.3, 8))
+        for as_published in True, False:
+            model.oracle.save_pretrained(tmp_path, save_original_format=as_published)
+            check(model, device)
 
 
 def test_minicpm_untied(tmp_path):

@@ -23,6 +23,8 @@ class MoEConfig:
     renormalize: bool  # the chosen experts' routing weights are scaled to add up to 1
     layers: frozenset[int]  # the indices of the MoE layers; the other layers have a dense MLP
     shared_width: int = 0  # of the shared expert, an MLP that every token goes through; 0 if there is none
+    shared_is_gated: bool = False  # a sigmoid of the token weights the shared expert's output
+    sigmoid_scale: float | None = None  # if set, the router is a biased sigmoid: see `Experts`
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,7 @@ def _qwen3_5_moe(fields: Fields) -> ModelConfig:
         renormalize=True,
         layers=frozenset(range(config.num_layers)),
         shared_width=fields.size("shared_expert_intermediate_size"),
+        shared_is_gated=True,
     )
     return replace(config, moe=moe)
 
@@ -241,6 +244,25 @@ def _minicpm(fields: Fields) -> ModelConfig:
     )
 
 
+def _minicpm5_moe(fields: Fields) -> ModelConfig:
+    config = _llama(fields.with_defaults(head_dim=128, rope_theta=5e6))
+    for key, only in ("n_group", 1), ("use_gated_attention", True):
+        fields.choice(key, (only,), only)
+    num_dense = checks.integer("'first_k_dense_replace'", fields.get("first_k_dense_replace", 1), 0, 1024)
+    kinds = fields.list_of("mlp_layer_types") or ["dense"] * num_dense + ["sparse"] * config.num_layers
+    width, num_experts = fields.size("moe_intermediate_size"), fields.size("n_routed_experts", high=4096)
+    moe = MoEConfig(
+        num_experts=num_experts,
+        top_k=fields.size("num_experts_per_tok", high=num_experts),
+        width=width,
+        renormalize=fields.flag("norm_topk_prob", True),
+        layers=frozenset(i for i, kind in enumerate(kinds[: config.num_layers]) if kind == "sparse"),
+        shared_width=width * fields.size("n_shared_experts", 1),
+        sigmoid_scale=fields.positive("routed_scaling_factor", 3.66),
+    )
+    return replace(config, mlp_bias=False, gated_attention=True, moe=moe)
+
+
 FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "LlamaForCausalLM": _llama,
     "MistralForCausalLM": _mistral,
@@ -252,4 +274,6 @@ FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": _text_part(_qwen3_5_moe),
     "MiniCPMForCausalLM": _minicpm,
+    "MiniCPM5MoeForCausalLM": _minicpm5_moe,
+    "MiniCPM5MoEForCausalLM": _minicpm5_moe,
 }

@@ -98,4 +98,4 @@ class Decoder:
             inputs = ops.normalize(x, layer.mlp_norm)
             if layer.shared_expert:
                 layer.shared_expert.add(ops, x, inputs)
-            ops.add_experts(x, inputs, layer.mlp, self.config.residual_scale)
+            ops.add_experts(x, inputs, layer.mlp, self.config.residual_scale * layer.mlp.scale)

@@ -11,9 +11,11 @@ from nanovllm.ops.interface import Ops, Residual, Weight
 class SharedExpert:
     gate_up: Weight
     down: Weight
-    share: Weight  # [1, hidden_size]: the sigmoid of its result weights the expert's output
+    share: Weight | None  # [1, hidden_size]: the sigmoid of its result weights the expert's output
 
     def add(self, ops: Ops, x: Residual, inputs: Tensor) -> None:
         """`down` is linear, so the weight is applied before it, to fewer channels."""
         inner = ops.linear(inputs, self.gate_up, gated=True)
-        ops.add_linear(x, ops.sigmoid_gate(inner, ops.linear(inputs, self.share)), self.down, 1.0)
+        if self.share:
+            inner = ops.sigmoid_gate(inner, ops.linear(inputs, self.share))
+        ops.add_linear(x, inner, self.down, 1.0)

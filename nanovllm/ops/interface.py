@@ -74,6 +74,9 @@ class Experts(NamedTuple):
     down: Weight
     top_k: int
     renormalize: bool  # make the chosen experts' probabilities add up to 1
+    # If given, the scores are sigmoids instead of a softmax, and this is added to them only to rank them.
+    choice_bias: Tensor | None = None
+    scale: float = 1.0  # of the result; the caller of `add_experts` applies it
 
 
 class Rotary(NamedTuple):

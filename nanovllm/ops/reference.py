@@ -37,8 +37,10 @@ def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> Non
 
 
 def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-    probabilities = linear(inputs, experts.router).float().softmax(-1)
-    shares, chosen = probabilities.topk(experts.top_k)  # each [tokens, top_k]
+    logits, bias = linear(inputs.to(experts.router.data.dtype), experts.router).float(), experts.choice_bias
+    scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+    chosen = (scores if bias is None else scores + bias).topk(experts.top_k).indices  # [tokens, top_k]
+    shares = scores.gather(1, chosen)
     if experts.renormalize:
         shares /= shares.sum(-1, keepdim=True)
     total = torch.zeros_like(inputs, dtype=torch.float32)

@@ -96,6 +96,9 @@ class Loader:
         return Attention(qkv, Rotary(q_norm, k_norm, rope_table), self._linear(out, bias=config.out_bias))
 
     def _shared_expert(self, name: str, moe: MoEConfig) -> SharedExpert:
+        if not moe.shared_is_gated:
+            mlp = self._mlp(f"{name}.shared_experts", moe.shared_width)
+            return SharedExpert(mlp.gate_up, mlp.down, None)
         mlp = self._mlp(f"{name}.shared_expert", moe.shared_width)
         share = self.table.tensor(Part(f"{name}.shared_expert_gate.weight", (1, self.config.hidden_size)))
         return SharedExpert(mlp.gate_up, mlp.down, Weight(share))
@@ -117,8 +120,13 @@ class Loader:
         experts = [self._expert_parts(f"{name}.experts", moe, i) for i in range(moe.num_experts)]
         gate_up = self.table.experts([(gate, up) for gate, up, _ in experts])
         down = self.table.experts([(down,) for _, _, down in experts])
-        router = self.table.tensor(Part(f"{name}.gate.weight", (moe.num_experts, self.config.hidden_size)))
-        return Experts(Weight(router), gate_up, down, moe.top_k, moe.renormalize)
+        router = Part(f"{name}.gate.weight", (moe.num_experts, self.config.hidden_size))
+        if moe.sigmoid_scale is None:
+            return Experts(Weight(self.table.tensor(router)), gate_up, down, moe.top_k, moe.renormalize)
+        # This router runs in fp32, because many of its scores are too close for 16 bits to rank them.
+        parts = router, Part(f"{name}.gate.e_score_correction_bias", (moe.num_experts,))
+        matrix, bias = (self.table.tensor(part, dtype=torch.float32) for part in parts)
+        return Experts(Weight(matrix), gate_up, down, moe.top_k, moe.renormalize, bias, moe.sigmoid_scale)
 
     def _expert_parts(self, name: str, moe: MoEConfig, expert: int) -> tuple[Part, Part, Part]:
         """Most checkpoints have tensors for each expert. transformers 5 keeps them stacked."""

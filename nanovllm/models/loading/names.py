@@ -18,6 +18,7 @@ _SPARE = re.compile(r"(v_head|value_head|(model\.)?visual|mtp)\..*")
 def plain_name(name: str) -> str:
     """The name that the tensor has in transformers' ...ForCausalLM, with nothing wrapped around it."""
     name = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    name = name.replace(".q_gate_proj.", ".q_proj.")  # transformers renames it while it holds MiniCPM5-MoE
     return _BODY.sub("model.", name.removeprefix("base_model.model."), count=1)
 
 

@@ -15,8 +15,9 @@ from nanovllm.ops.quantize import rounds_inputs
 
 
 def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+    logits = linear(inputs.to(experts.router.data.dtype), experts.router)
     # No two choices of one token share an expert, so a single token has nothing to group.
-    add_chosen_experts(x, inputs, linear(inputs, experts.router), experts, scale, grouped=len(inputs) > 1)
+    add_chosen_experts(x, inputs, logits, experts, scale, grouped=len(inputs) > 1)
 
 
 def add_chosen_experts(
@@ -38,7 +39,7 @@ def add_chosen_experts(
         counts = inputs.new_zeros(num_experts, dtype=torch.int32)
         members = inputs.new_empty(num_experts, num_tokens, dtype=torch.int32)
     launch(
-        _route, (num_tokens,), router_logits, shares, chosen, counts, members,
+        _route, (num_tokens,), router_logits, experts.choice_bias, shares, chosen, counts, members,
         num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
     )  # fmt: skip
     for out, source, weight, gated in (
@@ -58,7 +59,7 @@ def add_chosen_experts(
 
 @triton.jit
 def _route(
-    logits_ptr, shares_ptr, chosen_ptr, counts_ptr, members_ptr,
+    logits_ptr, bias_ptr, shares_ptr, chosen_ptr, counts_ptr, members_ptr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PADDED_K: tl.constexpr,
     RENORMALIZE: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
@@ -68,12 +69,19 @@ def _route(
     logits = logits.to(tl.float32)
     highest = tl.max(logits)
     total = tl.sum(tl.exp(logits - highest))
+    if bias_ptr is not None:
+        scores = tl.sigmoid(logits)
+        logits = scores + tl.load(bias_ptr + experts, experts < EXPERTS, 0.0)
     # Even if its logits are NaN, a token must choose TOP_K different experts that exist.
     left = tl.where(experts < EXPERTS, tl.where(logits > -1e38, logits, -1e38), float("-inf"))
     shares, chosen = tl.zeros((PADDED_K,), tl.float32), tl.zeros((PADDED_K,), tl.int32)
     for pick in tl.static_range(TOP_K):
         best, expert = tl.max(left, 0, return_indices=True)
-        shares = tl.where(picks == pick, tl.exp(best - highest) / total, shares)
+        if bias_ptr is None:
+            share = tl.exp(best - highest) / total
+        else:
+            share = tl.sum(tl.where(experts == expert, scores, 0.0))
+        shares = tl.where(picks == pick, share, shares)
         chosen = tl.where(picks == pick, expert, chosen)
         left = tl.where(experts == expert, float("-inf"), left)
     if RENORMALIZE:

@@ -34,7 +34,8 @@ class InvariantKernels:
         matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
 
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        add_chosen_experts(x, inputs, _linear(inputs, experts.router), experts, scale, grouped=True)
+        logits = _linear(inputs.to(experts.router.data.dtype), experts.router)
+        add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""
