@@ -99,7 +99,8 @@ class Files:
         """The path of a file that must exist and hold its content."""
         path = self.folder / name
         if not path.is_file():
-            inner = sorted(self.folder.glob(f"*/{name}"))  # as in a trainer's checkpoint-500
+            # A trainer saves to checkpoint-500, checkpoint-1000 and so on.
+            inner = sorted(self.folder.glob(f"*/{name}"), key=lambda each: (len(str(each)), each))
             hint = f"; did you mean the folder {inner[-1].parent}?" if inner else ""
             raise FileNotFoundError(f"{self.folder} has no {name}{hint}")
         with path.open("rb") as file:
