@@ -87,7 +87,8 @@ class RecurrentScheduler(Scheduler):
             saves[last - distance] = True
             self._guesses_left -= 1
             distance *= 2
-        saves[last] = False
+        # If waiting prompts share the next block too, a deeper copy matters more. This one is then a guess.
+        saves[last] = any(each in demand for each in hashes[last : last + 1])
         saves[num_known] = False  # an earlier prompt left this one here, so a third may too
         for depth in range(start + 1, len(hashes) + 1):  # where waiting prompts leave this one
             if not (count := demand[hashes[depth - 1]]):

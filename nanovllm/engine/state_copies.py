@@ -43,7 +43,7 @@ class StateCopies:
 
     def write(self, block_hash: bytes, guess: bool = False, pin: bool = False) -> int | None:
         """The copy that this step must fill. None if the prefix has one, or if there is no room."""
-        is_wanted = block_hash in self._wanted
+        is_wanted = not guess and block_hash in self._wanted
         if self.find(block_hash):
             return None
         if not (is_wanted or pin) and 2 * len(self.busy) >= self.size:
