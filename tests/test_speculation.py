@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import shutil
+from itertools import islice
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests import scripted, support
 from tests.hybrid_models import tiny_hybrid
 from tests.scripted import ID, byte_ids
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
+from tests.test_batch_invariant import MOE, bits, mixed_requests
 from tests.test_graphs import graphed
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
@@ -176,6 +178,40 @@ def test_verification_runs_in_graphs(qwen3, device, monkeypatch):
         monkeypatch.setattr(graphs, "forward", lambda inputs: fitted.append(forward(inputs)) or fitted[-1])
         assert_matches(qwen3.oracle, run(llm, prompts, greedy(40)) + run(llm, prompts[:1], greedy(40)))
         assert llm.stats()["accepted_tokens"] > 120 and None not in fitted
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Qwen3", {"kv_cache_quant": "int8"}),
+        ("Qwen3Moe", {"dtype": "bfloat16"}),
+        pytest.param("Qwen3", {"dtype": "bfloat16", "device": "cuda"}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_batch_invariance_keeps_every_bit(family, options, tmp_path):
+    support.tiny_model(tmp_path, family, **MOE if family == "Qwen3Moe" else {})
+    options = {"batch_invariant": True, "max_num_seqs": 4, "max_num_batched_tokens": 32, **options}
+    prompts, params = mixed_requests(8, 40, 48, support.VOCAB)
+    with engine(tmp_path, **options) as llm:
+        expected = run(llm, prompts, params)
+    config = {"model": tmp_path, "adaptive": False}
+    with engine(tmp_path, speculative_config=config, **options) as llm:
+        assert bits(run(llm, prompts, params)) == bits(expected)
+        assert llm.stats()["accepted_tokens"] > 100
+
+
+def test_a_stream_goes_on_after_a_sleep(own_drafter):
+    """The draft model wakes with an empty cache, so a draft from its old blocks would be wrong."""
+    params = SamplingParams(seed=3, max_tokens=40, ignore_eos=True)
+    (whole,), before = run(own_drafter, "ab", params), own_drafter.stats()
+    stream = own_drafter.stream("ab", params)
+    deltas = list(islice(stream, 15))
+    own_drafter.sleep()
+    own_drafter.wake_up()
+    assert "".join(delta["text"] for delta in [*deltas, *stream]) == whole["text"]
+    drafted, accepted = (own_drafter.stats()[k] - before[k] for k in ("drafted_tokens", "accepted_tokens"))
+    assert drafted == accepted > 20
 
 
 def test_a_real_model_that_copies_text(smollm):

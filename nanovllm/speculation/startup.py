@@ -169,7 +169,7 @@ def _check_vocabulary(draft: Checkpoint, main: Checkpoint) -> None:
             f"its vocabulary has {draft.model.vocab_size:,} tokens, but the main model's has "
             f"{main.model.vocab_size:,}; they must be the same"
         )
-    files = [checkpoint.folder / "tokenizer.json" for checkpoint in (draft, main)]
+    files = [checkpoint.tokenizer_folder / "tokenizer.json" for checkpoint in (draft, main)]
     if all(file.is_file() for file in files):
         try:
             ours, theirs = (Tokenizer.from_file(str(file)).get_vocab(False) for file in files)
@@ -184,6 +184,8 @@ def _step_cost(config: EngineConfig, checkpoint: Checkpoint, executor: Executor)
     if executor.device.type == "cuda":
         has_graphs = not config.enforce_eager and uses_triton(choose_ops(config, model, executor.device))
         machine = costs.GPU if has_graphs else costs.EAGER_GPU
+    if config.batch_invariant:  # each token reads its context by itself, and one token has no quicker kernels
+        machine = machine._replace(tile_rows=1, layer_alone=machine.layer)
     return costs.StepCost.of(
         model, machine, executor.weight_bytes, executor.kv_bytes_per_token, config.tensor_parallel_size
     )
