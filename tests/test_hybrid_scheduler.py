@@ -52,5 +52,5 @@ def test_a_few_copies_serve_many_prefixes_in_cache_aware_order():
 
 def test_a_step_starts_no_more_shared_prompts_than_there_are_copies():
     simulation = Simulation(Limits(128, 16_384, 1024, 16, 4096), kind=partial(Checked, num_copies=4))
-    simulation.complete([[prompt] * 321 for prompt in range(16) for _ in range(8)], num_generated=4)
+    simulation.complete([[prompt] * 321 for prompt in range(16) for _ in range(8)], num_generated=40)
     assert simulation.counters.prefilled_tokens == 16 * (321 + 7)

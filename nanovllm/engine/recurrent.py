@@ -66,8 +66,8 @@ class RecurrentScheduler(Scheduler):
         is_shared = any(
             self.waiting.demand[each] > 1 for each in first.block_hashes[num_known : num_known + 1]
         )
-        if is_shared and 0 < self.copies.size == len(self.copies.busy):
-            return None  # others will need a copy of its prefix, and this step uses every copy already
+        if is_shared and self.copies.are_all_taken():
+            return None  # others will need a copy of its prefix, and this step has none left to write
         if request := super()._admit_next(plan):
             if depth := request.num_planned // self.limits.block_size:
                 plan.restored.append((len(plan.rows), self.copies.read(request.block_hashes[depth - 1])))

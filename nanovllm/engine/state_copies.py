@@ -29,6 +29,12 @@ class StateCopies:
     def find(self, block_hash: bytes) -> int | None:
         return self._ordinary.get(block_hash) or self._guesses.get(block_hash) or self._pinned.get(block_hash)
 
+    def are_all_taken(self) -> bool:
+        """Whether this step can write no more copies, though a later step could."""
+        if not self.busy or len(self.busy) + len(self._pinned) < self.size:
+            return False
+        return len(self.busy.union(self._pinned.values())) == self.size
+
     def begin_step(self) -> None:
         self.written.clear()
         self.busy.clear()
