@@ -112,7 +112,7 @@ class Setup:
     def tokenizer(self) -> Tokenizer:
         """The one that the engines will use, so that bad input is found before any of them has loaded."""
         folder, model = self.checkpoint.folder, self.checkpoint.model
-        return Tokenizer(folder, has_remote_code=model.has_remote_code, chat_needs_bos=model.chat_needs_bos)
+        return Tokenizer(folder, chat_needs_bos=model.chat_needs_bos)
 
     def memory(self, llm: LLM) -> dict[str, Any]:
         """The peak is what torch has held on this process's GPU since the engine began to load."""

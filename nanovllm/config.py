@@ -15,6 +15,7 @@ _KV_CACHE_ALIASES = {
     None: None, False: None, "none": None, "auto": None,
     True: "int8", "fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn",
 }  # fmt: skip
+_TOOL_CALL_PARSERS = "auto", "hermes", "qwen3_xml", "llama3_json", "minicpm5"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -47,6 +48,8 @@ class EngineConfig:
     adapter: str | os.PathLike[str] | None = None
     batch_invariant: bool = False
     logprobs_mode: str = "raw_logprobs"
+    tool_call_parser: str = "auto"
+    reasoning_parser: str | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":
@@ -81,6 +84,8 @@ class EngineConfig:
         if isinstance(self.kv_cache_quant, str | bool):
             self.kv_cache_quant = _KV_CACHE_ALIASES.get(self.kv_cache_quant, self.kv_cache_quant)
         checks.choice("kv_cache_quant", self.kv_cache_quant, (None, *KV_CACHE_MODES))
+        checks.choice("tool_call_parser", self.tool_call_parser, _TOOL_CALL_PARSERS)
+        checks.choice("reasoning_parser", self.reasoning_parser, (None, "auto", "qwen3", "deepseek_r1"))
         checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
         self.kvcache_block_size = checks.integer("kvcache_block_size", self.kvcache_block_size, 1, 65_536)
         self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)

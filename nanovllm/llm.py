@@ -4,26 +4,28 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
-from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.frontend import calls
+from nanovllm.frontend.chat import Chat, ChatOptions
 from nanovllm.frontend.client import EngineClient
 from nanovllm.frontend.outputs import (
+    Chosen,
     Delta,
     Output,
     Result,
     Score,
+    make_chosen,
 )
 from nanovllm.frontend.prompts import Conversation, Prompt, as_prompts
-from nanovllm.frontend.scoring import scoring_requests
+from nanovllm.frontend.scoring import choosing_requests, scoring_requests
 from nanovllm.log import show_log_unless_configured
 from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
 from nanovllm.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Inputs = Prompt | Conversation | Sequence[Prompt | Conversation]
 T = TypeVar("T")
 
 
@@ -58,24 +60,19 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         skip_invalid: bool = False,
+        **chat_options: Any,
     ) -> Result:
-        """Answer one conversation or many."""
+        """Answer one conversation or many. Each output has a `message` that can be appended to it."""
         self._client.check_open()
-        if not isinstance(messages, list | tuple):
-            raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
-        conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        encode = partial(self._client.tokenizer.encode_chat, template_kwargs=chat_template_kwargs)
-        samples = self._factory.for_batch(list(conversations), sampling_params, skip_invalid, encode)
+        chat = self._chat(chat_options)
+        samples = self._factory.for_conversations(messages, sampling_params, skip_invalid, chat)
         return calls.generate(self._client, samples, use_tqdm)
 
-    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Iterator[Delta]:
+    def stream(self, prompts: Inputs, sampling_params: Params = None, **chat_options: Any) -> Iterator[Delta]:
         """Yield each token and its text as it comes. Leaving the loop cancels the rest."""
         self._client.check_open()
-        samples = self._factory.for_batch(as_prompts(prompts), sampling_params)
+        samples = self._factory.for_batch(as_prompts(prompts), sampling_params, chat=self._chat(chat_options))
         return self._keep_open(calls.stream(self._client, [spec for each in samples for spec in each]))
 
     def generate_iter(
@@ -84,13 +81,14 @@ class LLM:
         sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
         *,
         skip_invalid: bool = False,
+        **chat_options: Any,
     ) -> Iterator[tuple[int, Output]]:
         """Read prompts or conversations a window at a time, and yield (index, output) as each ends.
 
         If a prompt is invalid, or reading one fails, those before it are still yielded before the error.
         """
         self._client.check_open()
-        specs = self._factory.for_iterable(prompts, sampling_params, skip_invalid)
+        specs = self._factory.for_iterable(prompts, sampling_params, skip_invalid, self._chat(chat_options))
         return self._keep_open(calls.iterate(self._client, specs))
 
     def generate_with_context(
@@ -128,16 +126,26 @@ class LLM:
         return result
 
     def score(
-        self, contexts: Prompt | Sequence[Prompt], continuations: Prompt | Sequence[Prompt]
+        self, contexts: Inputs, continuations: Prompt | Sequence[Prompt], **chat_options: Any
     ) -> list[Score]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
         self._client.check_open()
-        return calls.score(self._client, scoring_requests(self._factory, contexts, continuations))
+        specs = scoring_requests(self._factory, self._chat(chat_options), contexts, continuations)
+        return calls.score(self._client, specs)
+
+    def choose(
+        self, prompts: Inputs, choices: Sequence[str] | Sequence[Sequence[str]], **chat_options: Any
+    ) -> list[Chosen]:
+        """For each prompt, the likeliest of the choices and the probability of each."""
+        self._client.check_open()
+        all_choices, specs = choosing_requests(self._factory, self._chat(chat_options), prompts, choices)
+        scores = iter(calls.score(self._client, specs))
+        return [make_chosen(own, [next(scores) for _ in own]) for own in all_choices]
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the checkpoint has none."""
-        return self._client.tokenizer.transformers
+        return self._client.tokenizer.public
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         """The sampling values of the checkpoint's generation_config.json."""
@@ -177,6 +185,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _chat(self, options: dict[str, Any]) -> Chat:
+        return Chat(self._client.tokenizer, ChatOptions(**options), self._client.config.tool_call_parser)
 
     def _keep_open(self, items: Iterator[T]) -> Iterator[T]:
         """The generator refers to `self`, so an LLM that is only used through it is not closed."""

@@ -26,6 +26,7 @@ class SamplingParams:
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -50,6 +51,7 @@ class SamplingParams:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty)
         self.repetition_penalty = checks.positive("repetition_penalty", self.repetition_penalty)
+        checks.flag("include_stop_str_in_output", self.include_stop_str_in_output)
         checks.flag("ignore_eos", self.ignore_eos)
         checks.flag("skip_special_tokens", self.skip_special_tokens)
         self.seed = checks.integer_or_none("seed", self.seed)

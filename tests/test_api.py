@@ -110,7 +110,8 @@ def test_sampling_params_must_be_one_or_one_each(llm):
 def test_stream_deltas_add_up_to_the_outputs(llm):
     prompts, params = random_prompts(5, 20), greedy(6, n=2, temperature=1, seed=0)
     deltas = list(llm.stream(prompts, params))
-    assert all(delta.keys() == {"index", "text", "token_ids", "finish_reason"} for delta in deltas)
+    keys = {"index", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs"}
+    assert all(delta.keys() == keys for delta in deltas)
     streamed = [[id_ for d in deltas if d["index"] == i for id_ in d["token_ids"]] for i in range(4)]
     assert streamed == ids_of(run(llm, prompts, params))
 

@@ -13,7 +13,7 @@ import pytest
 import nanovllm
 from nanovllm import LLM, SamplingParams
 from nanovllm.config import EngineConfig
-from nanovllm.frontend.outputs import Delta, Output, Result, Score
+from nanovllm.frontend.outputs import Chosen, Delta, Output, Result, Score
 from tests.serving_support import serving, talking_model
 from tests.support import engine
 
@@ -97,7 +97,7 @@ def test_the_reference_gives_every_default(kind):
 
 def test_the_reference_names_every_method_and_key(llama):
     names = [name for name in vars(LLM) if not name.startswith("_")]
-    names += [key for kind in (Result, Output, Delta, Score) for key in kind.__annotations__]
+    names += [key for kind in (Result, Output, Delta, Score, Chosen) for key in kind.__annotations__]
     with engine(llama.folder) as llm:
         names += llm.stats()
     reference = read("docs/api.md")

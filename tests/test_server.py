@@ -9,7 +9,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from nanovllm.frontend.tokenizer import plain_message
+from nanovllm.frontend.messages import plain_message
 from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
 from tests import scripted
 from tests.serving_support import serving, wait_for
@@ -138,7 +138,7 @@ def test_logprobs_spell_every_byte(server):
     entries = reply(server, CHAT, **body)["choices"][0]["logprobs"]["content"]
     assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "😀中 big<note> world</s>"
     assert [top["token"] for top in entries[0]["top_logprobs"]] == ["bytes:\\xf0", "."]
-    streamed = [chunk["choices"][0]["logprobs"]["content"] for chunk in events(server, CHAT, **body)]
+    streamed = [chunk["choices"][0]["logprobs"]["content"] for chunk in events(server, CHAT, **body)[1:]]
     assert [entry for part in streamed for entry in part] == entries
 
 
@@ -150,7 +150,7 @@ def test_echo_scores_the_prompt_too(server):
     assert scores["token_logprobs"][0] is None and scores["top_logprobs"][0] is None
     assert all(map(math.isfinite, scores["token_logprobs"][1:]))
     assert list(scores["top_logprobs"][1]) == [".", "x"]
-    entry = {"logprob": scores["token_logprobs"][1], "decoded_token": "x"}
+    entry = {"logprob": scores["token_logprobs"][1], "rank": 2, "decoded_token": "x"}
     assert choice["prompt_logprobs"][:2] == [None, {str(scripted.ids("x")[0]): entry}]
 
 
@@ -201,7 +201,7 @@ REFUSED = {
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}),
     "logit_bias": (CHAT, {"messages": HI, "logit_bias": {"five": 1}}),
     "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}),
-    "response_format": (CHAT, {"messages": HI, "response_format": {"type": "json_object"}}),
+    "response_format": (CHAT, {"messages": HI, "response_format": {"type": "json_schema"}}),
     "temprature": (CHAT, {"messages": HI, "temprature": 0}),
     "chat_template": (CHAT, {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}),
     "not valid JSON": (CHAT, b"{"),
@@ -223,7 +223,8 @@ def test_a_bad_request_gets_400_and_its_cause(server, cause):
 def test_no_value_of_any_field_is_a_server_error(server):
     fields = "model messages prompt stream stream_options echo logprobs top_logprobs stop seed n max_tokens"
     fields += " chat_template_kwargs stop_token_ids top_k min_tokens truncate_prompt_tokens presence_penalty"
-    fields += " temperature repetition_penalty prompt_logprobs tools"
+    fields += " temperature repetition_penalty prompt_logprobs tools tool_choice response_format best_of"
+    fields += " reasoning_effort add_special_tokens continue_final_message structured_outputs"
     values = True, -1, 10**400, 1e308, 1e-320, "\ud800", [None], [[]], [{"role": "user"}], {"tokenize": 1}
     for url, base in (CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": ">"}):
         for name in fields.split():

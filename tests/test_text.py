@@ -77,6 +77,24 @@ def test_stop_strings(llm, fields, deltas, reason):
     assert output["token_ids"] == ids("ab", "cd", "ef", "gh", "</s>")[: len(deltas)]
 
 
+@pytest.mark.parametrize(
+    ("fields", "text", "count"),
+    [
+        ({"stop": "<note>"}, " big", 2),
+        ({"stop": "g<note> w"}, " bi", 3),
+        ({"stop": "<note>!"}, " big world", 4),
+        ({"stop": "<note>", "min_tokens": 2}, " big world", 4),
+        ({"stop": "<note>", "skip_special_tokens": False}, " big", 2),
+        ({"stop": "<note>", "include_stop_str_in_output": True}, " big<note>", 2),
+        ({"stop": ["wo", "ld"], "include_stop_str_in_output": True}, " big wo", 3),
+        ({"stop_token_ids": ids("▁world"), "include_stop_str_in_output": True}, " big world", 3),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token_and_stay_in_the_text(llm, fields, text, count):
+    output, _ = say(llm, "中", **fields)
+    assert (output["text"], len(output["token_ids"]), output["finish_reason"]) == (text, count, "stop")
+
+
 def test_an_id_that_the_tokenizer_lacks_adds_no_text(llm):
     output, _ = say(llm, "2")
     assert (output["token_ids"][0], output["text"]) == (PADDING, "3")

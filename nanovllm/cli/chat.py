@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from typing import TextIO
 
 from nanovllm.config import EngineConfig
 from nanovllm.frontend.client import EngineClient
@@ -28,7 +29,7 @@ def chat(config: EngineConfig, defaults: Defaults) -> int:
                 messages = [*history, {"role": "user", "content": line}]
                 try:
                     answer = _answer(client, api.prepare(CHAT, defaults.fill({"messages": messages})))
-                    history = [*messages, {"role": "assistant", "content": answer}]
+                    history = [*messages, answer]
                 except ValueError as error:
                     print(
                         f"error: {error}" + (" (/clear forgets the conversation)" if history else ""),
@@ -50,15 +51,19 @@ def _lines() -> Iterator[str]:
             yield input("> ").strip()
 
 
-def _answer(client: EngineClient, completion: Completion) -> str:
-    text, start, (choice,) = "", time.perf_counter(), completion.choices
+def _answer(client: EngineClient, completion: Completion) -> Json:
+    """Print the reply as it comes, and return its message. Reasoning that is split off goes to stderr."""
+    content, reasoning, start, (choice,) = "", "", time.perf_counter(), completion.choices
     handles = client.submit(completion.specs, completion.subscription()._replace(stream=True))
     try:
         while not (choice.is_closed or completion.error):
             client.run_until(choice.has_news)
             if piece := choice.take(streamed=True):
-                text += (new := piece["delta"]["content"])
-                print(new.translate(_CONTROLS) if sys.stdout.isatty() else new, end="", flush=True)
+                delta = piece["delta"]
+                reasoning += _show(delta.get("reasoning", ""), sys.stderr)
+                if reasoning and delta["content"] and not content:
+                    _show("\n\n", sys.stderr)
+                content += _show(delta["content"], sys.stdout)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
@@ -74,4 +79,9 @@ def _answer(client: EngineClient, completion: Completion) -> str:
         f"{usage['prompt_tokens']} prompt tokens, {cached} cached; {count} generated, {rate:.1f} a second"
     )
     print(f"[{summary}]", file=sys.stderr)
+    return {"role": "assistant", "content": content, "reasoning": reasoning}
+
+
+def _show(text: str, file: TextIO) -> str:
+    print(text.translate(_CONTROLS) if file.isatty() else text, end="", file=file, flush=True)
     return text

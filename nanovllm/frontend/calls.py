@@ -71,14 +71,16 @@ def score(client: EngineClient, specs: list[RequestSpec]) -> list[Score]:
 
 def stream(client: EngineClient, specs: list[RequestSpec]) -> Iterator[Delta]:
     inbox: deque[Update] = deque()
-    num_open = len(specs)
+    num_open, begun = len(specs), set[int]()
     handles = client.submit(specs, Subscription(inbox.append, stream=True))
     try:
         while num_open:
             client.check_open()
             client.run_until(lambda: inbox)
-            num_open -= inbox[0].finish_reason is not None
-            yield make_delta(inbox.popleft())
+            update = inbox.popleft()
+            num_open -= update.finish_reason is not None
+            yield make_delta(specs[update.number], update, is_first=update.number not in begun)
+            begun.add(update.number)
     finally:
         client.cancel(handles)
 

@@ -1,6 +1,6 @@
 """Incremental detokenization: turns token ids into text as they arrive, and finds stop strings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 UNFINISHED = "\ufffd"  # how a decoder shows bytes that are not, or not yet, a character
 MAX_PENDING = 16  # tokens: without a limit, a run of invalid UTF-8 would take quadratic time
@@ -12,6 +12,9 @@ class Detokenizer:
     A token's text depends on its neighbours: it may hold part of a character, and SentencePiece drops the
     leading space of the first token. So new tokens are decoded together with a few earlier ones, called
     the context, and the context's text is then removed from the result.
+
+    `tags` are special tokens that callers do not see, but that a stop string or a parser must.
+    So `text` holds them, and `take` leaves them out.
     """
 
     def __init__(
@@ -20,25 +23,40 @@ class Detokenizer:
         is_visible: Callable[[int], bool],
         prompt_ids: Sequence[int],
         stop: Sequence[str],
+        tags: Mapping[int, str] | None = None,
+        includes_stop: bool = False,
     ) -> None:
         self.text = ""
         self._decode, self._is_visible, self._stop = decode, is_visible, stop
+        self._tags, self._includes_stop = tags or {}, includes_stop
+        self._hidden: set[int] = set()  # the positions of the tags' characters in `text`
         self._longest_stop = max(map(len, stop), default=0)
         self._num_taken = 0  # characters of `text` that take() has returned
         self._pending: list[int] = []  # tokens that end in an unfinished character
         self._num_pending_shown = 0  # characters of the pending tokens that are already in `text`
         self._continue_from(prompt_ids)
 
+    @property
+    def num_visible(self) -> int:
+        """The length of the text without its tags."""
+        return len(self.text) - len(self._hidden)
+
     def push(self, token_id: int, may_stop: bool = True) -> bool:
-        """Add a token. If it completes a stop string, cut the text where that begins and return True."""
-        if not self._is_visible(token_id):
-            return False
+        """Add a token. If it completes a stop string, cut the text there and return True."""
+        old_length = len(self.text)
+        if token_id in self._tags:
+            self.text += self._tags[token_id]
+            self._hidden.update(range(old_length, len(self.text)))
+        elif self._is_visible(token_id):
+            self._append(token_id)
+        return may_stop and bool(self._stop) and self._cut_at_stop(old_length)
+
+    def _append(self, token_id: int) -> None:
         self._pending.append(token_id)
         piece = self._decode_pending()
         whole = piece.rstrip(UNFINISHED)
         if overlong := whole != piece and len(self._pending) > MAX_PENDING:
             whole = piece[:-1]  # only the last character can still be finished
-        old_length = len(self.text)
         self.text += whole[self._num_pending_shown :]
         if whole == piece:
             self._set_context(self._pending)
@@ -49,20 +67,23 @@ class Detokenizer:
             self._num_pending_shown = len(self._decode_pending()) - 1
         else:
             self._num_pending_shown = max(self._num_pending_shown, len(whole))
-        if not (may_stop and self._stop):
+
+    def _cut_at_stop(self, old_length: int) -> bool:
+        found = [(self.text.find(stop, max(old_length - len(stop) + 1, 0)), len(stop)) for stop in self._stop]
+        if max(found)[0] < 0:
             return False
-        starts = [self.text.find(stop, max(old_length - len(stop) + 1, 0)) for stop in self._stop]
-        if max(starts) < 0:
-            return False
-        self.text, self._pending = self.text[: min(start for start in starts if start >= 0)], []
+        start, length = min(each for each in found if each[0] >= 0)
+        self.text, self._pending = self.text[: start + length if self._includes_stop else start], []
+        self._hidden = {position for position in self._hidden if position < start}
         return True
 
     def push_all(self, token_ids: Sequence[int]) -> None:
         """The same as pushing each token, for a request with no stop strings, in one decoder call."""
         earlier = self._pending
         self._pending = earlier + [id_ for id_ in token_ids if self._is_visible(id_)]
-        if UNFINISHED in (piece := self._decode_pending()):
-            # With one invalid byte, some decoders also replace the valid characters next to it.
+        has_tags = self._tags and not self._tags.keys().isdisjoint(token_ids)
+        # With one invalid byte, some decoders also replace the valid characters next to it.
+        if has_tags or UNFINISHED in (piece := self._decode_pending()):
             self._pending = earlier
             for id_ in token_ids:
                 self.push(id_)
@@ -80,14 +101,21 @@ class Detokenizer:
 
     def take(self) -> str:
         """Return the new text since the last call, holding back a suffix that may start a stop string."""
+        return self.take_with_tags()[0]
+
+    def take_with_tags(self) -> tuple[str, str]:
+        """As `take`, but returns the new text twice: without its tags, and with them."""
         end = len(self.text)
         for start in range(max(self._num_taken, end - self._longest_stop + 1), end):
             ending = self.text[start:]
             if any(stop.startswith(ending) for stop in self._stop):
                 end = start
                 break
-        delta, self._num_taken = self.text[self._num_taken : end], end
-        return delta
+        start, self._num_taken = self._num_taken, end
+        delta = self.text[start:end]
+        if not self._hidden:
+            return delta, delta
+        return "".join(each for at, each in enumerate(delta, start) if at not in self._hidden), delta
 
     def _continue_from(self, token_ids: Sequence[int]) -> None:
         """Set the context to the shortest suffix of `token_ids` that decodes to complete characters."""

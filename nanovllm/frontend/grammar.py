@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ MAX_THREADS = 8  # that compute a step's masks
 # that are used take memory.
 _STACK_BYTES = 512 << 20
 _STACK_LOCK = threading.Lock()
-_JSON_OPTIONS: Any = {
+JSON_OPTIONS: Any = {
     # One space, or a line break and its indentation. With no limit, a model may write spaces for ever.
     "whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}",
     # A schema's "x-guidance" could turn these on, and keywords would then be ignored.
@@ -68,12 +68,15 @@ def _source(form: StructuredOutputsParams) -> str:
     if form.regex is not None:
         return llguidance.grammar_from("regex", form.regex)
     if form.choice is not None:
-        return llguidance.grammar_from(
-            "lark", "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in form.choice)
-        )
+        return llguidance.grammar_from("lark", "start: " + choice_rule(form.choice))
     if form.grammar is not None:
         return llguidance.grammar_from("grammar", form.grammar)
-    return LLMatcher.grammar_from_json_schema(form.json or '{"type":"object"}', overrides=_JSON_OPTIONS)
+    return LLMatcher.grammar_from_json_schema(form.json or '{"type":"object"}', overrides=JSON_OPTIONS)
+
+
+def choice_rule(texts: Iterable[str]) -> str:
+    """In Lark, exactly one of these texts."""
+    return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
 
 
 def _on_large_stack(work: Callable[[], T]) -> T:

@@ -2,8 +2,10 @@
 
 import math
 import time
-from typing import TypedDict
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
+from nanovllm.frontend.parser import Parsed
 from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.updates import Update
 from nanovllm.step import Logprobs
@@ -14,6 +16,7 @@ class _IfFailed(TypedDict, total=False):
 
 
 class _IfAskedFor(TypedDict, total=False):
+    message: dict[str, Any]
     document_order: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
@@ -39,7 +42,7 @@ class Result(TypedDict):
     total_time: float
 
 
-class Delta(_IfFailed):
+class Delta(_IfFailed, _IfAskedFor):
     index: int
     text: str
     token_ids: list[int]
@@ -51,27 +54,61 @@ class Score(_IfFailed):
     is_greedy: bool
 
 
+class Chosen(_IfFailed):
+    choice: str | None
+    index: int | None
+    logprobs: list[float]
+    probabilities: list[float]
+
+
 def make_output(spec: RequestSpec, update: Update) -> Output:
     """`update` covers the whole request."""
-    params, prompt_ids = spec.params, spec.prompt_ids.tolist()
     output = Output(
         text=update.text,
         token_ids=list(update.token_ids),
-        prompt_token_ids=prompt_ids,
+        prompt_token_ids=spec.prompt_ids.tolist(),
         finish_reason=str(update.finish_reason),
         num_cached_tokens=update.num_cached_tokens,
     )
     if update.error:
         output["error"] = update.error
+    if update.parsed:
+        output["message"] = make_message(update.parsed)
+    _add_logprobs(output, spec, update, is_first=True)
+    return output
+
+
+def make_message(parsed: Parsed) -> dict[str, Any]:
+    """A whole reply, in OpenAI's form."""
+    message: dict[str, Any] = {"role": "assistant", "content": parsed.content}
+    if parsed.reasoning:
+        message["reasoning"] = parsed.reasoning
+    if parsed.calls:
+        message["content"] = parsed.content or None
+        message["tool_calls"] = [call.as_json() for call in parsed.calls]
+    return message
+
+
+def make_message_delta(parsed: Parsed) -> dict[str, Any]:
+    """A piece of a reply, in the form of OpenAI's stream. A call comes whole."""
+    delta: dict[str, Any] = {"content": parsed.content}
+    if parsed.reasoning:
+        delta["reasoning"] = parsed.reasoning
+    if parsed.calls:
+        delta["tool_calls"] = [{"index": call.number, **call.as_json()} for call in parsed.calls]
+    return delta
+
+
+def _add_logprobs(output: _IfAskedFor, spec: RequestSpec, update: Update, is_first: bool) -> None:
+    params = spec.params
     if params.logprobs is not None:
         output["logprobs"] = [entry.own for entry in update.logprobs]
         output["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in update.logprobs]
-    if params.prompt_logprobs is not None and prompt_ids:
+    if params.prompt_logprobs is not None and is_first and spec.prompt_ids:
         scores = update.prompt_logprobs
         output["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
         tops = [alternatives(entry, params.prompt_logprobs) for entry in scores]
         output["top_prompt_logprobs"] = [None, *tops]
-    return output
 
 
 def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
@@ -88,7 +125,19 @@ def make_score(update: Update) -> Score:
     )
 
 
-def make_delta(update: Update) -> Delta:
+def make_chosen(choices: Sequence[str], scores: Sequence[Score]) -> Chosen:
+    logprobs = [score["logprob"] for score in scores]
+    if errors := [score["error"] for score in scores if "error" in score]:
+        unknown = [math.nan] * len(choices)
+        return Chosen(choice=None, index=None, logprobs=logprobs, probabilities=unknown, error=errors[0])
+    index = logprobs.index(max(logprobs))
+    weights = [math.exp(logprob - logprobs[index]) for logprob in logprobs]
+    total = math.fsum(weights)
+    probabilities = [weight / total for weight in weights]
+    return Chosen(choice=choices[index], index=index, logprobs=logprobs, probabilities=probabilities)
+
+
+def make_delta(spec: RequestSpec, update: Update, is_first: bool) -> Delta:
     delta = Delta(
         index=update.number,
         text=update.text,
@@ -97,6 +146,9 @@ def make_delta(update: Update) -> Delta:
     )
     if update.error:
         delta["error"] = update.error
+    if update.parsed:
+        delta["message"] = make_message_delta(update.parsed)
+    _add_logprobs(delta, spec, update, is_first)
     return delta
 
 

@@ -13,6 +13,9 @@ from xxhash import xxh3_64_intdigest
 
 from nanovllm import checks
 from nanovllm.engine.constraints import Rules
+from nanovllm.frontend.chat import Chat
+from nanovllm.frontend.messages import as_list, is_conversation, is_message, plain_conversation
+from nanovllm.frontend.parser import ReplyFormat
 from nanovllm.frontend.rules import RuleFactory
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.models.loading.checkpoint import Checkpoint
@@ -20,7 +23,7 @@ from nanovllm.sampling_params import SamplingParams
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = list[dict[str, Any]]
-Encoder = Callable[[Any], list[int]]  # for what is not a Prompt, such as a conversation
+Encoder = Callable[[Any], Any]  # turns what a caller gave into a Prompt or a Conversation
 
 
 class RequestSpec(NamedTuple):
@@ -33,27 +36,46 @@ class RequestSpec(NamedTuple):
     noise_key: int = 0
     first_scored: int | None = None  # prompt tokens from this position on get log-probabilities
     rules: Rules | None = None  # which tokens it may sample, if not all
+    reply_format: ReplyFormat | None = None  # for a conversation
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value
-
-
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and _is_message(value[0])
 
 
 def as_prompts(prompts: Any) -> list[Any]:
     """One prompt or many, as a list."""
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str | Mapping):
+    prompts = list(_as_iterable(as_list(prompts)))
+    return [prompts] if prompts and isinstance(prompts[0], int | np.integer) else prompts
+
+
+def as_conversations(messages: Any) -> list[Any]:
+    """One conversation or many, as a list."""
+    if isinstance(messages, str | bytes | Mapping | Set) or not isinstance(messages, Iterable):
+        raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
+    conversations = list(_as_iterable(messages))
+    return [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
+
+
+def _as_iterable(prompts: Any) -> Iterable[Any]:
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        return _rows(prompts)
+    if isinstance(prompts, str | Mapping) or is_conversation(prompts):
         return [prompts]
+    if hasattr(prompts, "columns"):  # a loop over a data frame gives the names of its columns
+        raise ValueError("prompts must be one column of a data frame, not the whole frame")
     if isinstance(prompts, bytes | bytearray | Set) or not isinstance(prompts, Iterable):
         raise checks.refuse("prompts", "a prompt or a list of prompts", prompts)
-    prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], int | np.integer) else prompts
+    return prompts
+
+
+def _rows(encoding: Mapping[str, Any]) -> list[Any]:
+    """The prompts in what a transformers tokenizer returns, without their padding."""
+    rows, masks = as_list(encoding["input_ids"]), as_list(encoding.get("attention_mask"))
+    if not (isinstance(rows, list) and rows and isinstance(as_list(rows[0]), list)):
+        rows, masks = [rows], masks and [masks]
+    try:
+        pairs = zip(rows, masks or (), strict=True)
+        return [[id_ for id_, used in zip(*pair, strict=True) if used] for pair in pairs] if masks else rows
+    except (TypeError, ValueError):
+        raise ValueError("attention_mask must have the shape of input_ids") from None
 
 
 class RequestFactory:
@@ -74,9 +96,17 @@ class RequestFactory:
         return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
 
     def for_batch(
-        self, prompts: list[Any], params: Any, skip_invalid: bool = False, encode: Encoder | None = None
+        self,
+        prompts: list[Any],
+        params: Any,
+        skip_invalid: bool = False,
+        encode: Encoder | None = None,
+        chat: Chat | None = None,
     ) -> list[list[RequestSpec]]:
-        """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None."""
+        """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None.
+
+        With `chat`, a prompt may be a conversation.
+        """
         if not isinstance(params, list | tuple):
             all_params = [self._own_params(params)] * len(prompts)
         elif len(params) == len(prompts):
@@ -85,21 +115,28 @@ class RequestFactory:
             counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
             raise ValueError(f"got {counts}: give one, or one each")
         return [
-            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode)
+            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode, chat)
             for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
         ]
 
-    def for_iterable(self, prompts: Iterable[Any], params: Any, skip_invalid: bool) -> Iterator[RequestSpec]:
+    def for_conversations(
+        self, messages: Any, params: Any, skip_invalid: bool, chat: Chat
+    ) -> list[list[RequestSpec]]:
+        """As `for_batch`, but a prompt that is not a conversation is invalid."""
+        return self.for_batch(as_conversations(messages), params, skip_invalid, plain_conversation, chat)
+
+    def for_iterable(
+        self, prompts: Iterable[Any], params: Any, skip_invalid: bool, chat: Chat
+    ) -> Iterator[RequestSpec]:
         """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
         shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
         all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
 
         def read() -> Iterator[RequestSpec]:
-            for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
+            for index, prompt in enumerate(_as_iterable(prompts)):
                 if (own := next(all_params, None)) is None:
                     raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
-                encode = self.tokenizer.encode_chat if _is_conversation(prompt) else None
-                yield from self._for_prompt(index, prompt, own, skip_invalid, encode)
+                yield from self._for_prompt(index, prompt, own, skip_invalid, None, chat)
             if not shared and next(all_params, None):
                 raise ValueError("there are more SamplingParams than prompts")
 
@@ -135,14 +172,23 @@ class RequestFactory:
             RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules) for key in noise_keys
         ]
 
+    def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
+        """The same for a conversation."""
+        specs = self.requests(chat.encode(chat.render(messages)), chat.constrain(params))
+        reply_format = chat.reply_format(specs[0].prompt_ids, specs[0].rules)
+        return [spec._replace(reply_format=reply_format) for spec in specs]
+
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
         elif isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             prompt = prompt["prompt_token_ids"]
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if _is_message(prompt) or _is_conversation(prompt):
+        elif isinstance(prompt, Mapping) and "input_ids" in prompt:
+            prompt = _rows(prompt)
+        prompt = as_list(prompt)
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list):
+            (prompt,) = prompt  # a batch of one, as with return_tensors="pt"
+        if is_message(prompt) or is_conversation(prompt):
             raise ValueError("it is a chat message or a conversation, which chat() takes")
         if not isinstance(prompt, list | tuple | range):
             raise checks.refuse("it", "text, a list of token ids or {'prompt_token_ids': [...]}", prompt)
@@ -150,8 +196,9 @@ class RequestFactory:
             raise ValueError("it has no tokens")
         try:
             ids = array("i", struct.pack(f"{len(prompt)}i", *prompt))  # twice as fast as array("i", prompt)
-            # Read as unsigned, a negative id is a huge one. And pack() would take True for 1.
-            valid = np.frombuffer(ids, np.uint32).max() < self._vocab_size and not isinstance(prompt[0], bool)
+            unsigned = np.frombuffer(ids, np.uint32)  # so a negative id is a huge one
+            suspects = (unsigned < 2).nonzero()[0].tolist()  # pack() takes True for 1
+            valid = unsigned.max() < self._vocab_size and not any(type(prompt[i]) is bool for i in suspects)
         except (TypeError, struct.error):
             valid = False
         if not valid:
@@ -160,10 +207,19 @@ class RequestFactory:
         return ids
 
     def _for_prompt(
-        self, index: int, prompt: Any, params: SamplingParams, skip_invalid: bool, encode: Encoder | None
+        self,
+        index: int,
+        prompt: Any,
+        params: SamplingParams,
+        skip_invalid: bool,
+        encode: Encoder | None,
+        chat: Chat | None,
     ) -> list[RequestSpec]:
         try:
-            return self.requests(encode(prompt) if encode else prompt, params)
+            prompt = encode(prompt) if encode else prompt
+            if chat and chat.applies_to(prompt):
+                return self.chat_requests(prompt, params, chat)
+            return self.requests(prompt, params)
         except ValueError as error:
             cause = str(error)
         if not skip_invalid:

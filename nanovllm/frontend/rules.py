@@ -54,13 +54,13 @@ class RuleFactory:
             if self._compiler is None:
                 from nanovllm.frontend.grammar import GrammarCompiler
 
-                tokenizer_json = self._tokenizer.transformers.backend_tokenizer.to_str()
+                tokenizer_json = self._tokenizer.backend.to_str()
                 self._compiler = GrammarCompiler(tokenizer_json, self._vocab_size, self._eos_ids)
         return self._compiler.compile(form)
 
     def _thinking(self, prompt_ids: Sequence[int], budget: float, has_grammar: bool) -> Thinking | None:
         """Where the prompt leaves the model: inside its reasoning, about to begin it, or past it."""
-        turn = self._last_turn(prompt_ids)
+        turn = self._tokenizer.last_turn(prompt_ids)
         if turn.rfind(OPEN) > turn.rfind(CLOSE):
             return reasoning(self._tags, budget)
         if not has_grammar:
@@ -68,14 +68,6 @@ class RuleFactory:
         if turn == self._turn_before_reasoning:
             return Thinking(self._tags, Phase.START, budget, optional=self._tags.open)
         return None
-
-    def _last_turn(self, ids: Sequence[int]) -> str:
-        """The text from the last special token on, so that a tag in a user's message does not count."""
-        special, start = self._tokenizer.special_tokens, len(ids) - 1
-        while start > 0 and special.get(ids[start], OPEN) in (OPEN, CLOSE):
-            start -= 1
-        backend = self._tokenizer.transformers.backend_tokenizer
-        return backend.decode(list(ids[start:]), skip_special_tokens=False)
 
     @functools.cached_property
     def _turn_before_reasoning(self) -> str | None:
@@ -86,16 +78,15 @@ class RuleFactory:
             ids = self._tokenizer.encode_chat([{"role": "user", "content": "?"}], {"enable_thinking": True})
         except ValueError:
             return None
-        turn = self._last_turn(ids)
+        turn = self._tokenizer.last_turn(ids)
         return None if CLOSE in turn else turn
 
     @functools.cached_property
     def _tags(self) -> Tags:
-        backend = self._tokenizer.transformers.backend_tokenizer
         open_, close, bracket, blank_line = map(
             tuple, self._tokenizer.encode_inner([OPEN, CLOSE, ">", "\n\n"])
         )
-        text_of = functools.cache(lambda id_: backend.decode([id_], skip_special_tokens=False))
+        text_of = functools.cache(lambda id_: self._tokenizer.decode([id_]))
         return Tags(open_, close, bracket, blank_line, text_of)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nanovllm.engine.request import Request
 from nanovllm.frontend.detokenizer import Detokenizer
+from nanovllm.frontend.parser import Parsed, ReplyParser, join
 from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.step import Logprobs
@@ -28,6 +29,7 @@ class Update(NamedTuple):
     finish_time: float | None = None
     finish_reason: str | None = None  # set in the last update
     error: str | None = None
+    parsed: Parsed | None = None  # for a conversation: what is new of the reply's message
 
 
 def merge(updates: Sequence[Update]) -> Update:
@@ -40,6 +42,7 @@ def merge(updates: Sequence[Update]) -> Update:
         logprobs=tuple(chain.from_iterable(update.logprobs for update in updates)),
         offsets=tuple(chain.from_iterable(update.offsets for update in updates)),
         prompt_logprobs=updates[0].prompt_logprobs,
+        parsed=updates[0].parsed and join([update.parsed or Parsed() for update in updates]),
     )
 
 
@@ -62,6 +65,7 @@ class Reporter:
     def __init__(self, number: int, spec: RequestSpec, tokenizer: Tokenizer, to: Subscription) -> None:
         self._number, self._spec, self._tokenizer, self._to = number, spec, tokenizer, to
         self._detokenizer: Detokenizer | None = None  # made on first use: queueing many requests stays quick
+        self._parser = ReplyParser(spec.reply_format) if spec.reply_format else None
         self._num_decoded = self._num_reported = 0  # generated tokens
         self._offsets: list[int] = []  # of decoded tokens that have not been reported
         self._next_time = 0.0
@@ -71,7 +75,7 @@ class Reporter:
         detokenizer = self._started()
         self._num_decoded += 1
         if self._to.offsets:
-            self._offsets.append(len(detokenizer.text))
+            self._offsets.append(detokenizer.num_visible)
         return detokenizer.push(token_id, may_stop=self._num_decoded > self._spec.params.min_tokens)
 
     def report(self, request: Request) -> None:
@@ -81,9 +85,12 @@ class Reporter:
         self._next_time = now + self._to.interval()
         first = self._num_reported
         token_ids = tuple(request.token_ids[request.prompt_length + first :])
-        text = self._decode(token_ids[self._num_decoded - first :], is_last=reason is not None)
+        text, tagged = self._decode(token_ids[self._num_decoded - first :], is_last=reason is not None)
+        parsed = self._parser.feed(tagged, is_last=reason is not None) if self._parser else None
+        if reason == "stop" and self._parser and self._parser.num_calls:
+            reason = "tool_calls"
         # A stop string cuts the text, and a stop token has none, so those tokens start at the text's end.
-        length = len(self._started().text)
+        length = self._started().num_visible
         offsets = [min(offset, length) for offset in (*self._offsets, length)] if self._to.offsets else []
         self._num_reported, self._offsets = first + len(token_ids), []
         update = Update(
@@ -99,12 +106,17 @@ class Reporter:
             now if reason else None,
             reason,
             request.error,
+            parsed,
         )
         self._to.deliver(update)
 
-    def _decode(self, token_ids: Sequence[int], is_last: bool) -> str:
+    def _decode(self, token_ids: Sequence[int], is_last: bool) -> tuple[str, str]:
         detokenizer = self._started()
-        if token_ids and token_ids[-1] in self._spec.stop_ids:
+        if (
+            token_ids
+            and token_ids[-1] in self._spec.stop_ids
+            and not self._spec.params.include_stop_str_in_output
+        ):
             token_ids = token_ids[:-1]
         if self._to.offsets:
             for token_id in token_ids:
@@ -114,9 +126,11 @@ class Reporter:
             self._num_decoded += len(token_ids)
         if is_last:
             detokenizer.flush()
-        return detokenizer.take()
+        return detokenizer.take_with_tags()
 
     def _started(self) -> Detokenizer:
         if self._detokenizer is None:
-            self._detokenizer = self._tokenizer.detokenizer(self._spec.prompt_ids, self._spec.params)
+            spec = self._spec
+            tags = spec.reply_format.tags if spec.reply_format else None
+            self._detokenizer = self._tokenizer.detokenizer(spec.prompt_ids, spec.params, tags)
         return self._detokenizer

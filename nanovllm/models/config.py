@@ -64,7 +64,6 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    has_remote_code: bool = False  # we never run it, so the tokenizer must load without config.json
     chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
 
     @property
@@ -239,7 +238,6 @@ def _minicpm(fields: Fields) -> ModelConfig:
         embedding_scale=fields.positive("scale_emb", 1),
         residual_scale=fields.positive("scale_depth", 1) / math.sqrt(config.num_layers),
         logit_scale=fields.positive("dim_model_base", 1) / config.hidden_size,
-        has_remote_code=True,
         chat_needs_bos=True,
     )
 

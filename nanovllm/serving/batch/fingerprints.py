@@ -20,7 +20,7 @@ _MODEL_FILES = (
 )  # fmt: skip
 _ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", *_MODEL_FILES
 # The options that change an answer by more than rounding. The others may differ between two runs of a job.
-_MODEL_OPTIONS = "quantization", "kv_cache_quant"
+_MODEL_OPTIONS = "quantization", "kv_cache_quant", "tool_call_parser", "reasoning_parser"
 
 
 def request_fingerprint(url: str, body: Json) -> str:

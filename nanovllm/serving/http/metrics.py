@@ -36,7 +36,7 @@ class Metrics(Collector):
         # A series that first appears at 1 shows no increase, so an alert would miss the first error.
         for status in 400, 401, 404, 405, 408, 413, 429, 500, 503:
             self.refused.labels(status)
-        for reason in "stop", "length", "error", "cancelled":
+        for reason in "stop", "length", "tool_calls", "error", "cancelled":
             self._ended.labels(reason)
         self._first, self._each, self._last = (
             Histogram(f"nanovllm_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)

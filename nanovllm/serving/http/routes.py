@@ -26,6 +26,7 @@ from nanovllm.serving.http.metrics import Metrics
 from nanovllm.serving.http.replies import error_body
 from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, Json, parse_object, to_json
 from nanovllm.serving.openai.completion import Api, Completion
+from nanovllm.serving.openai.tokens import Tokens
 
 T = TypeVar("T")
 
@@ -66,6 +67,9 @@ class Service:
         app.add_route("/v1/models/{name:path}", self._models)
         for url in CHAT, COMPLETIONS:
             app.add_route(url, partial(self._post, partial(self._generate, url)), ["POST"])
+        tokens = Tokens(self._client, self._api)
+        for url, convert in ("/tokenize", tokens.tokenize), ("/detokenize", tokens.detokenize):
+            app.add_route(url, partial(self._post, partial(self._convert, convert)), ["POST"])
         for kind in HTTPException, Exception:
             app.add_exception_handler(kind, self._refuse)
         if not (origins := self._settings.allowed_origins):
@@ -112,6 +116,10 @@ class Service:
             return await self.lanes.run(len(raw), work)
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
+
+    async def _convert(self, convert: Callable[[Json], Json], exchange: Exchange, raw: bytearray) -> None:
+        encode = partial(replies.encode_in_pieces, check_cancelled=self.lanes.check_cancelled)
+        await exchange.reply(await self._parse(raw, lambda body: encode(convert(body))))
 
     async def _generate(self, url: str, exchange: Exchange, raw: bytearray) -> None:
         prepare = partial(self._api.prepare, url, check_cancelled=self.lanes.check_cancelled)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanovllm import checks
+from nanovllm.frontend.chat import ChatOptions
 from nanovllm.sampling_params import SamplingParams
 
 Json = dict[str, Any]
@@ -20,9 +21,14 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_IDS = 64, 1024, 1024
 MAX_ALTERNATIVES = 20  # start-up reserves the memory for this many log-probabilities a token
 
 _SAMPLING = {field.name for field in fields(SamplingParams)}
-_COMMON = {*_SAMPLING, "model", "stream", "stream_options", "max_completion_tokens", "return_token_ids"}
+CHAT_OPTIONS = {field.name for field in fields(ChatOptions)}
+_COMMON = {
+    *_SAMPLING, "model", "stream", "stream_options", "max_completion_tokens", "return_token_ids", "best_of",
+    "response_format", "add_special_tokens",
+}  # fmt: skip
+_REASONING_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _SUPPORTED = {
-    CHAT: {*_COMMON, "messages", "top_logprobs", "chat_template_kwargs"},
+    CHAT: {*_COMMON, *CHAT_OPTIONS, "messages", "top_logprobs", "reasoning_effort"},
     COMPLETIONS: {*_COMMON, "prompt", "echo"},
 }
 _HARMLESS = {
@@ -31,9 +37,8 @@ _HARMLESS = {
 }  # fmt: skip
 # Not supported, but clients send these values to say that they want nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "logit_bias": [{}], "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "suffix": [""],
-    "function_call": ["none", "auto"], "response_format": [{"type": "text"}], "modalities": [["text"]],
-    "best_of": [1], "echo": [False],
+    "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+    "suffix": [""], "modalities": [["text"]], "echo": [False],
 }  # fmt: skip
 
 
@@ -44,9 +49,11 @@ class ParsedBody:
     is_chat: bool
     prompts: list[Any]  # one conversation, or texts and lists of ids
     params: SamplingParams
-    template_kwargs: Json
+    chat_options: ChatOptions
+    add_special_tokens: bool  # to a text prompt
     stream: bool
     include_usage: bool
+    continuous_usage: bool  # every chunk has the usage so far
     echo: bool
     prompt_logprobs: int | None  # as asked for: `params` may have more, for the sake of `echo`
     return_token_ids: bool
@@ -116,34 +123,69 @@ def read_body(url: str, body: Json, sampling_defaults: Mapping[str, Any]) -> Par
         raise ValueError(f"{url} needs '{needed}'")
     for name in sorted(body.keys() - _SUPPORTED[url] - _HARMLESS):
         if body[name] not in _NEUTRAL.get(name, ()):
-            raise ValueError(f"the field {name[:80]!r} is not supported by {url}")
+            hint = ": use structured_outputs" if name.startswith("guided_") else ""
+            raise ValueError(f"the field {name[:80]!r} is not supported by {url}{hint}")
 
-    echo = checks.flag("echo", body.get("echo", False))
+    echo = read_flag(body, "echo")
     params = _sampling_params(body, is_chat, echo, sampling_defaults)
     prompts = [_conversation(body["messages"])] if is_chat else _prompts(body["prompt"])
     checks.integer("the number of prompts times n", len(prompts) * params.n, 1, MAX_CHOICES)
-    template_kwargs = _object(body, "chat_template_kwargs")
-    if "chat_template" in template_kwargs:  # a template is a program, and may never end
-        raise ValueError("a request cannot bring its own 'chat_template'")
+    if body.get("best_of", 1) not in (1, params.n):
+        raise checks.refuse("best_of", "equal to n, since every sample is returned", body["best_of"])
+    stream_options = without_nulls(_object(body, "stream_options"))
     return ParsedBody(
         is_chat,
         prompts,
         params,
-        template_kwargs,
-        stream=checks.flag("stream", body.get("stream", False)),
-        include_usage=checks.flag(
-            "include_usage", without_nulls(_object(body, "stream_options")).get("include_usage", False)
-        ),
+        read_chat_options(body) if is_chat else ChatOptions(),
+        add_special_tokens=read_flag(body, "add_special_tokens", True),
+        stream=read_flag(body, "stream"),
+        include_usage=read_flag(stream_options, "include_usage"),
+        continuous_usage=read_flag(stream_options, "continuous_usage_stats"),
         echo=echo,
         prompt_logprobs=body.get("prompt_logprobs"),
-        return_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
+        return_token_ids=read_flag(body, "return_token_ids"),
     )
+
+
+def read_flag(body: Json, name: str, default: bool = False) -> bool:
+    return checks.flag(name, body.get(name, default))
+
+
+def read_chat_options(body: Json) -> ChatOptions:
+    template_kwargs = _object(body, "chat_template_kwargs")
+    if "chat_template" in template_kwargs:  # a template is a program, and may never end
+        raise ValueError("a request cannot bring its own 'chat_template'")
+    if "reasoning_effort" in body:  # most templates have only the switch, and ignore the level
+        effort = checks.choice("reasoning_effort", body["reasoning_effort"], _REASONING_EFFORTS)
+        level = {} if effort == "none" else {"reasoning_effort": effort}
+        template_kwargs = {"enable_thinking": effort != "none", **level, **template_kwargs}
+    given = {name: body[name] for name in body.keys() & CHAT_OPTIONS}
+    return ChatOptions(**{**given, "chat_template_kwargs": template_kwargs})
+
+
+def _response_format(body: Json) -> Json | None:
+    """As `structured_outputs`."""
+    given = _object(body, "response_format")
+    kind = given.get("type") if "response_format" in body else "text"
+    if checks.choice("response_format.type", kind, ("text", "json_object", "json_schema")) == "text":
+        return None
+    if "structured_outputs" in body:
+        raise ValueError("give response_format or structured_outputs, not both")
+    if kind == "json_object":  # llama.cpp's clients put a schema here
+        return {"json": given["schema"]} if given.get("schema") else {"json_object": True}
+    described = given.get("json_schema")
+    if not (isinstance(described, dict) and isinstance(described.get("schema"), dict)):
+        raise checks.refuse("response_format.json_schema", "an object with a 'schema'", described)
+    return {"json": described["schema"]}
 
 
 def _sampling_params(body: Json, is_chat: bool, echo: bool, defaults: Mapping[str, Any]) -> SamplingParams:
     values = {"max_tokens": None if is_chat else 16, **defaults}
     values.update((name, body[name]) for name in body.keys() & _SAMPLING)
     values["max_tokens"] = body.get("max_completion_tokens", values["max_tokens"])
+    if form := _response_format(body):
+        values["structured_outputs"] = form
     if values.get("logprobs") is False:
         del values["logprobs"]
     if is_chat and values.get("logprobs") is True:

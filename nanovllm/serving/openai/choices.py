@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nanovllm.frontend.outputs import alternatives
+from nanovllm.frontend.outputs import alternatives, make_message, make_message_delta
+from nanovllm.frontend.parser import Parsed
 from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.frontend.updates import Update, merge
@@ -27,7 +28,7 @@ class Choice:
         self.is_closed = False  # its last piece has been taken
         self._body, self._tokenizer, self._spelling = body, tokenizer, spelling
         self._inbox: deque[Update] = deque()
-        self._has_begun = False
+        self.has_begun = False  # its first piece has been taken
         self._echo_length = 0
 
     def receive(self, update: Update) -> None:
@@ -43,10 +44,11 @@ class Choice:
         body, update = self._body, merge([self._inbox.popleft() for _ in range(len(self._inbox))])
         if update.error:
             return None
-        is_first, self._has_begun = not self._has_begun, True
+        is_first, self.has_begun = not self.has_begun, True
         self.is_closed = update.finish_reason is not None
         shows_tokens = body.return_token_ids or body.params.logprobs is not None
-        if not (is_first or update.text or self.is_closed or shows_tokens):
+        has_text = any(update.parsed) if update.parsed else update.text
+        if not (is_first or has_text or self.is_closed or shows_tokens):
             return None
 
         choice: Json = {"index": self.index, "finish_reason": update.finish_reason, "logprobs": None}
@@ -55,12 +57,19 @@ class Choice:
         if body.prompt_logprobs is not None and is_first:
             choice["prompt_logprobs"] = self._prompt_logprobs(update)
         if body.is_chat:
-            return choice | self._chat_fields(update, is_first, streamed)
+            return choice | self._chat_fields(update, streamed)
         return choice | self._completion_fields(update, is_first)
 
-    def _chat_fields(self, update: Update, is_first: bool, streamed: bool) -> Json:
-        text, ids, scores = update.text, update.token_ids, update.logprobs
-        message = {"role": "assistant", "content": text, "refusal": None} if is_first else {"content": text}
+    def opening(self) -> Json:
+        """A chat's first chunk. The openai package would count log-probabilities in it twice."""
+        delta = {"role": "assistant", "content": "", "refusal": None}
+        return {"index": self.index, "finish_reason": None, "logprobs": None, "delta": delta}
+
+    def _chat_fields(self, update: Update, streamed: bool) -> Json:
+        parsed, ids, scores = update.parsed or Parsed(), update.token_ids, update.logprobs
+        message = make_message_delta(parsed) if streamed else {**make_message(parsed), "refusal": None}
+        if parsed.reasoning:  # vLLM's clients read "reasoning", and DeepSeek's and SGLang's read this
+            message["reasoning_content"] = parsed.reasoning
         fields: Json = {"delta" if streamed else "message": message}
         if self._body.params.logprobs is not None:
             fields["logprobs"] = {"content": list(map(self._chat_entry, ids, scores)), "refusal": None}
@@ -88,7 +97,7 @@ class Choice:
         params = self._body.params
         typed = self._body.prompts[self.index // params.n]
         as_typed = isinstance(typed, str) and not params.truncate_prompt_tokens
-        hide = params.skip_special_tokens and not as_typed
+        hide = params.skip_special_tokens and isinstance(typed, str) and not as_typed
         detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None, skip_special_tokens=hide))
         offsets = []
         if params.logprobs is None:
@@ -127,10 +136,16 @@ class Choice:
         """In vLLM's form, since OpenAI has no such field."""
         entries: list[Json | None] = [None]
         for own_id, score in zip(self.spec.prompt_ids[1:], update.prompt_logprobs):
-            values = {own_id: _finite(score.own), **self._top(score, self._body.prompt_logprobs)}
+            top = self._top(score, self._body.prompt_logprobs)
+            values = {own_id: _finite(score.own), **top}
+            ranks = {own_id: score.rank, **{id_: rank for rank, id_ in enumerate(top, 1)}}
             entries.append(
                 {
-                    str(id_): {"logprob": values[id_], "decoded_token": self._spelling[id_][0]}
+                    str(id_): {
+                        "logprob": values[id_],
+                        "rank": ranks[id_],
+                        "decoded_token": self._spelling[id_][0],
+                    }
                     for id_ in values
                 }
             )

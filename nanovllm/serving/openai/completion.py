@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from nanovllm.frontend.chat import Chat, ChatOptions
 from nanovllm.frontend.client import EngineClient
 from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.tokenizer import check_length
@@ -56,12 +57,20 @@ class Completion:
     def reply(self) -> Json:
         kind = "chat.completion" if self.body.is_chat else "text_completion"
         choices = [choice.take(streamed=False) for choice in self.choices]
-        return {**self._head, "object": kind, "choices": choices, "usage": self.usage()}
+        reply = {**self._head, "object": kind, "choices": choices, "usage": self.usage()}
+        if self.body.is_chat and choices[0] and "prompt_logprobs" in choices[0]:  # where vLLM has them
+            reply["prompt_logprobs"] = choices[0]["prompt_logprobs"]
+        return reply
 
     def chunks(self) -> list[Json]:
         """What is new since the last call, as one chunk for each choice that has something to show."""
-        news = [choice.take(streamed=True) for choice in self.choices if choice.has_news()]
-        return [self._chunk([each], None) for each in news if each]
+        news = []
+        for choice in filter(Choice.has_news, self.choices):
+            opening = [choice.opening()] if self.body.is_chat and not choice.has_begun else []
+            if piece := choice.take(streamed=True):
+                news += [*opening, piece]
+        usage = self.usage() if self.body.continuous_usage else None
+        return [self._chunk([each], usage) for each in news]
 
     def usage_chunk(self) -> Json:
         return self._chunk([], self.usage())
@@ -80,7 +89,7 @@ class Completion:
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
         kind = "chat.completion.chunk" if self.body.is_chat else "text_completion"
-        tail = {"usage": usage} if self.body.include_usage else {}
+        tail = {"usage": usage} if usage or self.body.include_usage else {}
         return {**self._head, "object": kind, "choices": choices, **tail}
 
 
@@ -92,19 +101,28 @@ class Api:
         self._factory, self._tokenizer = client.factory, client.tokenizer
         self._spelling = Spelling(client.tokenizer)
         self._sampling_defaults = client.checkpoint.sampling_defaults
-        self._max_chars = max(MAX_CHARS_PER_TOKEN * client.limits.max_model_len, MIN_CHAR_LIMIT)
+        self._config = client.config
+        self.max_chars = max(MAX_CHARS_PER_TOKEN * client.limits.max_model_len, MIN_CHAR_LIMIT)
 
     def prepare(
         self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
     ) -> Completion:
         """Check and tokenize. Whatever is wrong with the body is a ValueError."""
         body = read_body(url, fields, self._sampling_defaults)
+        # Clients of a plain chat expect the reasoning in the content. With tools or a schema, none does.
+        splits = bool(
+            self._config.reasoning_parser or body.chat_options.tools or body.params.structured_outputs
+        )
+        chat = self.chat(body.chat_options, splits) if body.is_chat else None
         choices: list[Choice] = []
         num_scores = 0
         for index, prompt in enumerate(body.prompts):
             check_cancelled()
             try:
-                specs = self._factory.requests(self._encode(prompt, body), body.params)
+                if chat:
+                    specs = self._factory.chat_requests(prompt, body.params, chat)
+                else:
+                    specs = self._factory.requests(self._encode(prompt, body), body.params)
             except ValueError as error:
                 raise ValueError(f"{'messages' if body.is_chat else f'prompt {index}'}: {error}") from None
             if (num_scores := num_scores + most_logprobs(specs[0]) * len(specs)) > MAX_LOGPROBS:
@@ -116,7 +134,10 @@ class Api:
                 choices.append(Choice(len(choices), spec, body, self._tokenizer, self._spelling))
         return Completion(body, self.model_name, choices)
 
+    def chat(self, options: ChatOptions, splits_reasoning: bool = False) -> Chat:
+        return Chat(self._tokenizer, options, self._config.tool_call_parser, splits_reasoning, self.max_chars)
+
     def _encode(self, prompt: Any, body: ParsedBody) -> Any:
-        if body.is_chat:
-            return self._tokenizer.encode_chat(prompt, body.template_kwargs, self._max_chars)
-        return check_length(prompt, self._max_chars) if isinstance(prompt, str) else prompt
+        if not isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.encode(check_length(prompt, self.max_chars), body.add_special_tokens)

@@ -1,0 +1,51 @@
+"""A tool loop: the model calls Python functions until it can answer.
+
+python examples/agent.py --model Qwen/Qwen3-1.7B "Is it colder in Oslo or in Cairo?"
+"""
+
+import argparse
+import json
+
+from nanovllm import LLM
+from nanovllm.flags import add_engine_flags, engine_options
+
+
+def get_weather(city: str) -> dict[str, object]:
+    """Get the temperature in a city.
+
+    Args:
+        city: The city's name in English
+    """
+    return {"city": city, "celsius": {"Oslo": -3, "Cairo": 24}.get(city, "unknown")}  # sample data
+
+
+TOOLS = {tool.__name__: tool for tool in [get_weather]}
+
+
+def answer(llm: LLM, question: str, max_turns: int = 8) -> str:
+    messages = [{"role": "user", "content": question}]
+    params = llm.default_sampling_params(max_tokens=2048)
+    for _ in range(max_turns):
+        (output,) = llm.chat(messages, params, use_tqdm=False, tools=list(TOOLS.values()))["outputs"]
+        messages.append(message := output["message"])
+        if "tool_calls" not in message:
+            return message["content"]
+        for call in message["tool_calls"]:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            try:
+                result = TOOLS[name](**json.loads(arguments))
+            except (KeyError, TypeError) as error:  # a wrong name or argument: the model can try again
+                result = {"error": repr(error)}
+            print(f"{name}({arguments}) -> {result}")
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)})
+    return f"No answer after {max_turns} turns."
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="?", default="Is it colder in Oslo or in Cairo?")
+    parser.add_argument("--model", default="Qwen/Qwen3-1.7B", help="its chat template must take tools")
+    add_engine_flags(parser)
+    args = parser.parse_args()
+    with LLM(args.model, **engine_options(args)) as llm:
+        print(answer(llm, args.question))
