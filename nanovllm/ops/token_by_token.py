@@ -22,9 +22,12 @@ class TokenByToken:
     def normalize(self, x: Residual, norm: Norm) -> Tensor:
         return torch.cat([reference.rms_norm(token, norm) for token in _each(x.hidden)])
 
+    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
+        weight = _unquantized(weight, x.dtype)
+        return torch.cat([reference.linear(token, weight, norm, gated) for token in _each(x)])
+
     def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-        weight = _unquantized(weight, x.hidden.dtype)
-        return torch.cat([reference.linear(token, weight, norm, gated) for token in _each(x.hidden)])
+        return self.linear(x.hidden, weight, norm, gated)
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         weight = _unquantized(weight, inputs.dtype)

@@ -14,7 +14,8 @@ from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.expert_rows import expert_rows
 from nanovllm.ops.kernels.int4_codes import split_scales, unpack
 from nanovllm.ops.kernels.int4_tiles import Tile
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2, prefetch
+from nanovllm.ops.kernels.matmul_tiles import prefetched_bytes
 
 
 def matmul(
@@ -41,9 +42,10 @@ def matmul(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
         x, weight.data, weight.scales, weight.bias, norm_weight, chosen, counts, members, out,
         eps, add_scale, results if members is None else members.shape[1],
+        prefetched_bytes(weight.data, tile.prefetch, tile.splits, width // 4 // tile.splits),
         height, width, power_of_2(width), width // weight.scales_per_row, results // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.slices, tile.depth, tile.splits,
-        is_wgmma, tile.first, tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
+        is_wgmma, tile.first, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -69,25 +71,19 @@ def _dot(codes, x, sums, ROWS: tl.constexpr, IS_WGMMA: tl.constexpr):
     return tl.dot(codes, x, sums, input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "prefetched"])
 def _matmul_int4(
     x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, counts_ptr, members_ptr, out_ptr,
-    eps, add_scale, num_tokens,
+    eps, add_scale, num_tokens, prefetched,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
-    IS_WGMMA: tl.constexpr, FIRST: tl.constexpr, PREFETCH: tl.constexpr, SM: tl.constexpr,
+    IS_WGMMA: tl.constexpr, FIRST: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     token_tile, tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS), tl.program_id(0) % tl.cdiv(HEIGHT, ROWS)
-    if PREFETCH:
-        ahead = (
-            weight_rows(tile, HEIGHT, GATED, ROWS)[:, None] * (WIDTH // 4)
-            + tl.program_id(1) * (WIDTH // 4 // SPLITS)
-            + tl.minimum(tl.arange(0, PREFETCH) * 64, WIDTH // 4 // SPLITS - 1)
-        )
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [data_ptr + ahead], tl.int32, is_pure=False, pack=1
-        )
+    if counts_ptr is None and chosen_ptr is None and token_tile == 0:
+        ahead = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None] * (WIDTH // 4)
+        prefetch(data_ptr + ahead + tl.program_id(1) * (WIDTH // 4 // SPLITS), prefetched, SM)
     await_inputs(SM)
     if counts_ptr is None:
         out_rows = token_tile * TOKENS + tl.arange(0, TOKENS)

@@ -24,17 +24,22 @@ class InvariantKernels:
     def __getattr__(self, name: str) -> Any:
         return getattr(kernels, name)
 
+    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
+        out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
+        matmul(out, x, weight, unsplit_tile(x, weight, gated), norm=norm, gated=gated)
+        return out
+
     def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
         if x.pending:
-            return _linear(normalize(x, norm), weight, gated=gated)
-        return _linear(x.hidden, weight, norm, gated)
+            return self.linear(normalize(x, norm), weight, gated=gated)
+        return self.linear(x.hidden, weight, norm, gated)
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         flush(x)
         matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
 
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        logits = _linear(inputs.to(experts.router.data.dtype), experts.router)
+        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
         add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
@@ -45,9 +50,3 @@ class InvariantKernels:
             # The compiler must not fuse a multiplication and an addition in only one of them.
             attend(q, cache, batch, tiles, INVARIANT_ROWS, out, fuse=False)
         return out.flatten(1)
-
-
-def _linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
-    matmul(out, x, weight, unsplit_tile(x, weight, gated), norm=norm, gated=gated)
-    return out

@@ -18,6 +18,20 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
+    prefetch: int = 0  # MiB of the weight to load into the L2 cache while the previous kernel still runs
+
+    def span(self, width: int) -> int:
+        """The input channels of each split. The last split may have fewer."""
+        return cdiv(width, self.depth * self.splits) * self.depth
+
+
+def prefetched_bytes(data: Tensor, mebibytes: int, splits: int, span: int) -> int:
+    """How much each program prefetches of each of its rows. `span` counts elements of `data`."""
+    height, width = data.shape[-2:]
+    if width * data.itemsize % 16:
+        return 0
+    shortest_split = (width - (splits - 1) * span) * data.itemsize
+    return min(mebibytes * 2**20 // (height * splits), shortest_split) // 64 * 64
 
 
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
