@@ -113,7 +113,7 @@ def modes(wanted: list[str] | None, setup: Setup) -> list[str]:
 
 
 def with_model(setup: Setup, name: str) -> Setup:
-    checkpoint = open_checkpoint(EngineConfig(name, **{**setup.options, "revision": None}))
+    checkpoint = open_checkpoint(replace(EngineConfig(name, **setup.options), revision=None))
     if not checkpoint.model.quantization:
         raise ValueError(f"--quantized: {name} is not a quantized checkpoint")
     if checkpoint.model.vocab_size != setup.checkpoint.model.vocab_size:

@@ -7,6 +7,7 @@ python examples/extract.py people.csv --column text -o people.parquet
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from pydantic import BaseModel, Field
@@ -27,7 +28,7 @@ def extract(llm: LLM, texts: pd.Series, kind: type[BaseModel]) -> pd.DataFrame:
     """A column for each field, and one named "error" for the rows that have no result."""
     # The grammar only bars tokens. The prompt must still say what is wanted.
     instruction = f"Extract these fields from the text as JSON: {json.dumps(list(kind.model_fields))}"
-    conversations = [
+    conversations: list[Any] = [
         [{"role": "system", "content": instruction}, {"role": "user", "content": text.strip() or None}]
         for text in texts.fillna("").astype(str)
     ]

@@ -1,30 +1,65 @@
-"""What vLLM calls its options, so that someone who comes from there gets a useful error."""
+"""What vLLM calls its options, for nanovllm.compat and for the errors of those who come from there."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 RENAMED = {"block_size": "kvcache_block_size", "num_gpu_blocks_override": "num_kvcache_blocks"}
-# Options of vLLM's LLM class that we have nothing for.
-_MISSING = [
-    "additional_config", "allowed_local_media_path", "attention_config", "calculate_kv_scales",
-    "compilation_config", "config_format", "convert", "cpu_offload_gb", "cudagraph_capture_sizes",
-    "data_parallel_size", "disable_cascade_attn", "disable_custom_all_reduce", "disable_log_stats",
-    "disable_sliding_window", "distributed_executor_backend", "download_dir", "enable_chunked_prefill",
-    "enable_expert_parallel", "enable_lora", "enable_prompt_embeds", "enable_sleep_mode", "generation_config",
-    "guided_decoding_backend", "hf_overrides", "hf_token", "kv_cache_memory_bytes", "kv_transfer_config",
-    "language_model_only", "limit_mm_per_prompt", "logits_processors", "max_cpu_loras", "max_logprobs",
-    "max_lora_rank", "max_loras", "max_seq_len_to_capture", "mm_processor_kwargs", "model_impl",
-    "override_generation_config", "pipeline_parallel_size", "pooler_config", "rope_scaling", "rope_theta",
-    "runner", "scheduling_policy", "served_model_name", "skip_tokenizer_init", "structured_outputs_config",
-    "swap_space", "task", "tokenizer", "tokenizer_mode", "tokenizer_revision", "worker_extension_cls",
+_RENAMED_VALUES: dict[str, dict[Any, Any]] = {
+    "kv_cache_dtype": {"int8_per_token_head": "int8", "fp8_per_token_head": "fp8"},
+    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq"},
+    "max_model_len": {-1: None},
+    "num_kvcache_blocks": {-1: None},
+}
+# Options of vLLM's that we have nothing for. These cannot change what is generated.
+_HARMLESS = [
+    "async_scheduling", "calculate_kv_scales", "compilation_config", "cudagraph_capture_sizes",
+    "disable_cascade_attn", "disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend",
+    "enable_chunked_prefill", "enable_expert_parallel", "enable_sleep_mode", "language_model_only",
+    "limit_mm_per_prompt", "max_logprobs", "max_seq_len_to_capture", "served_model_name", "swap_space",
+    "use_tqdm_on_load",
 ]  # fmt: skip
+# These can, or they ask for something that we would not do. Each has the values that ask for nothing.
+_MISSING: dict[str, tuple[Any, ...]] = {
+    "additional_config": ({},), "allowed_local_media_path": ("",), "attention_config": (),
+    "chat_template": (), "chat_template_content_format": ("auto", "string"), "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"), "cpu_offload_gb": (0,), "data_parallel_size": (1,),
+    "disable_sliding_window": (False,), "download_dir": (), "enable_lora": (False,),
+    "enable_prompt_embeds": (False,), "generation_config": ("auto",), "guided_decoding_backend": ("auto",),
+    "hf_overrides": ({},), "hf_token": (), "kv_cache_memory_bytes": (), "kv_transfer_config": (),
+    "logits_processors": ([],), "lora_request": (), "max_cpu_loras": (), "max_lora_rank": (), "max_loras": (),
+    "mm_processor_kwargs": ({},), "model_impl": ("auto",), "override_generation_config": ({},),
+    "pipeline_parallel_size": (1,), "pooler_config": (), "priority": (), "rope_scaling": ({},),
+    "rope_theta": (), "runner": ("auto", "generate"), "scheduling_policy": ("fcfs",),
+    "skip_tokenizer_init": (False,), "structured_outputs_config": (), "task": ("auto", "generate"),
+    "tokenization_kwargs": ({},), "tokenizer": (), "tokenizer_mode": ("auto", "hf"), "tokenizer_revision": (),
+    "worker_extension_cls": ("",),
+}  # fmt: skip
+
+
+def translate(options: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's options in our terms, without those that ask for nothing. Any that we lack is refused."""
+    ours: dict[str, Any] = {}
+    for name, value in options.items():
+        if name in _MISSING and value not in (None, *_MISSING[name]):
+            raise TypeError(explain_unknown(name, ()))
+        if name in _MISSING or name in _HARMLESS:
+            continue
+        name = RENAMED.get(name, name)
+        if name in ours:
+            raise TypeError(f"{name} is given twice, once under vLLM's name for it")
+        if isinstance(value, str | int):
+            value = _RENAMED_VALUES.get(name, {}).get(value, value)
+        if value is not None:  # in vLLM, None asks for the default
+            ours[name] = value
+    return ours
 
 
 def explain_unknown(name: str, ours: Sequence[str]) -> str:
     """The message for an option that is not one of `ours`."""
     if name in RENAMED:
         return f"unknown option {name!r}: that is vLLM's name for {RENAMED[name]!r}"
-    if name in _MISSING:
+    if name in _MISSING or name in _HARMLESS:
         hint = "; adapter= merges one LoRA at load" if "lora" in name else ""
         return f"unknown option {name!r}: it is one of vLLM's that nanovllm does not have{hint}"
     near = difflib.get_close_matches(name, ours, n=1, cutoff=0.75)

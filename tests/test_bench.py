@@ -212,7 +212,8 @@ def test_vllm_is_given_the_same_work(run, monkeypatch, config_only):
     prompts, params = engine.generate.call_args.args
     assert prompts == [{"prompt_token_ids": ids} for ids in work.prompts]
     assert params == [
-        SimpleNamespace(temperature=0.6, max_tokens=n, ignore_eos=True) for n in work.max_tokens
+        SimpleNamespace(temperature=0.6, max_tokens=n, ignore_eos=True, logprobs=None)
+        for n in work.max_tokens
     ]
     assert weights.weight.std().item() == pytest.approx(0.02, rel=0.1)
     engine.llm_engine.engine_core.shutdown.assert_called_once()

@@ -5,12 +5,14 @@ import re
 import textwrap
 from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
 
 import nanovllm
+import nanovllm.compat
 from nanovllm import LLM, SamplingParams
 from nanovllm.config import EngineConfig
 from nanovllm.frontend.outputs import Chosen, Delta, Output, Result, Score
@@ -44,12 +46,13 @@ def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("nanovllm.models.config.FAMILIES", dict(nanovllm.models.config.FAMILIES))
     with ExitStack() as stack:
 
-        def small_llm(model, **options):
+        def small_llm(kind, model, **options):
             is_split = options.get("tensor_parallel_size", 1) > 1  # SmolLM2's nine heads do not divide
             options = {**options, "device": "cpu", "num_kvcache_blocks": 512, "max_model_len": 128}
-            return stack.enter_context(LLM(llama.folder if is_split else smollm, **options))
+            return stack.enter_context(kind(llama.folder if is_split else smollm, **options))
 
-        monkeypatch.setitem(vars(nanovllm), "LLM", small_llm)
+        for module in nanovllm, nanovllm.compat:
+            monkeypatch.setitem(vars(module), "LLM", partial(small_llm, module.LLM))
         if any(map(SERVER_URL.search, blocks)):
             name = re.search(r'model="([^"]+)"', "".join(blocks))[1]
             model = talking_model(tmp_path)

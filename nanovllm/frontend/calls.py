@@ -3,7 +3,8 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from nanovllm.frontend.client import EngineClient, Handle
 from nanovllm.frontend.outputs import (
@@ -21,6 +22,7 @@ from nanovllm.frontend.prompts import RequestSpec
 from nanovllm.frontend.updates import Subscription, Update
 
 MIN_WINDOW = 256  # iterate() reads this many requests at a time, or max_num_seqs if that is more
+T = TypeVar("T")
 
 
 def generate(
@@ -31,13 +33,24 @@ def generate(
     run_order: list[int] | None = None,
 ) -> Result:
     """`samples[i]` are prompt i's requests. `run_order` orders the queue, but not the outputs."""
+    start = start or time.perf_counter()
+    return make_result(*run_all(client, samples, use_tqdm, make_output, run_order), start)
+
+
+def run_all(
+    client: EngineClient,
+    samples: list[list[RequestSpec]],
+    use_tqdm: bool,
+    build: Callable[[RequestSpec, Update], T],
+    run_order: list[int] | None = None,
+) -> tuple[list[Update], list[T]]:
+    """Each request's one update, and the output that `build` made of it."""
     specs = [spec for each in samples for spec in each]
     firsts = list(itertools.accumulate(map(len, samples), initial=0))
     order = [i for prompt in run_order or range(len(samples)) for i in range(*firsts[prompt : prompt + 2])]
-    start = start or time.perf_counter()
     inbox: deque[Update] = deque()
     updates: dict[int, Update] = {}
-    outputs: dict[int, Output] = {}
+    outputs: dict[int, T] = {}
     progress = Progress(len(specs), client.counters) if use_tqdm else None
     to = Subscription(inbox.append)
     handles = client.submit_all((specs[index], to, index) for index in order)
@@ -48,7 +61,7 @@ def generate(
             for _ in range(num_ended):  # build the outputs now, while the device runs the next step
                 index = inbox[0].number
                 updates[index] = inbox.popleft()
-                outputs[index] = make_output(specs[index], updates[index])
+                outputs[index] = build(specs[index], updates[index])
             if progress:
                 progress.update(num_ended)
     finally:
@@ -56,7 +69,7 @@ def generate(
         if progress:
             progress.close()
     indices = range(len(specs))
-    return make_result([updates[i] for i in indices], [outputs[i] for i in indices], start)
+    return [updates[i] for i in indices], [outputs[i] for i in indices]
 
 
 def score(client: EngineClient, specs: list[RequestSpec]) -> list[Score]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import NewType
+from typing import TypeAlias
 
 from nanovllm import checks
 from nanovllm.config import EngineConfig
@@ -22,7 +22,7 @@ from nanovllm.runtime.executor import Executor
 from nanovllm.runtime.sleep import read_tags
 from nanovllm.speculation.startup import start_speculating
 
-Handle = NewType("Handle", object)  # names a submitted request, for cancel()
+Handle: TypeAlias = Request | None  # a submitted request. Callers may only pass it to cancel()
 
 
 class EngineClient:
@@ -59,11 +59,11 @@ class EngineClient:
         self.executor.status.check_ready()
         requests = [self._request(*entry) for entry in entries]
         self._driver.add([request for request in requests if request])
-        return list(map(Handle, requests))
+        return requests
 
     def cancel(self, handles: Iterable[Handle]) -> None:
         """Stop those that have not finished, before the next step. They get no last update."""
-        self._driver.cancel([each for each in handles if isinstance(each, Request)])
+        self._driver.cancel([each for each in handles if each])
 
     def run_until(self, done: Callable[[], object]) -> None:
         """Step the engine until `done()`. If a step raises, all requests fail, and so does this call."""

@@ -27,6 +27,7 @@ class Detokenizer:
         includes_stop: bool = False,
     ) -> None:
         self.text = ""
+        self.stop_string: str | None = None  # the one that ended the text
         self._decode, self._is_visible, self._stop = decode, is_visible, stop
         self._tags, self._includes_stop = tags or {}, includes_stop
         self._hidden: set[int] = set()  # the positions of the tags' characters in `text`
@@ -73,6 +74,7 @@ class Detokenizer:
         if max(found)[0] < 0:
             return False
         start, length = min(each for each in found if each[0] >= 0)
+        self.stop_string = self.text[start : start + length]
         self.text, self._pending = self.text[: start + length if self._includes_stop else start], []
         self._hidden = {position for position in self._hidden if position < start}
         return True

@@ -30,6 +30,7 @@ class Update(NamedTuple):
     finish_reason: str | None = None  # set in the last update
     error: str | None = None
     parsed: Parsed | None = None  # for a conversation: what is new of the reply's message
+    stop_string: str | None = None  # the one that ended the request
 
 
 def merge(updates: Sequence[Update]) -> Update:
@@ -107,6 +108,7 @@ class Reporter:
             reason,
             request.error,
             parsed,
+            self._started().stop_string,
         )
         self._to.deliver(update)
 

@@ -33,7 +33,7 @@ def pack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Weight:
 def pad_rows(weight: Weight, count: int) -> Weight:
     """Add rows of zeros."""
     assert weight.scales is not None
-    return Weight(*(pad(tensor, (0, 0, 0, count)) for tensor in (weight.data, weight.scales)))
+    return Weight(pad(weight.data, (0, 0, 0, count)), pad(weight.scales, (0, 0, 0, count)))
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

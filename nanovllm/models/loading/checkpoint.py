@@ -25,6 +25,7 @@ class Checkpoint:
     sampling_defaults: dict[str, Any]
     tokenizer_folder: Path  # the adapter's, if a tokenizer was saved with it
     adapter: Adapter | None
+    generation_config: dict[str, Any]  # as it is in the file
 
     def tensors(self, device: torch.device) -> Tensors:
         files = self.weight_files
@@ -61,7 +62,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
             tokenizer_folder = adapter_files.folder
     weight_files = files.require_weights() if with_weights and config.load_format != "dummy" else []
     return Checkpoint(
-        files.folder, model, weight_files, eos_ids, sampling_defaults, tokenizer_folder, adapter
+        files.folder, model, weight_files, eos_ids, sampling_defaults, tokenizer_folder, adapter, generation
     )
 
 

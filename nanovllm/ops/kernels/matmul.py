@@ -52,9 +52,9 @@ def matmul(
         x, x_scales, data, weight.scales, weight.bias, counts, members, out,
         add_scale, results if members is None else members.shape[1],
         prefetched_bytes(data, tile.prefetch, tile.splits, tile.span(width)),
-        height, width, x.shape[1], tile.splits, tile.span(width), weight.rows_per_scale, weight.scales_per_row,
-        results // len(x), experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        height, width, x.shape[1], tile.splits, tile.span(width), weight.rows_per_scale,
+        weight.scales_per_row, results // len(x), experts, power_of_2(experts), gated,
+        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from nanovllm.frontend.outputs import alternatives, make_message, make_message_delta
 from nanovllm.frontend.parser import Parsed
 from nanovllm.frontend.prompts import RequestSpec
+from nanovllm.frontend.spelling import Spelling
 from nanovllm.frontend.tokenizer import Tokenizer
 from nanovllm.frontend.updates import Update, merge
 from nanovllm.serving.openai.bodies import Json, ParsedBody
-from nanovllm.serving.openai.spelling import Spelling
 from nanovllm.step import Logprobs
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

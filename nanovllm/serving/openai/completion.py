@@ -8,11 +8,11 @@ from typing import Any
 from nanovllm.frontend.chat import Chat, ChatOptions
 from nanovllm.frontend.client import EngineClient
 from nanovllm.frontend.prompts import RequestSpec
+from nanovllm.frontend.spelling import Spelling
 from nanovllm.frontend.tokenizer import check_length
 from nanovllm.frontend.updates import Subscription, Update
 from nanovllm.serving.openai.bodies import Json, ParsedBody, read_body
 from nanovllm.serving.openai.choices import Choice
-from nanovllm.serving.openai.spelling import Spelling
 
 # A text is refused without being tokenized if it has more characters than this for each token that fits.
 MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT = 32, 1 << 18
