@@ -2,29 +2,30 @@
 
 python -m benchmarks.constraints --model Qwen/Qwen3-4B
 
-The schema asks for more records than fit in a reply, so every request generates all its tokens, and its
-strings are short, so even random weights pass through keys, numbers and punctuation.
+The schema asks for more records than fit in a reply, so every request generates all its tokens. A second
+schema gives its string a maxLength, which makes the last few masks of each string far more costly.
 """
 
 from dataclasses import replace
+from itertools import product
 from random import Random
 from statistics import median
 
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
-from benchmarks.tables import Column, table
+from benchmarks.tables import Column, Row, table
 from benchmarks.workloads import draw
 from nanovllm import LLM, SamplingParams
 
 FIELDS = {
-    "name": {"type": "string", "maxLength": 40},
+    "name": {"type": "string"},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
     "role": {"enum": ["author", "editor", "reader"]},
     "active": {"type": "boolean"},
 }
-RECORD = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
-SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}
+SCHEMAS = {"plain": FIELDS, "with maxLength": {**FIELDS, "name": {"type": "string", "maxLength": 40}}}
 COLUMNS = [
+    Column("schema", "schema"),
     Column("requests", "requests"),
     Column("free_tok_s", "free tok/s", ",.1f"),
     Column("schema_tok_s", "schema tok/s", ",.1f"),
@@ -32,7 +33,12 @@ COLUMNS = [
 ]
 
 
-def compare(llm: LLM, requests: int, length: int, runs: int) -> dict[str, float]:
+def list_of(fields: Row) -> Row:
+    record = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "items": record, "minItems": 100}
+
+
+def compare(llm: LLM, schema: str, requests: int, length: int, runs: int) -> Row:
     """Each request has `length` tokens in and out. The first run, which compiles the schema, is short."""
     rng = Random(0)
     prompts = [draw(rng, length) for _ in range(requests)]
@@ -43,10 +49,11 @@ def compare(llm: LLM, requests: int, length: int, runs: int) -> dict[str, float]
         return sum(len(output["token_ids"]) for output in result["outputs"]) / result["total_time"]
 
     free = SamplingParams(max_tokens=length, ignore_eos=True)
-    bound = SamplingParams(max_tokens=length, structured_outputs={"json": SCHEMA})
+    bound = SamplingParams(max_tokens=length, structured_outputs={"json": list_of(SCHEMAS[schema])})
     speed(replace(bound, max_tokens=2))
     without, under = (median(speed(params) for _ in range(runs)) for params in (free, bound))
-    return {"requests": requests, "free_tok_s": without, "schema_tok_s": under, "kept": under / without}
+    speeds = {"free_tok_s": without, "schema_tok_s": under, "kept": under / without}
+    return {"schema": schema, "requests": requests, **speeds}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -55,9 +62,9 @@ def main(argv: list[str] | None = None) -> None:
     report = Report("constraints", setup, args.json)
     many, length = (256, 256) if setup.size == "full" else (4, 8)
     with setup.engine(setup.options_for()) as llm:
-        for requests in 1, many:
-            report.add(row := compare(llm, requests, length, setup.runs or 3))
-            print(f"{requests} at once: {row['kept']:.1%}", flush=True)
+        for schema, requests in product(SCHEMAS, (1, many)):
+            report.add(row := compare(llm, schema, requests, length, setup.runs or 3))
+            print(f"{schema}, {requests} at once: {row['kept']:.1%}", flush=True)
     print(f"\n{report.title}\n\n{table(report.rows, COLUMNS)}\n\nWrote {report.path}")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from nanovllm import LLM
 from nanovllm.engine.request import Request
 from nanovllm.speculation.drafter import Drafter
+from nanovllm.speculation.policy import Acceptance, Policy
 from nanovllm.speculation.scheduler import SpeculativeScheduler
 
 # At this temperature the noise alone picks each token. So rounding cannot lead a run away from its recording.
@@ -21,7 +22,8 @@ class Replay(Drafter):
     It always has a draft, even where n-gram lookup finds none.
     """
 
-    def __init__(self, real: Drafter) -> None:
+    def __init__(self, real: Drafter, policy: Policy) -> None:
+        self._policy = policy
         self._real, self.is_free = real, real.is_free
         self._recorded: dict[int | None, list[int]] = {}
 
@@ -29,11 +31,12 @@ class Replay(Drafter):
     def install(cls, llm: LLM) -> "Replay":
         scheduler = llm._client._scheduler
         assert isinstance(scheduler, SpeculativeScheduler)
-        scheduler.drafter = replay = cls(scheduler.drafter)
+        scheduler.drafter = replay = cls(scheduler.drafter, scheduler.policy)
         return replay
 
     def load(self, outputs: list[Any], error_rate: float) -> None:
-        """`outputs[i]` is that of the request with seed i."""
+        """`outputs[i]` is that of the request with seed i. What the policy learned of other drafts goes."""
+        self._policy.acceptance = Acceptance()
         rng = Random(0)
         for seed, output in enumerate(outputs):
             generated = [abs(id_ - 1) if rng.random() < error_rate else id_ for id_ in output["token_ids"]]

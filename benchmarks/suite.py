@@ -39,7 +39,10 @@ from nanovllm.flags import add_engine_flags
 from nanovllm.ops import flash
 
 HUB_IDS = {hub_id.split("/")[1]: hub_id for hub_id in FACTS["models"]}
-VARIED = "attention_backend", "cache_aware", "kv_cache_quant", "quantization", "load_format", "revision"
+VARIED = (
+    "attention_backend", "batch_invariant", "cache_aware", "kv_cache_quant", "load_format", "quantization",
+    "revision",
+)  # fmt: skip
 START_UP = "start-up"
 START_UP_TIMEOUT = 600
 # A program of its own, so that it imports what a user's would and no more.
@@ -189,8 +192,8 @@ def run_group(
     if first.flash and (obstacle := flash_obstacle(setup)):
         yield from ((case, {"status": NOT_INSTALLED, "reason": obstacle}) for case in cases)
         return
-    # Pinned, so that a row means the same whether flash-attn is installed or not. A CPU has no choice.
-    backend = "auto" if first.flash or setup.device.type == "cpu" else "triton"
+    # Named, so that a GPU on which Triton cannot run gives an error and not a slow row.
+    backend = "flash_attn" if first.flash else "auto" if setup.device.type == "cpu" else "triton"
     options = setup.options_for() if is_start_up else setup.options_for(*workloads[first.workload].needs)
     options |= {**first.options, "attention_backend": backend}
     while pending:

@@ -38,6 +38,7 @@ class Case:
     text: bool = False
     flash: bool = False
     vllm_kv: str | None = None
+    vllm_quantization: str | None = None
     floor: float | None = None
     is_cost: bool = False  # it is compared with the plain row of its model and workload, not with vLLM
     label: str | None = None  # its name in the chart; a row without one is only in the table
@@ -124,7 +125,8 @@ def _measured_by_vllm(case: Case, ours: Row, vllm_reports: Sequence[Row]) -> tup
             for row in report["rows"]:
                 config = EngineConfig(case.model, **row["options"])
                 storage = config.kv_cache_quant, config.quantization
-                if row["workload"] == case.workload and storage == (case.vllm_kv, None):
+                wanted = case.vllm_kv, case.vllm_quantization
+                if row["workload"] == case.workload and storage == wanted:
                     version = report.get("software", {}).get("vllm") or "of unknown version"
                     return (row[case.figure], version) if row.get(case.figure) else None
     return None

@@ -120,6 +120,16 @@ def test_the_attention_kernel():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_matmul_gives_a_token_the_same_bits_under_every_tile(fp8):
+    x, norm, ops = randn(5000, 2560, dtype=torch.bfloat16), cases.norm(2560), InvariantKernels()
+    for height, gated in (2560, False), (19_456, True):
+        weight = cases.weight(height, 2560, torch.bfloat16, fp8)
+        rows = {n: ops.linear(x[:n], weight, norm, gated)[0] for n in (1, 16, 32, 64, 100, 200, 5000)}
+        assert [n for n, row in rows.items() if not torch.equal(row, rows[1])] == []
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
@@ -150,7 +160,7 @@ def test_200_requests_on_a_gpu(tmp_path, fields, options):
         assert bits(each_alone(llm, prompts[:24], params[:24])) == bits(together[:24])
         assert_scoring_repeats(llm, together)
     options |= {"enforce_eager": True, "max_num_batched_tokens": 333}
-    with engine(tmp_path, num_kvcache_blocks=500, **options) as llm:
+    with engine(tmp_path, num_kvcache_blocks=200, **options) as llm:
         assert bits(run(llm, prompts[:60], params[:60])) == bits(together[:60])
         assert llm.stats()["preemptions"]
     assert torch.tensor([value for output in together for value in output["logprobs"]]).isfinite().all()

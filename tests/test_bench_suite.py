@@ -90,7 +90,7 @@ def test_on_a_gpu_only_the_flash_rows_leave_triton(monkeypatch):
     rows = [
         next(suite.run_group(setup, [case], workloads, Path()))[1] for case in suite.select(["6B prefill"])
     ]
-    assert [row["options"]["attention_backend"] for row in rows] == ["triton", "auto"]
+    assert [row["options"]["attention_backend"] for row in rows] == ["triton", "flash_attn"]
 
 
 def test_a_failed_row_is_reported_and_the_rest_run(run, tmp_path, capsys):

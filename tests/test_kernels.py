@@ -56,7 +56,9 @@ def test_matmuls(tokens, dtype, fp8):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("tokens", "width", "splits"), [(3, 512, 2), (40, 1024, 4), (130, 1024, 4)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "splits"), [(3, 512, 2), (5, 960, 3), (40, 1152, 4), (130, 1024, 4)]
+)
 def test_split_k_matmuls(tokens, width, splits, fp8):
     x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8)
     assert choose_tile(x, weight, may_split=True).splits == splits
@@ -258,7 +260,7 @@ def test_flash_attn_reads_the_same_pages():
         cache = cases.empty_cache(tables.max() + 1, kv_heads, 16, head_dim, HALF, HALF)
         cases.fill(cache, chunks, tables)
         q = randn(sum(count for _, count in chunks), heads, head_dim, dtype=HALF) * 2
-        batch = cases.batch(chunks, tables, cache, heads, flash_from=0)
+        batch = cases.batch(chunks, tables, cache, heads, uses_flash=True)
         assert not batch.tiles.prefill.any()
         assert_near(kernels.attention(q, cache, batch), cases.dense_attention(q, cache, chunks, tables), HALF)
 

@@ -5,7 +5,7 @@ import torch
 
 from nanovllm.ops import int4, kernels, reference
 from nanovllm.ops.interface import Residual, Weight
-from nanovllm.ops.kernels import int4_tiles
+from nanovllm.ops.kernels import int4_matvec, int4_tiles
 from tests import kernel_cases as cases
 from tests.kernel_cases import HALF, assert_near, randn
 
@@ -13,7 +13,17 @@ gpu = pytest.mark.gpu
 REAL_SHAPES = [(6144, 4096), (4096, 12288), (24576, 4096), (960, 2560), (5120, 960)]
 
 
-def check_linear(weight, tokens, dtype, slack=1):
+def assert_near_but_for_ties(actual, expected, dtype, slack=1):
+    """For W8A8. An input that lies between two FP8 codes may be rounded either way, by up to an eighth.
+
+    So only most rows are near. Leaving the inputs unrounded would give each row an error of 0.026.
+    """
+    error = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.median() < 0.006 * slack + 0.008 * (dtype == torch.bfloat16)
+    assert error.max() < 0.06
+
+
+def check_linear(weight, tokens, dtype, slack=1, assert_near=assert_near):
     height, width = weight.shape
     plain = weight if weight.bias is None else weight._replace(bias=weight.bias.float())
     x, norm = randn(tokens, width, dtype=dtype), cases.norm(width)
@@ -32,7 +42,7 @@ def check_linear(weight, tokens, dtype, slack=1):
     assert_near(found, reference.linear(x.float(), plain, norm, gated=True), dtype, 2 * slack)
 
 
-def check_experts(experts, tokens, dtype, slack):
+def check_experts(experts, tokens, dtype, slack, assert_near=assert_near):
     x = randn(tokens, experts.router.shape[1], dtype=dtype)
     # Whole numbers, so that both sides choose the same experts.
     x[:, : len(experts.router.data)] = randn(tokens, len(experts.router.data)).argsort(1) / 8
@@ -57,7 +67,8 @@ def test_the_layout_holds_every_code_zero_and_scale(group):
     [
         (1, 44, 96, 32, HALF, True), (1, 16, 4224, 128, torch.float32, False), (1, 24, 320, 64, HALF, False),
         (3, 44, 96, 32, HALF, True), (11, 72, 1024, 128, HALF, False), (9, 40, 192, 64, torch.float32, False),
-        (40, 72, 1024, 64, HALF, False), (130, 136, 160, 32, HALF, True),
+        (40, 72, 1024, 64, HALF, False),
+        (130, 136, 160, 32, HALF, True),
         (int4_tiles.MOST_TOKENS + 1, 44, 96, 32, HALF, True),
     ],
 )  # fmt: skip
@@ -69,14 +80,14 @@ def test_int4_matmuls(tokens, height, width, group, dtype, bias):
         check_linear(cases.int4_weight(height, width, dtype, group, bias), tokens, dtype)
 
 
+def test_one_token_on_tensor_cores(monkeypatch):
+    monkeypatch.setattr(int4_matvec, "MOST_MATVEC_ROWS", 16)
+    check_linear(cases.int4_weight(72, 640, HALF, 128, bias=True), 1, HALF)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 def test_int4_experts(tokens):
     check_experts(cases.experts_of(cases.int4_weight, 3, 2, 64, 32, HALF), tokens, HALF, slack=2)
-
-
-# An input that lies between two FP8 codes may be rounded either way, which changes it by up to an eighth.
-# So W8A8 has more slack. Leaving the inputs unrounded would give an error of 0.026.
-W8A8_SLACK = {torch.float16: 6, torch.bfloat16: 1}
 
 
 @pytest.mark.parametrize(
@@ -84,11 +95,15 @@ W8A8_SLACK = {torch.float16: 6, torch.bfloat16: 1}
     [(17, 44, 200, True, True), (20, 128, 512, False, False), (70, 72, 1024, True, False)],
 )
 def test_w8a8_matmuls(tokens, height, width, by_row, bias):
-    check_linear(cases.w8a8_weight(height, width, HALF, by_row, bias), tokens, HALF, W8A8_SLACK[HALF] / 2)
+    check_linear(
+        cases.w8a8_weight(height, width, HALF, by_row, bias), tokens, HALF, 1, assert_near_but_for_ties
+    )
 
 
 def test_w8a8_experts():
-    check_experts(cases.experts_of(cases.w8a8_weight, 2, 2, 160, 48, HALF), 18, HALF, 2 * W8A8_SLACK[HALF])
+    check_experts(
+        cases.experts_of(cases.w8a8_weight, 2, 2, 160, 48, HALF), 18, HALF, 2, assert_near_but_for_ties
+    )
 
 
 @gpu
@@ -96,12 +111,12 @@ def test_w8a8_experts():
 @pytest.mark.parametrize(("height", "width"), REAL_SHAPES)
 def test_real_shapes(height, width, dtype):
     weight = cases.int4_weight(height, width, dtype, 64 if width % 128 else 128)
-    for tokens in 1, 4, 16, 64, 200, 1100:
+    for tokens in 1, 4, 12, 64, 200, 1100:
         check_linear(weight, tokens, dtype)
     for by_row in True, False:
         weight = cases.w8a8_weight(height, width, dtype, by_row)
         for tokens in 16, 64, 200, 1100:
-            check_linear(weight, tokens, dtype, W8A8_SLACK[dtype])
+            check_linear(weight, tokens, dtype, 1, assert_near_but_for_ties)
 
 
 @gpu
@@ -112,4 +127,4 @@ def test_real_experts(dtype):
         check_experts(experts, tokens, dtype, slack=2)
     experts = cases.experts_of(cases.w8a8_weight, 32, 8, 2048, 768, dtype)
     for tokens in 1, 200, 1100:
-        check_experts(experts, tokens, dtype, 2 * W8A8_SLACK[dtype])
+        check_experts(experts, tokens, dtype, 2, assert_near_but_for_ties)

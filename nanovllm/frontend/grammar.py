@@ -22,6 +22,9 @@ MAX_THREADS = 8  # that compute a step's masks
 # that are used take memory.
 _STACK_BYTES = 512 << 20
 _STACK_LOCK = threading.Lock()
+# Sets of tokens that llguidance can allow all at once: white space, and a JSON string's characters up to
+# each length. It has fewer lengths by default, which makes a string with a maxLength slower.
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (5, 10, 16, 30, ""))]
 JSON_OPTIONS: Any = {
     # One space, or a line break and its indentation. With no limit, a model may write spaces for ever.
     "whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}",
@@ -36,7 +39,9 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
         try:
-            tokenizer = LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=sorted(eos_ids))
+            tokenizer = LLTokenizer(
+                tokenizer_json, n_vocab=vocab_size, eos_token=sorted(eos_ids), slices=_SLICES
+            )
         except ValueError as error:
             raise ValueError(f"structured_outputs cannot use this tokenizer: {error}") from None
         self._threads, self._eos_ids = LLExecutor(min(os.cpu_count() or 1, MAX_THREADS)), eos_ids

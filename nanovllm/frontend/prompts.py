@@ -12,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nanovllm import checks
+from nanovllm.collector import paused_collector
 from nanovllm.engine.constraints import Rules
 from nanovllm.frontend.chat import Chat
 from nanovllm.frontend.messages import as_list, is_conversation, is_message, plain_conversation
@@ -95,6 +96,7 @@ class RequestFactory:
     def default_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
 
+    @paused_collector()  # a large batch would set off a full collection, while the device has nothing to do
     def for_batch(
         self,
         prompts: list[Any],
@@ -110,7 +112,10 @@ class RequestFactory:
         if not isinstance(params, list | tuple):
             all_params = [self._own_params(params)] * len(prompts)
         elif len(params) == len(prompts):
-            all_params = [self._own_params(each) for each in params]
+            all_params = []
+            for before, each in itertools.pairwise([NotImplemented, *params]):
+                is_same = isinstance(each, SamplingParams) and each == before  # then one copy serves both
+                all_params.append(all_params[-1] if is_same else self._own_params(each))
         else:
             counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
             raise ValueError(f"got {counts}: give one, or one each")

@@ -1,7 +1,6 @@
 """Start-up on one rank: load the model, measure what a step needs, and give the rest to the KV cache."""
 
 import gc
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from nanovllm.models.loading.tensors import MetaTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.runtime import graphs, memory, states
 from nanovllm.runtime.cache import CacheMemory
-from nanovllm.runtime.devices import can_use_flash, choose_dtype, choose_ops, uses_triton
+from nanovllm.runtime.devices import choose_dtype, choose_ops, uses_triton
 from nanovllm.runtime.invariant_tiles import InvariantTiler
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.runner import Runner
@@ -147,23 +146,10 @@ def _runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
         num_sms=decoder.ranks.smallest(num_sms, device),  # all ranks must pick the same graph
         share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
         quantized_cache=config.kv_cache_quant is not None,
-        flash_from=_flash_from(config, decoder, limits),
+        uses_flash=config.attention_backend == "flash_attn",
         verifies_drafts=config.speculative_config is not None,
     )
     return Runner(decoder, cache, tiler, limits, config.logprobs_mode == "processed_logprobs")
-
-
-def _flash_from(config: EngineConfig, decoder: Decoder, limits: Limits) -> float:
-    """The fewest tokens for which a step uses flash-attn.
-
-    Such steps run eagerly. So unless the user asked for flash-attn, it gets only those that fit no graph.
-    """
-    if config.attention_backend == "flash_attn":
-        return 0
-    largest_graph = graphs.graph_sizes(limits.max_num_batched_tokens, decoder.config.hidden_size)[-1]
-    if not uses_triton(decoder.ops) or largest_graph == limits.max_num_batched_tokens:
-        return math.inf
-    return largest_graph + 1 if can_use_flash(config, decoder.config, decoder.embedding.device) else math.inf
 
 
 def _warm_up(config: EngineConfig, decoder: Decoder, limits: Limits) -> None:

@@ -49,21 +49,17 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
     return torch.float16 if model.dtype == "float16" else torch.bfloat16
 
 
-def can_use_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> bool:
-    if config.attention_backend not in ("auto", "flash_attn") or config.batch_invariant:
-        return False
+def _check_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> None:
     dtype = choose_dtype(config.dtype, model, device)
-    obstacle = flash.obstacle(device, dtype, model.head_dim, config.kv_cache_quant is not None)
-    if obstacle and config.attention_backend == "flash_attn":
+    if obstacle := flash.obstacle(device, dtype, model.head_dim, config.kv_cache_quant is not None):
         raise ValueError(f"attention_backend='flash_attn' cannot run: {obstacle}")
-    return not obstacle
 
 
 def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -> Ops:
     if config.quantization == "fp8_w8a8" and device.type == "cuda":
         _check_fp8_arithmetic(device)
     if config.attention_backend == "flash_attn":
-        can_use_flash(config, model, device)  # if it cannot run, this raises before the weights are loaded
+        _check_flash(config, model, device)
     pytorch_ops: Ops = CpuOps()
     if config.batch_invariant:
         _check_invariant_model(model)

@@ -1,6 +1,5 @@
 """Cuts a step's attention into tiles. `Tiles` in ops/tiled.py says what they mean."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -41,7 +40,7 @@ class Tiler:
     num_sms: int  # 0 on a CPU, where splitting gains nothing
     share_prefixes: bool
     quantized_cache: bool = False
-    flash_from: float = math.inf  # in a step of at least this many tokens, flash-attn does the prefill
+    uses_flash: bool = False  # flash-attn does the prefill
     verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
     prefill_rows: ClassVar[int] = PREFILL_ROWS
 
@@ -52,7 +51,7 @@ class Tiler:
         if len(rows) and (num_tokens := firsts[-1] + counts[-1]) > len(rows):
             is_prefill = counts > 1
             columns = chunks[is_prefill].T
-            if num_tokens >= self.flash_from:
+            if self.uses_flash:
                 flash_chunks = np.column_stack([columns, [0, num_tokens, 0, 0]]).ravel()
             else:
                 prefill = self._prefill(*columns)

@@ -39,6 +39,8 @@ def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, 
     warps = max(rows // 16, 4)
     if q_itemsize == 4:
         return LoopConfig(16, warps, 1)
+    if rows == PREFILL_ROWS and kv_itemsize == 2 and sm == 90:
+        return LoopConfig(64, warps, 2, 128)  # two programs fit on an SM, and fill each other's waits
     if rows >= SHARED_ROWS:
         return LoopConfig(64, warps, 3 if sm == 90 else 2)
     if kv_itemsize == 1:

@@ -22,8 +22,6 @@ from nanovllm.ops.kernels.deltanet_parts import (
 from nanovllm.ops.kernels.deltanet_prefill import prefill
 from nanovllm.ops.kernels.launch import await_inputs, launch
 
-STEP_OPTIONS = {"num_warps": 4}
-
 
 def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, batch: Batch) -> Tensor:
     """The rows of `qkvz` and of `ba` may have any stride."""
@@ -38,7 +36,7 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
             _step, (segments.decode.shape[0] * heads,),
             qkvz, ba, out, rule.conv, rule.log_rate, rule.rate_bias, *rule.norm, *states,
             segments.decode, batch.chunks, segments.sources,
-            qkvz.stride(0), ba.stride(0), (channels // dim - heads) // 2, heads, dim, taps, **STEP_OPTIONS,
+            qkvz.stride(0), ba.stride(0), (channels // dim - heads) // 2, heads, dim, taps,
         )  # fmt: skip
     return out
 

@@ -23,7 +23,7 @@ from nanovllm.ops.kernels.deltanet_parts import (
 from nanovllm.ops.kernels.launch import await_inputs, launch
 
 _SEGMENT, _LEVELS = tl.constexpr(SEGMENT), tl.constexpr(SEGMENT.bit_length() - 1)
-TUNE = {"conv": (16, 4), "solve": 4, "scan": None, "norm": 8}
+_CONV_TOKENS = 16  # that the convolution takes at a time
 
 
 def prefill(
@@ -39,26 +39,24 @@ def prefill(
     qkv = qkvz.new_empty(tokens, channels)
     launch(
         _convolve, (num_segments, channels // dim), qkvz, qkv, rule.conv, states.history, *tables,
-        stride, *sizes, taps, TUNE["conv"][0], num_warps=TUNE["conv"][1],
+        stride, *sizes, taps, _CONV_TOKENS,
     )  # fmt: skip
     solved, scores = qkvz.new_empty(2, tokens, heads, SEGMENT)
     log_decays = qkvz.new_empty(tokens, heads, dtype=torch.float32)
     launch(
         _solve, (num_segments, heads), qkv, ba, rule.log_rate, rule.rate_bias, solved, scores, log_decays,
-        segments.prefill, chunks, ba.stride(0), *sizes, num_warps=TUNE["solve"],
+        segments.prefill, chunks, ba.stride(0), *sizes,
     )  # fmt: skip
     width, warps, stages = min(dim, 64), 4, 2
     if qkvz.itemsize == 4:
         width, warps, stages = 16, 8, 1
-    if TUNE["scan"]:
-        width, warps, stages = TUNE["scan"]
     launch(
         _scan, (num_scans * heads * (dim // width),), qkv, solved, scores, log_decays, out, states.matrices,
         segments.scans, *tables, *sizes, width, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     launch(
         _finish, (num_segments, heads), qkvz, out, *rule.norm, states.history, *tables,
-        stride, *sizes, taps, num_warps=TUNE["norm"],
+        stride, *sizes, taps, num_warps=8,
     )  # fmt: skip
 
 

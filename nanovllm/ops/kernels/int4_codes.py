@@ -28,7 +28,7 @@ _TO_FP16, _TO_BF16 = _unpacking("f16x2", 0x6400, 0x3C00), _unpacking("bf16x2", 0
 
 
 @triton.jit
-def unpack(packed, zeros, DTYPE: tl.constexpr, SM: tl.constexpr, scales=None):
+def unpack(packed, zeros, DTYPE: tl.constexpr, SM: tl.constexpr):
     """code - zero, as [runs, 4, 8], in the order of the channels. `zeros` must broadcast to `packed`."""
     zeros = zeros.to(tl.int16)
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
@@ -41,8 +41,6 @@ def unpack(packed, zeros, DTYPE: tl.constexpr, SM: tl.constexpr, scales=None):
             (tl.int16,) * 4, is_pure=True, pack=2,
         )  # fmt: skip
     nibbles = tl.join(tl.join(a, c), tl.join(b, d)).to(DTYPE, bitcast=SM > 0 and BITS == 16)
-    if scales is not None:
-        nibbles *= tl.expand_dims(scales, (-1, -2))
     return tl.permute(tl.reshape(nibbles, (packed.numel // 8, 8, 4)), (0, 2, 1))
 
 

@@ -14,8 +14,7 @@ from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.expert_rows import expert_rows
 from nanovllm.ops.kernels.int4_codes import split_scales, unpack
 from nanovllm.ops.kernels.int4_tiles import Tile
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2, prefetch
-from nanovllm.ops.kernels.matmul_tiles import prefetched_bytes
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
 
 
 def matmul(
@@ -29,9 +28,8 @@ def matmul(
     add_scale: float | None = None,
     counts: Tensor | None = None,
     members: Tensor | None = None,
-    chosen: Tensor | None = None,
 ) -> None:
-    """The arguments are those of matmul.py, and `chosen` is that of matvec.py."""
+    """The arguments are those of matmul.py."""
     if norm and tile.tokens > 1:
         x, norm = rms_norm(x, norm), None
     (height, width), (norm_weight, eps) = weight.shape[-2:], norm or (None, 0.0)
@@ -40,12 +38,11 @@ def matmul(
     is_wgmma = capability(x.device) == 90 and tile.slices == 1 and tile.warps >= 4 and tile.rows >= 64
     launch(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
-        x, weight.data, weight.scales, weight.bias, norm_weight, chosen, counts, members, out,
+        x, weight.data, weight.scales, weight.bias, norm_weight, counts, members, out,
         eps, add_scale, results if members is None else members.shape[1],
-        prefetched_bytes(weight.data, tile.prefetch, tile.splits, width // 4 // tile.splits),
         height, width, power_of_2(width), width // weight.scales_per_row, results // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.slices, tile.depth, tile.splits,
-        is_wgmma, tile.first, num_warps=tile.warps, num_stages=tile.stages,
+        is_wgmma, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -60,7 +57,7 @@ def _for_mma(x):
 
 
 @triton.jit
-def _dot(codes, x, sums, ROWS: tl.constexpr, IS_WGMMA: tl.constexpr):
+def _dot(codes, x, ROWS: tl.constexpr, IS_WGMMA: tl.constexpr):
     """codes @ x.T, for each slice if there are several."""
     if not IS_WGMMA:
         codes, x = _for_mma(codes), _for_mma(x)
@@ -68,27 +65,23 @@ def _dot(codes, x, sums, ROWS: tl.constexpr, IS_WGMMA: tl.constexpr):
         codes, x = tl.reshape(codes, (x.shape[0], ROWS, x.shape[2])), tl.permute(x, (0, 2, 1))
     else:
         codes, x = tl.reshape(codes, (ROWS, x.shape[1])), tl.trans(x)
-    return tl.dot(codes, x, sums, input_precision="ieee")
+    return tl.dot(codes, x, input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetched"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _matmul_int4(
-    x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, counts_ptr, members_ptr, out_ptr,
-    eps, add_scale, num_tokens, prefetched,
+    x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, counts_ptr, members_ptr, out_ptr,
+    eps, add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
-    IS_WGMMA: tl.constexpr, FIRST: tl.constexpr, SM: tl.constexpr,
+    IS_WGMMA: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     token_tile, tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS), tl.program_id(0) % tl.cdiv(HEIGHT, ROWS)
-    if counts_ptr is None and chosen_ptr is None and token_tile == 0:
-        ahead = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None] * (WIDTH // 4)
-        prefetch(data_ptr + ahead + tl.program_id(1) * (WIDTH // 4 // SPLITS), prefetched, SM)
     await_inputs(SM)
     if counts_ptr is None:
-        out_rows = token_tile * TOKENS + tl.arange(0, TOKENS)
+        expert, out_rows = 0, token_tile * TOKENS + tl.arange(0, TOKENS)
         mask = out_rows < num_tokens
-        expert = 0 if chosen_ptr is None else tl.load(chosen_ptr + token_tile).to(tl.int64)
     else:
         expert, out_rows, mask = expert_rows(
             token_tile, counts_ptr, members_ptr, num_tokens, EXPERTS, PADDED_EXPERTS, TOKENS
@@ -116,10 +109,7 @@ def _matmul_int4(
             places = rows * GROUPS + groups
             packed = tl.load(data_ptr + places * (GROUP // 4) + tl.arange(0, GROUP // 4), real, 0)
             zeros, scales = split_scales(tl.load(scales_ptr + places, real, 0.0))
-            if FIRST:
-                sums = _dot(unpack(packed, zeros, x.dtype, SM, scales.to(x.dtype)), x, sums, ROWS, IS_WGMMA)
-            else:
-                sums += _dot(unpack(packed, zeros, x.dtype, SM), x, None, ROWS, IS_WGMMA) * scales
+            sums += _dot(unpack(packed, zeros, x.dtype, SM), x, ROWS, IS_WGMMA) * scales
     if SLICES > 1:
         sums = tl.sum(sums, 0)
     y = tl.trans(sums)

@@ -11,7 +11,8 @@ from torch import Tensor
 from nanovllm.ops.interface import Norm, Weight
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.int4_codes import split_scales
-from nanovllm.ops.kernels.int4_tiles import choose_strip
+from nanovllm.ops.kernels.int4_matmul import matmul
+from nanovllm.ops.kernels.int4_tiles import MOST_MATVEC_ROWS, ONE_TOKEN, choose_strip
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch
 
 _X_FACTOR = tl.constexpr(2.0**80)  # x may then reach 2**47
@@ -30,7 +31,9 @@ def matvec(
 ) -> None:
     """With experts, row i of `out` is computed by expert chosen[i]."""
     (height, width), (norm_weight, eps) = weight.shape[-2:], norm or (None, 0.0)
-    strip = choose_strip(height * len(out), width)
+    if chosen is None and height > MOST_MATVEC_ROWS and x.itemsize == 2:
+        return matmul(out, x, weight, ONE_TOKEN, norm=norm, gated=gated, add_scale=add_scale)
+    strip = choose_strip(width)
     launch(
         _matvec_int4, (cdiv(height, strip.rows), len(out)),
         x, weight.data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nanovllm.ops.interface import Experts, Weight
-from nanovllm.ops.kernels.launch import FEW_TOKENS, cdiv, count_sms, power_of_2
+from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
 from nanovllm.ops.kernels.matvec import Strip
 
 MOST_TOKENS = 512  # with more, it is faster to dequantize the matrix once and use cuBLAS
@@ -21,37 +21,44 @@ class Tile(NamedTuple):
     slices: int = 1
     depth: int = 128  # the input channels of each slice in one turn of the loop
     splits: int = 1  # split-K, as in matmul.py
-    first: bool = False
-    prefetch: int = 0
 
 
-def choose_strip(height: int, width: int) -> Strip:
+# For one token, a matrix with more rows than this is bound by arithmetic. Tensor cores then beat `matvec`.
+MOST_MATVEC_ROWS = 16_384
+ONE_TOKEN = Tile(1, 32, 4, 4, slices=4)
+
+
+def choose_strip(width: int) -> Strip:
     depth = min(max(power_of_2(width), 128), 4096)
     return Strip(8, depth, max(depth // 1024, 1))
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     """None if cuBLAS is faster."""
-    if len(x) > MOST_TOKENS:
+    (height, width), tokens, is_sm90 = weight.shape, len(x), capability(x.device) == 90
+    if tokens > MOST_TOKENS:
         return None
-    tile = _tile(len(x), x.itemsize == 4)
-    height, width = weight.shape
-    programs = cdiv(len(x), tile.tokens) * cdiv(height, tile.rows)
+    tile = _tile(tokens, height, x.itemsize == 4, is_sm90)
+    if may_split and tile.slices > 1 and is_sm90 and width >= 4096:
+        tile = Tile(16, 64, 4, 3, depth=512)
+    programs = cdiv(tokens, tile.tokens) * cdiv(height, tile.rows)
     for splits in (4, 2) if may_split and tile.slices == 1 else ():
-        if width % (splits * tile.depth) == 0 and splits * programs <= 2 * count_sms(x.device):
+        if width % (splits * 128) == 0 and splits * programs <= 2 * count_sms(x.device):
             return tile._replace(splits=splits)
     return tile
 
 
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
-    return _tile(max(2, cdiv(len(x) * experts.top_k, len(experts.down.data))), x.itemsize == 4)
+    count, height, _ = experts.down.shape
+    tokens = cdiv(len(x) * experts.top_k, count)
+    return _tile(tokens, count * height, x.itemsize == 4, capability(x.device) == 90)
 
 
-def _tile(tokens: int, is_fp32: bool) -> Tile:
+def _tile(tokens: int, height: int, is_fp32: bool, is_sm90: bool) -> Tile:
     if is_fp32:
-        return Tile(1 if tokens == 1 else 16, 32, 4, 2)
-    if tokens == 1:
-        return Tile(1, 32, 4, 4, slices=4)
+        return Tile(16, 32, 4, 2)
+    if tokens <= 8:
+        return Tile(8, 32, 4, 4, slices=4)
     if tokens <= FEW_TOKENS:
-        return Tile(16, 32, 4, 3, slices=4)
+        return Tile(16, 64, 4, 4, depth=256) if is_sm90 and height > 8192 else Tile(16, 16, 4, 4, slices=4)
     return Tile(64, 64, 4, 4)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops import kernels
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Weight
+from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, Weight
 from nanovllm.ops.kernels.attention import attend
 from nanovllm.ops.kernels.elementwise import flush, normalize
 from nanovllm.ops.kernels.experts import add_chosen_experts
@@ -41,6 +41,10 @@ class InvariantKernels:
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
         logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
         add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
+
+    def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
+        """The number of warps sets the order of the sums in the query and key norms."""
+        return kernels.rope_and_store(qkv, rotary, cache, batch, warps=4)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""

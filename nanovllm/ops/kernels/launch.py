@@ -68,18 +68,3 @@ def await_inputs(SM: tl.constexpr):
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(row_ptrs, num_bytes, SM: tl.constexpr):
-    """Start loading `num_bytes` of each row into the L2 cache. row_ptrs is [rows, 1].
-
-    The address of each row must be a multiple of 16, and `num_bytes` a multiple of 64.
-    """
-    if SM >= 90 and num_bytes > 0:
-        # With a piece for each thread, no two threads ask for the same bytes.
-        pieces = row_ptrs.to(tl.pointer_type(tl.uint8)) + tl.arange(0, 4)[None, :] * (num_bytes // 4)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [pieces, num_bytes // 4],
-            tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip

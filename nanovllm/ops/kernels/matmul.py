@@ -10,8 +10,8 @@ from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.expert_rows import expert_rows
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2, prefetch
-from nanovllm.ops.kernels.matmul_tiles import Tile, prefetched_bytes
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.matmul_tiles import Tile
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are dequantized in fp16. Multiplying their scales by this factor keeps a block within fp16's
@@ -51,10 +51,9 @@ def matmul(
         _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
         x, x_scales, data, weight.scales, weight.bias, counts, members, out,
         add_scale, results if members is None else members.shape[1],
-        prefetched_bytes(data, tile.prefetch, tile.splits, tile.span(width)),
         height, width, x.shape[1], tile.splits, tile.span(width), weight.rows_per_scale,
         weight.scales_per_row, results // len(x), experts, power_of_2(experts), gated,
-        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        tile.tokens, tile.rows, tile.depth, tile.early, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -102,19 +101,20 @@ def _stage(
     tl.store(scales_ptr + token, scale * factor)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetched"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _matmul(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
-    add_scale, num_tokens, prefetched,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
-    SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, SM: tl.constexpr,
+    add_scale, num_tokens,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    SPAN: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(2) * SPAN if SPLITS > 1 else 0
-    if counts_ptr is None and tl.program_id(0) == 0:
-        ahead = weight_rows(tl.program_id(1), HEIGHT, GATED, ROWS)[:, None]
-        prefetch(weight_ptr + ahead * WIDTH + first, prefetched, SM)
+    if EARLY:
+        early_columns = first + tl.arange(0, EARLY)[None, :]
+        early_rows = weight_rows(tl.program_id(1), HEIGHT, GATED, ROWS)[:, None]
+        early_weight = tl.load(weight_ptr + early_rows * WIDTH + early_columns)
     await_inputs(SM)
     if counts_ptr is None:
         tile, expert = tl.program_id(1), 0
@@ -134,9 +134,11 @@ def _matmul(
     # So the weight is the left operand, and the result is transposed afterwards.
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     columns, all_columns = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
-    x_ptrs = x_ptr + x_rows * X_WIDTH + first + columns
-    weight_ptrs = weight_ptr + rows * WIDTH + first + columns
-    for start in range(first, tl.minimum(first + SPAN, WIDTH), DEPTH):
+    if EARLY:
+        early_x = tl.load(x_ptr + x_rows * X_WIDTH + early_columns, mask[:, None], 0.0)
+    x_ptrs = x_ptr + x_rows * X_WIDTH + first + EARLY + columns
+    weight_ptrs = weight_ptr + rows * WIDTH + first + EARLY + columns
+    for start in range(first + EARLY, tl.minimum(first + SPAN, WIDTH), DEPTH):
         in_bounds = start + columns < X_WIDTH if X_WIDTH % DEPTH else all_columns
         # Mask the padding tokens: they would all read the same row, and those reads are serialized.
         x = tl.load(x_ptrs, mask[:, None] & in_bounds, 0.0)
@@ -146,6 +148,8 @@ def _matmul(
             scales = tl.load(scales_ptr + rows // SHARING * BLOCKS + start // _BLOCK * (BLOCKS > 1))
             weight = to_fp16(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
+    if EARLY:
+        sums = tl.dot(early_weight, tl.trans(early_x), sums)
     y = tl.trans(sums)
     if scales_ptr is not None:
         y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0) / _BOOST

@@ -18,25 +18,16 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
-    prefetch: int = 0  # MiB of the weight to load into the L2 cache while the previous kernel still runs
+    early: int = 0  # input channels of the weight to load while the previous kernel still runs
 
     def span(self, width: int) -> int:
         """The input channels of each split. The last split may have fewer."""
         return cdiv(width, self.depth * self.splits) * self.depth
 
 
-def prefetched_bytes(data: Tensor, mebibytes: int, splits: int, span: int) -> int:
-    """How much each program prefetches of each of its rows. `span` counts elements of `data`."""
-    height, width = data.shape[-2:]
-    if width * data.itemsize % 16:
-        return 0
-    shortest_split = (width - (splits - 1) * span) * data.itemsize
-    return min(mebibytes * 2**20 // (height * splits), shortest_split) // 64 * 64
-
-
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
 _SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
-_SMALL_GATED_TILE = Tile(64, 128, 128, 8, 4)
+_SMALL_GATED_TILE, _SMALL_SPLIT_TILE = Tile(64, 128, 128, 8, 4), Tile(128, 64, 128, 4, 4)
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
@@ -48,13 +39,14 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     streaming = _streaming_tile(tokens, height, is_fp8, x.itemsize == 4, may_split, sm)
     shapes = [streaming] if is_fp8 else []
     if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
-        shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
-    splits = [n for n in (4, 2) if width % (n * FP8_BLOCK) == 0 and width > n * FP8_BLOCK]
+        shapes = _SMALL_TILES + [_SMALL_GATED_TILE] * gated + [_SMALL_SPLIT_TILE] * may_split
+    splits = [n for n in (4, 3, 2) if width >= 2 * n * FP8_BLOCK]
     # Small matmuls are latency-bound. Pick the largest grid that runs in one wave (a program for each SM).
     for count, shape in product(splits if may_split else [1], shapes):
         if count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= count_sms(x.device):
             return shape._replace(splits=count)
-    return streaming if is_fp8 or tokens <= FEW_TOKENS else None
+    is_tuned = sm == 90 and x.itemsize == 2 and gated and tokens <= 64
+    return streaming if is_fp8 or tokens <= FEW_TOKENS or is_tuned else None
 
 
 def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
@@ -67,6 +59,10 @@ def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
     count, height, _ = experts.down.data.shape
     tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format == "fp8"
+    if not is_fp8 and x.itemsize == 2 and tokens <= FEW_TOKENS:
+        return Tile(16, 64, 128, 4, 3)
+    if not is_fp8 and x.itemsize == 2 and capability(x.device) == 90:
+        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
     return _streaming_tile(tokens, count * height, is_fp8, x.itemsize == 4, False, capability(x.device))
 
 
@@ -81,12 +77,18 @@ def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_s
     is_short = height <= 8192
     if is_fp32:
         return Tile(16, 32, 64, 4, 2)
+    if tokens <= FEW_TOKENS and not (is_fp8 or is_short) and sm == 90:
+        return Tile(16, 32, 128, 2, 6)
     if tokens <= FEW_TOKENS:
         return Tile(16, 64, 128, 4, (2 if is_short and sm == 90 else 1) * (6 if is_fp8 else 4))
     if sm != 90:
         return Tile(64, 64, 64, 4, 4)
     if not is_fp8:
-        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
+        if tokens <= 64:
+            return Tile(32, 64, 128, 4, 3) if tokens <= 32 else Tile(64, 64, 64, 4, 4)
+        if tokens <= MANY_TOKENS:
+            return Tile(128, 128, 64, 8, 6) if is_short else Tile(64, 128, 64, 4, 4)
+        return Tile(128, 256, 64, 8, 4)
     if tokens <= 64:
         return Tile(64, 64, 128, 4, 6)
     if tokens <= 128 and is_short and not may_split:

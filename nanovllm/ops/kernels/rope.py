@@ -12,8 +12,8 @@ from nanovllm.ops.quantize import KV_LIMIT, MIN_PEAK, TOP_CODE
 _KV_LIMIT, _MIN_PEAK = tl.constexpr(KV_LIMIT), tl.constexpr(MIN_PEAK)
 
 
-def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
-    """The rows of `qkv` may have any stride."""
+def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch, warps: int = 0) -> Tensor:
+    """The rows of `qkv` may have any stride. By default, the number of warps follows the number of tokens."""
     _, kv_heads, block_size, head_dim = cache.keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(len(qkv), heads, head_dim)
@@ -26,7 +26,7 @@ def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) ->
         qkv.stride(0), rotary.table.shape[1] // 2,
         heads, kv_heads, head_dim // 2, power_of_2(heads), power_of_2(kv_heads), power_of_2(head_dim // 2),
         block_size, key_format, value_format, TOP_CODE.get(cache.values.dtype, 0.0),
-        num_warps=2 if len(qkv) > 4096 else 4,
+        num_warps=warps or (2 if len(qkv) > 4096 else 4),
     )  # fmt: skip
     return q
 

@@ -38,7 +38,7 @@ def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> Non
 def expert_matmul(
     out: Tensor, x: Tensor, weight: Weight, counts: Tensor, members: Tensor, gated: bool
 ) -> None:
-    tile = _tile(cdiv(len(out), len(counts)), capability(x.device))
+    tile = _tile(cdiv(len(out), len(counts)), len(counts) * weight.shape[1], capability(x.device))
     matmul(out, *quantize_tokens(Residual(x)), weight, tile, gated=gated, counts=counts, members=members)
 
 
@@ -57,7 +57,8 @@ def _scaled_mm(codes: Tensor, scales: Tensor, weight: Weight, dtype: torch.dtype
 
 
 def _dense_tile(codes: Tensor, weight: Weight, may_split: bool = False) -> Tile:
-    tile, (height, width) = _tile(len(codes), capability(codes.device)), weight.shape
+    height, width = weight.shape
+    tile = _tile(len(codes), height, capability(codes.device))
     programs = cdiv(len(codes), tile.tokens) * cdiv(height, tile.rows)
     for splits in (4, 2) if may_split else ():
         if width % (splits * FP8_BLOCK) == 0 and splits * programs <= count_sms(codes.device):
@@ -65,7 +66,8 @@ def _dense_tile(codes: Tensor, weight: Weight, may_split: bool = False) -> Tile:
     return tile
 
 
-def _tile(tokens: int, sm: int) -> Tile:
+def _tile(tokens: int, height: int, sm: int) -> Tile:
+    """A short matrix has few programs, so each needs more loads in flight."""
     if tokens <= 64:
-        return Tile(64, 64, FP8_BLOCK, 4, 6 if sm == 90 else 4)
-    return Tile(128, 128, FP8_BLOCK, 8, 4 if sm == 90 else 3)
+        return Tile(64, 64, FP8_BLOCK, 4, 8 if sm == 90 and height <= 8192 else 4)
+    return Tile(128, 128, FP8_BLOCK, 8, 6 if sm == 90 else 3)

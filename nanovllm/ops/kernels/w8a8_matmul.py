@@ -9,8 +9,8 @@ from nanovllm.ops.interface import FP8_BLOCK, Weight
 from nanovllm.ops.kernels.codes import to_fp16
 from nanovllm.ops.kernels.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.expert_rows import expert_rows
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2, prefetch
-from nanovllm.ops.kernels.matmul_tiles import Tile, prefetched_bytes
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.matmul_tiles import Tile
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _BAND = tl.constexpr(16)  # token tiles that run together, so that they and the weights stay in the L2 cache
@@ -37,10 +37,8 @@ def matmul(
         _matmul_w8a8, (token_tiles * cdiv(height, tile.rows), tile.splits),
         codes.view(dtype), scales, weight.data.view(dtype), weight.scales, weight.bias,
         counts, members, out, add_scale, results if members is None else members.shape[1],
-        prefetched_bytes(weight.data, tile.prefetch, tile.splits, tile.span(width)),
-        height, width, tile.splits, tile.span(width),
-        weight.rows_per_scale, weight.scales_per_row, results // len(codes),
-        experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
+        height, width, tile.splits, tile.span(width), weight.rows_per_scale, weight.scales_per_row,
+        results // len(codes), experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -50,10 +48,10 @@ def _operand(codes, SM: tl.constexpr):
     return codes if SM >= 89 else to_fp16(codes, "e4m3", SM)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetched"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _matmul_w8a8(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
-    add_scale, num_tokens, prefetched,
+    add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     SHARING: tl.constexpr,
     BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
@@ -64,8 +62,6 @@ def _matmul_w8a8(
     size = tl.minimum(tl.num_programs(0) // row_tiles - band * _BAND, _BAND)
     token_tile, tile = band * _BAND + within % size, within // size
     first, columns = tl.program_id(1) * SPAN, tl.arange(0, DEPTH)[None, :]
-    if counts_ptr is None and token_tile == 0:
-        prefetch(weight_ptr + weight_rows(tile, HEIGHT, GATED, ROWS)[:, None] * WIDTH + first, prefetched, SM)
     await_inputs(SM)
     if counts_ptr is None:
         expert, out_rows = 0, token_tile * TOKENS + tl.arange(0, TOKENS)
