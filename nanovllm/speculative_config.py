@@ -21,9 +21,9 @@ class SpeculativeConfig:
     """docs/speculation.md describes each key."""
 
     method: str
-    num_speculative_tokens: int = 4
+    num_speculative_tokens: int = 8
     adaptive: bool = True
-    prompt_lookup_min: int = 2
+    prompt_lookup_min: int = 1
     prompt_lookup_max: int = 8
     model: str = ""
     revision: str | None = None

@@ -160,7 +160,11 @@ def test_200_requests_on_a_gpu(tmp_path, fields, options):
         assert bits(each_alone(llm, prompts[:24], params[:24])) == bits(together[:24])
         assert_scoring_repeats(llm, together)
     options |= {"enforce_eager": True, "max_num_batched_tokens": 333}
-    with engine(tmp_path, num_kvcache_blocks=200, **options) as llm:
-        assert bits(run(llm, prompts[:60], params[:60])) == bits(together[:60])
+    shortest = sorted(range(200), key=lambda i: len(prompts[i]))[:30]  # these outgrow their first blocks most
+    with engine(tmp_path, num_kvcache_blocks=32, **options) as llm:
+        outputs = run(llm, [prompts[i] for i in shortest], [params[i] for i in shortest])
+        assert bits(outputs) == bits([together[i] for i in shortest])
         assert llm.stats()["preemptions"]
+    with engine(tmp_path, num_kvcache_blocks=500, **options) as llm:
+        assert bits(run(llm, prompts[:60], params[:60])) == bits(together[:60])
     assert torch.tensor([value for output in together for value in output["logprobs"]]).isfinite().all()

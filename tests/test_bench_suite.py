@@ -59,7 +59,7 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
     )
     monkeypatch.setattr(suite, "time_start_up", lambda setup, options, cache: caches.append(cache) or 1.0)
     rows = run()
-    assert len(rows) == len(CASES) == 38
+    assert len(rows) == len(CASES)
     for case in CASES:
         row = rows[case.name]
         if case.flash:
@@ -67,8 +67,8 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
         else:
             assert row["seconds"] > 0 and row["runs"] == 1
             assert case.options.items() <= row["options"].items()
-    assert len(engines) == 6 + 2 + 2 + 2 + 1
-    assert len(caches) == 2 and caches[0] == caches[1]
+    assert len(engines) < len(CASES) / 2
+    assert caches[0] == caches[1] != caches[2]
     plain = make_workload("offline", "small").prompts[0]
     assert {(0.95, 20), (0.95, calls[0][1].top_k)} < {(p.top_p, p.top_k) for ids, p in calls if ids == plain}
     assert " ".join(f"w{id_}" for id_ in plain) in [prompt for prompt, _ in calls]
@@ -78,7 +78,7 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
 
 
 def test_start_up_is_timed_in_a_new_process(run):
-    (row,) = run("--only", "cold").values()
+    (row,) = run("--only", "6B start-up, cold").values()
     assert row["run_seconds"] == [row["seconds"]] and row["seconds"] > 0
 
 

@@ -228,3 +228,12 @@ def test_torchs_defaults_are_left_alone_and_change_nothing(qwen3, load_format):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(torch.get_rng_state(), state) and torch.is_grad_enabled()
+
+
+def test_a_call_leaves_the_garbage_collector_as_it_was(llama):
+    before = gc.get_threshold()
+    with engine(llama.folder) as llm:
+        run(llm, [[5, 6]], greedy(2))
+        with pytest.raises(ValueError, match="no tokens"):
+            run(llm, [[5], []], greedy(2))
+    assert gc.get_threshold() == before

@@ -129,6 +129,9 @@ def fill_masks(requests: Sequence["Request"]) -> tuple[Masks | None, list[tuple[
     if jobs := [(matcher, i) for i, (*_, matcher) in enumerate(active) if matcher]:
         from llguidance.numpy import fill_next_token_bitmask_par
 
+        # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
+        starts = [id(each.rules.grammar and each.rules.grammar.start) for _, _, each, _ in active]
+        jobs.sort(key=lambda job: starts[job[1]])
         grammar = active[jobs[0][1]][2].rules.grammar
         assert grammar
         fill_next_token_bitmask_par(grammar.threads, jobs, bits)  # on several cores, without the GIL

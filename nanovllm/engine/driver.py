@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from nanovllm.collector import paused_collector
 from nanovllm.engine.loop import Engine, Executor
 from nanovllm.engine.request import Request
 from nanovllm.engine.scheduler import Scheduler
@@ -43,7 +42,7 @@ class Driver:
             raise RuntimeError("this LLM has been closed")
 
     def add(self, requests: list[Request]) -> None:
-        self._commands.append(partial(paused_collector()(self._engine.add), requests))
+        self._commands.append(partial(self._engine.add, requests))
 
     def cancel(self, requests: list[Request]) -> None:
         self._commands.append(partial(self._engine.cancel, requests))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from nanovllm.frontend.client import EngineClient, Handle
+from nanovllm.frontend.collector import no_full_collections
 from nanovllm.frontend.outputs import (
     Delta,
     Output,
@@ -37,6 +38,7 @@ def generate(
     return make_result(*run_all(client, samples, use_tqdm, make_output, run_order), start)
 
 
+@no_full_collections()
 def run_all(
     client: EngineClient,
     samples: list[list[RequestSpec]],

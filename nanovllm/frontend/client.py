@@ -5,7 +5,6 @@ from functools import partial
 from typing import TypeAlias
 
 from nanovllm import checks
-from nanovllm.collector import paused_collector
 from nanovllm.config import EngineConfig
 from nanovllm.engine.constraints import Constraint
 from nanovllm.engine.driver import Driver
@@ -55,7 +54,6 @@ class EngineClient:
         """Queue requests, without waiting. Their updates are numbered in order, from `first_number`."""
         return self.submit_all((spec, to, number) for number, spec in enumerate(specs, first_number))
 
-    @paused_collector()  # for the same reason as RequestFactory.for_batch
     def submit_all(self, entries: Iterable[tuple[RequestSpec, Subscription, int]]) -> list[Handle]:
         """The same for several subscribers. Requests that arrive together are ordered by prefix together."""
         self.executor.status.check_ready()

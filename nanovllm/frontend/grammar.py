@@ -1,10 +1,11 @@
 """Compiles `structured_outputs` with llguidance, a library that says which tokens a grammar allows next."""
 
 import functools
+import itertools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 CACHED_GRAMMARS = 64
 MAX_THREADS = 8  # that compute a step's masks
+# Copies of a matcher share a lock, so their masks are computed one after the other. A grammar that is much
+# used is therefore compiled again after this many prompts, until there is one for each thread.
+PROMPTS_IN_TURN = 16
 # llguidance follows each $ref by recursion, and a stack overflow would end the process. Only the pages
 # that are used take memory.
 _STACK_BYTES = 512 << 20
@@ -44,14 +48,19 @@ class GrammarCompiler:
             )
         except ValueError as error:
             raise ValueError(f"structured_outputs cannot use this tokenizer: {error}") from None
-        self._threads, self._eos_ids = LLExecutor(min(os.cpu_count() or 1, MAX_THREADS)), eos_ids
-        self._matcher = functools.lru_cache(CACHED_GRAMMARS)(
-            lambda form: _on_large_stack(functools.partial(_compile, tokenizer, form))
-        )
+        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+        self._num_threads = min(os.cpu_count() or 1, MAX_THREADS)
+        self._threads = LLExecutor(self._num_threads)
+        # For each form, a counter of its uses, and what it was compiled to.
+        self._entry: Callable[[Any], tuple[Iterator[int], dict[int, LLMatcher | str]]]
+        self._entry = functools.lru_cache(CACHED_GRAMMARS)(lambda form: (itertools.count(), {}))
 
     def compile(self, form: StructuredOutputsParams) -> Grammar:
-        matcher = self._matcher(form)
-        if isinstance(matcher, str):
+        uses, matchers = self._entry(form)
+        turn = next(uses) // PROMPTS_IN_TURN % self._num_threads
+        if turn not in matchers:
+            matchers[turn] = _on_large_stack(functools.partial(_compile, self._tokenizer, form))
+        if isinstance(matcher := matchers[turn], str):
             raise ValueError(f"structured_outputs is invalid or not supported: {matcher[:1000]}")
         return Grammar(matcher, self._threads, self._eos_ids)
 

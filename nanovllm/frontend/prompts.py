@@ -12,9 +12,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nanovllm import checks
-from nanovllm.collector import paused_collector
 from nanovllm.engine.constraints import Rules
 from nanovllm.frontend.chat import Chat
+from nanovllm.frontend.collector import no_full_collections
 from nanovllm.frontend.messages import as_list, is_conversation, is_message, plain_conversation
 from nanovllm.frontend.parser import ReplyFormat
 from nanovllm.frontend.rules import RuleFactory
@@ -96,7 +96,7 @@ class RequestFactory:
     def default_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
 
-    @paused_collector()  # a large batch would set off a full collection, while the device has nothing to do
+    @no_full_collections()
     def for_batch(
         self,
         prompts: list[Any],

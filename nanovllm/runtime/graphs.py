@@ -5,6 +5,7 @@ graph for both, we would need one for each pair of a token count and a sample co
 """
 
 import functools
+import gc
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -13,7 +14,6 @@ from functools import partial
 
 import torch
 
-from nanovllm.collector import paused_collector
 from nanovllm.ops.interface import Batch, SamplingTensors
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.sampling import Needs
@@ -139,16 +139,21 @@ def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shap
     """
     pool = torch.cuda.graph_pool_handle()
     replays: dict[Shape, Callable[[], None]] = {}
-    # The garbage collector might free another engine's graphs, which makes a capture fail.
-    with paused_collector(), on_capture_stream(device):
-        for shape, run in work.items():
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="relaxed")
-            try:
-                run()
-            finally:
-                graph.capture_end()
-            replays[shape] = graph.replay
+    was_collecting = gc.isenabled()
+    gc.disable()  # the collector might free another engine's graphs, which makes a capture fail
+    try:
+        with on_capture_stream(device):
+            for shape, run in work.items():
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="relaxed")
+                try:
+                    run()
+                finally:
+                    graph.capture_end()
+                replays[shape] = graph.replay
+    finally:
+        if was_collecting:
+            gc.enable()
     return replays
 
 

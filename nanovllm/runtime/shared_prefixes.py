@@ -46,4 +46,4 @@ def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block
         cuts = [low, *(i + 1 for i in range(low, high - 1) if common[i] == depth), high]
         stack += [(a, b, covered, level) for a, b in pairwise(cuts) if b - a > 1 and level < MAX_LEVELS]
     saved = sum((len(group.members) - 1) * (group.end - group.start) for group in groups)
-    return groups if saved >= max(MIN_SAVED_TOKENS, lengths.sum() // 10) else []
+    return groups if saved >= max(MIN_SAVED_TOKENS, lengths.sum() // 5) else []

@@ -45,9 +45,9 @@ def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, 
         return LoopConfig(64, warps, 3 if sm == 90 else 2)
     if kv_itemsize == 1:
         return LoopConfig(64, 2, 3) if few_tokens else LoopConfig(32, 1, 3)
-    # With 128 registers, four programs fit on an SM. A third stage gains nothing, and slows the `matvec`s
-    # that follow by 7%. The likely cause: its shared memory is not given back to L1 while kernels overlap.
-    return LoopConfig(64, 4, 2, 128 if rows == 16 else None)
+    # With 128 registers, four programs fit on an SM. Few tokens have short ranges, which suit shorter steps.
+    registers = 128 if rows == 16 else None
+    return LoopConfig(32, 4, 3, registers) if few_tokens else LoopConfig(64, 4, 2, registers)
 
 
 def choose_wide_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:

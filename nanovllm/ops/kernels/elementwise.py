@@ -55,9 +55,12 @@ def _launch_add_and_norm(
     tokens, width = x.hidden.shape
     terms, scale, shares = x.pending or (None, 0.0, None)
     count = 0 if terms is None else len(terms) // tokens
+    warps = 8 if count or width > 8192 else 4
+    if count > 1 and shares is None and width > 2048:  # split-K leaves few tokens, with much to load for each
+        warps = 32
     launch(
         _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, out_scales, scale, eps,
-        width, power_of_2(width), count, num_warps=8 if count or width > 8192 else 4,
+        width, power_of_2(width), count, num_warps=warps,
     )  # fmt: skip
     x.pending = None
 

@@ -53,7 +53,7 @@ def matmul(
         add_scale, results if members is None else members.shape[1],
         height, width, x.shape[1], tile.splits, tile.span(width), weight.rows_per_scale,
         weight.scales_per_row, results // len(x), experts, power_of_2(experts), gated,
-        tile.tokens, tile.rows, tile.depth, tile.early, num_warps=tile.warps, num_stages=tile.stages,
+        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -108,13 +108,8 @@ def _matmul(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
     SPAN: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, SM: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    first = tl.program_id(2) * SPAN if SPLITS > 1 else 0
-    if EARLY:
-        early_columns = first + tl.arange(0, EARLY)[None, :]
-        early_rows = weight_rows(tl.program_id(1), HEIGHT, GATED, ROWS)[:, None]
-        early_weight = tl.load(weight_ptr + early_rows * WIDTH + early_columns)
     await_inputs(SM)
     if counts_ptr is None:
         tile, expert = tl.program_id(1), 0
@@ -134,11 +129,10 @@ def _matmul(
     # So the weight is the left operand, and the result is transposed afterwards.
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     columns, all_columns = tl.arange(0, DEPTH)[None, :], tl.full((1, DEPTH), True, tl.int1)
-    if EARLY:
-        early_x = tl.load(x_ptr + x_rows * X_WIDTH + early_columns, mask[:, None], 0.0)
-    x_ptrs = x_ptr + x_rows * X_WIDTH + first + EARLY + columns
-    weight_ptrs = weight_ptr + rows * WIDTH + first + EARLY + columns
-    for start in range(first + EARLY, tl.minimum(first + SPAN, WIDTH), DEPTH):
+    first = tl.program_id(2) * SPAN if SPLITS > 1 else 0
+    x_ptrs = x_ptr + x_rows * X_WIDTH + first + columns
+    weight_ptrs = weight_ptr + rows * WIDTH + first + columns
+    for start in range(first, tl.minimum(first + SPAN, WIDTH), DEPTH):
         in_bounds = start + columns < X_WIDTH if X_WIDTH % DEPTH else all_columns
         # Mask the padding tokens: they would all read the same row, and those reads are serialized.
         x = tl.load(x_ptrs, mask[:, None] & in_bounds, 0.0)
@@ -148,8 +142,6 @@ def _matmul(
             scales = tl.load(scales_ptr + rows // SHARING * BLOCKS + start // _BLOCK * (BLOCKS > 1))
             weight = to_fp16(_shuffle(weight), "e4m3", SM).to(x.dtype) * (scales * _BOOST).to(x.dtype)
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
-    if EARLY:
-        sums = tl.dot(early_weight, tl.trans(early_x), sums)
     y = tl.trans(sums)
     if scales_ptr is not None:
         y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0) / _BOOST

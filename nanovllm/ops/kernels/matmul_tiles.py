@@ -18,7 +18,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
-    early: int = 0  # input channels of the weight to load while the previous kernel still runs
 
     def span(self, width: int) -> int:
         """The input channels of each split. The last split may have fewer."""
@@ -27,7 +26,7 @@ class Tile(NamedTuple):
 
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
 _SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
-_SMALL_GATED_TILE, _SMALL_SPLIT_TILE = Tile(64, 128, 128, 8, 4), Tile(128, 64, 128, 4, 4)
+_SMALL_GATED_TILE = Tile(64, 128, 128, 8, 4)
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
@@ -39,14 +38,18 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     streaming = _streaming_tile(tokens, height, is_fp8, x.itemsize == 4, may_split, sm)
     shapes = [streaming] if is_fp8 else []
     if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
-        shapes = _SMALL_TILES + [_SMALL_GATED_TILE] * gated + [_SMALL_SPLIT_TILE] * may_split
+        shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
     splits = [n for n in (4, 3, 2) if width >= 2 * n * FP8_BLOCK]
     # Small matmuls are latency-bound. Pick the largest grid that runs in one wave (a program for each SM).
+    # A large matrix that is split for more than a few tokens beats cuBLAS only if that wave is nearly full.
+    is_large = may_split and not is_fp8 and tokens > FEW_TOKENS and height * width > 2**23
+    most = count_sms(x.device)
+    least = 0.95 * most if is_large else 0
     for count, shape in product(splits if may_split else [1], shapes):
-        if count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= count_sms(x.device):
+        if least <= count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= most:
             return shape._replace(splits=count)
-    is_tuned = sm == 90 and x.itemsize == 2 and gated and tokens <= 64
-    return streaming if is_fp8 or tokens <= FEW_TOKENS or is_tuned else None
+    saves_a_kernel = gated and tokens <= 64 and x.itemsize == 2 and sm == 90  # that of the activation
+    return streaming if is_fp8 or tokens <= FEW_TOKENS or saves_a_kernel else None
 
 
 def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
