@@ -14,6 +14,8 @@ The scheduler chooses the tokens of each step, and the runner computes them. Ter
 - The *prefix cache* finds blocks that were computed for the same leading tokens, so that they are reused.
 - When blocks run out, a request is *preempted*: it gives up its row and blocks, and runs again later.
 - To *score* a prompt token is to report its log-probability. Skip scoring on a first reading.
+- A recurrent layer keeps one *state* for each request in place of keys and values. A *copy* of a state is
+  kept for prefix reuse. Skip both on a first reading.
 - A step is *in flight* from its launch until the host has read its result.
 """
 
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 # In place of an input token that the host does not know, because the step in flight is still sampling it.
 # The runner fills it in on the device.
 IN_FLIGHT = -1
-# In place of a sampled token, if the logits held NaN or infinity.
+# In place of a sampled token, if the logits held NaN or +infinity.
 NOT_FINITE = -1
 
 
@@ -67,7 +69,7 @@ class ScoreSpan(NamedTuple):
     """Asks for the log-probabilities of prompt tokens. The logits of each token score the token after it."""
 
     first: int  # an index into StepPlan.token_ids
-    successors: list[int]  # the token after that one, the token after the next, and so on
+    successors: list[int]  # successors[i] is scored by the logits of the token at first + i
     num_alternatives: int  # how many of the likeliest tokens to report as well
 
 
@@ -94,7 +96,7 @@ class Masks(NamedTuple):
     """Which tokens some of a step's samples may be, as under a JSON schema."""
 
     samples: list[int]  # indices into StepPlan.sampled
-    bits: "np.ndarray"  # int32, a row for each of them. If bit i of a row is set, token i is allowed
+    bits: "np.ndarray"  # int32, a bit mask for each of them. If its bit i is set, token i is allowed
 
 
 class Logprobs(NamedTuple):

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 from nanovllm.ops import kernels
 from nanovllm.ops.interface import Residual
 from nanovllm.ops.kernels import logits
+from nanovllm.ops.kernels.invariant import InvariantKernels
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.quantize import compact_scales
 from tests import deltanet_cases, logit_cases
@@ -103,6 +104,12 @@ def hybrid(dtype):
         attention(BF16, torch.int8, 16, 2, 256)
 
 
+def invariant():
+    ops, weight = InvariantKernels(), cases.weight(8320, 1024, BF16, False)
+    for tokens in 200, 600:
+        ops.linear(cases.randn(tokens, 1024, dtype=BF16), weight, gated=True)
+
+
 def sampler():
     x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
     ids = kernels.sample(x, sampling, filtered=True)
@@ -119,11 +126,16 @@ def every_kernel():
     matmuls(torch.float32, True, [8])
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
-    quantized(cases.int4_weight, [1, 8, 64, 200, 1100], group=128)
+    quantized(cases.int4_weight, [1, 8, 16, 64, 1100], group=128)
+    wide, tall = cases.int4_weight(64, 4096, BF16, 128), cases.int4_weight(16_448, 128, BF16, 128)
+    kernels.add_linear(Residual(cases.randn(8, 64, dtype=BF16)), cases.randn(8, 4096, dtype=BF16), wide, 1.0)
+    for tokens in 1, 16:
+        kernels.linear(cases.randn(tokens, 128, dtype=BF16), tall, cases.norm(128), gated=True)
     quantized(cases.int4_weight, [8], group=32)
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
     hybrid(BF16)
     hybrid(torch.float32)
+    invariant()
     sampler()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227}  # for one program
+SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # for one program
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY_KB)

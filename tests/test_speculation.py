@@ -21,7 +21,7 @@ from tests.support import assert_matches, engine, greedy, ids_of, random_prompts
 from tests.test_batch_invariant import MOE, bits, mixed_requests
 from tests.test_graphs import graphed
 
-NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
 PROMPTS = ["abcabcabc", "one two one two one", "x", "a longer prompt, which fills several small blocks"]
 FEW_IDS = [*byte_ids("abc"), ID["</s>"]]
 SETTINGS = [

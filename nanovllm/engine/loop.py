@@ -3,8 +3,8 @@
     host     plan 1 | plan 2, collect 1 | plan 3, collect 2 | ...
     device          | step 1            | step 2            | step 3
 
-So the device never waits for Python. The cost is that the host sees a stop token one step late, and the
-token that the extra step samples for that request is dropped.
+So the device rarely waits for Python. The cost is that the host sees a stop token one step late, and
+the token that the extra step samples for that request is dropped.
 """
 
 import math
@@ -60,7 +60,7 @@ class Engine:
                 del self._unfinished[request]
 
     def step(self) -> None:
-        if self._scheduler.needs_results():
+        if self._scheduler.needs_results():  # only with speculative decoding
             self._collect()
         if not self._scheduler.has_room():
             # Collecting may finish requests and so free blocks. It also gives the host the newest token of
@@ -70,7 +70,7 @@ class Engine:
         launched = None
         if step := self._scheduler.plan():
             self._executor.forward(step.plan)
-            launched = step, self._executor.sample(self._masks(step))
+            launched = step, self._executor.sample(self._masks(step))  # `_masks` is None without a grammar
         self._collect()  # the step before, while the device has this one to run
         self._in_flight = launched
 
@@ -105,7 +105,7 @@ class Engine:
         if self._in_flight is None:
             return
         (step, wait), self._in_flight = self._in_flight, None
-        result = self._scheduler.accept(step, wait())
+        result = self._scheduler.accept(step, wait())  # it changes the result only with speculative decoding
         now = time.perf_counter()
         for request, scores in zip(step.scored, result.scores):
             if request.finish_reason:

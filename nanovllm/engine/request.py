@@ -34,7 +34,7 @@ class Request:
 
     token_ids: "array[int]"  # the prompt, then the generated tokens
     params: SamplingParams
-    max_length: int  # of the prompt and the output together
+    max_length: int  # of the prompt and the output together; always more than the prompt's length
     stop_ids: frozenset[int] = frozenset()
     noise_key: int = 0
     # The first prompt position that still needs a log-probability. None if there is none, as is usual.
@@ -55,7 +55,7 @@ class Request:
     num_planned: int = 0
     row: int = -1  # while it is running
     blocks: list[int] = field(default_factory=list)  # its block table
-    block_hashes: list[bytes] = field(default_factory=list)  # one for each full block of `token_ids`
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they are hashed
     num_published: int = 0  # how many of its leading blocks have been entered in the prefix cache
     num_cached_tokens: int = 0  # prompt tokens found in the prefix cache when it was first admitted
 
@@ -90,7 +90,8 @@ class Request:
         if token_id in self.stop_ids:
             return "stop"
         if self.finds_stop_string and self.finds_stop_string(token_id):
-            return "length" if self.params.structured_outputs else "stop"  # there, "stop" means valid
+            # A stop string cuts structured output short, and "stop" would promise that it is complete.
+            return "length" if self.params.structured_outputs else "stop"
         return "length" if len(self.token_ids) == self.max_length else None
 
 

@@ -211,9 +211,9 @@ class Scheduler:
     def _plan_plain_decodes(self, step: ScheduledStep) -> list[Request]:
         """A faster `_plan_chunk` for its most common case: one token in flight, which starts no new block.
 
+        So a block that decoding has filled is published by `_plan_chunk`, when the next block starts.
         These requests were all in the step before, so they fit the budget. Returns the other running
-        requests that have tokens to plan. So a block that decoding has filled is published by `_plan_chunk`,
-        when the next block starts.
+        requests that have tokens to plan.
         """
         plan, size, others = step.plan, self.limits.block_size, []
         for request in self.running:
@@ -262,7 +262,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         """Take back a running request's row and blocks. Its full blocks stay in the prefix cache."""
         self._publish(request)
-        if request.error:  # its blocks may hold NaN
+        if request.error:  # whatever the error was, its blocks may hold NaN
             self.block_manager.withdraw(request.block_hashes)
         self.block_manager.release(request.blocks)
         self._free_rows.append(request.row)

@@ -36,7 +36,7 @@ class Layer:
     mixer: Attention | DeltaNet  # only hybrid models have DeltaNet layers: skip them on a first reading
     mlp_norm: Norm
     mlp: MLP | Experts
-    shared_expert: SharedExpert | None = None
+    shared_expert: SharedExpert | None = None  # beside Experts: an MLP that every token uses, unscaled
 
 
 @dataclass(frozen=True)

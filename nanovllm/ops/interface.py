@@ -28,7 +28,8 @@ FP8_BLOCK = 128  # in an FP8 weight, this many input channels share a scale
 class Weight(NamedTuple):
     """The matrix of a linear layer: [out, in], or [experts, out, in].
 
-    If it is quantized, `data` holds codes, and `quantize.dequantize` gives its true values.
+    If it is quantized, `data` holds codes, and `quantize.dequantize` gives its true values. On a first
+    reading, `data` and `bias` are all that you need.
     """
 
     data: Tensor  # in the model's dtype; or float8_e4m3fn; or int16, packed as int4.py describes
@@ -102,10 +103,11 @@ class KVCache(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Where a step's tokens are in their requests and in the KV cache. Everything is int32.
+    """Where a step's tokens are in their requests and in the KV cache. On the device, all is int32.
 
     A CUDA graph needs fixed shapes, so each array may end in padding, which is all zeros.
-    A padding token therefore writes to slot 0. No request is given block 0.
+    A padding token therefore writes to slot 0. No request has block 0 here, because the runner adds 1 to the
+    scheduler's block numbers.
     """
 
     positions: Array  # [tokens]: each token's position in its request

@@ -16,7 +16,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    x = as_input_of(weight, rms_norm(x, norm) if norm else x)
+    x = as_input_of(weight, rms_norm(x, norm) if norm else x)  # only W8A8 changes x: it rounds it to FP8
     y = F.linear(x, dequantize(weight, x.dtype), weight.bias)
     if gated:
         gate, up = y.chunk(2, -1)
@@ -150,7 +150,10 @@ def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
 
 
 def filter_cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:
-    """The lowest logit that passes top-k, then top-p, then min-p. Logits equal to it pass too."""
+    """The lowest logit that passes top-k, then top-p, then min-p. Logits equal to it pass too.
+
+    top_k is below the vocabulary's size. A temperature of 0 gives NaN below, and the best token still passes.
+    """
     ranked = logits.sort(descending=True).values
     best = ranked[:, :1]
     # Top-k keeps the k best tokens. If k is 0, the index wraps around to the worst, which keeps all.

@@ -18,7 +18,7 @@ from nanovllm.step import Limits, NewBlocks, StepPlan
 
 
 class StepInputs(NamedTuple):
-    """Everything that the device needs for one step. It is uploaded with a single copy."""
+    """What the device needs for one step, but for the block tables. It is uploaded with a single copy."""
 
     # For Runner.sample. These must come first: all CUDA graphs expect them at the start of the upload.
     sample_from: Array  # [samples]: the index of each token whose logits are sampled from

@@ -80,7 +80,7 @@ class Runner:
         with on_stream(self._stream):
             host_inputs, samples = self._requests.prepare(plan)
             graphs = self._graphs
-            inputs = graphs.forward(host_inputs) if graphs else None
+            inputs = graphs.forward(host_inputs) if graphs else None  # it uploads them, and replays
             if inputs is None:  # no graph fits this step
                 graphs, inputs = None, upload_once(host_inputs, self.device)
                 self._run_forward(inputs)
@@ -92,6 +92,8 @@ class Runner:
         plan, inputs, samples, graphs = self._forwarded
         count, processor = len(plan.sampled), self._logits_processor
         with on_stream(self._stream):
+            # In rising order: NOTHING, FILTERS (top-k and so on), LOGPROBS, EDITS (penalties, masks), and
+            # MANY_LOGPROBS, which no graph has room for.
             needs = processor.prepare(samples, masks)
             if count and graphs and needs < Needs.MANY_LOGPROBS:
                 graphs.sample(count, needs)
