@@ -1,7 +1,9 @@
-"""The ops that a CPU runs: those of reference.py, except that attention takes many decodes at once.
+"""The ops that a CPU runs: those of reference.py, with two changes for speed.
 
-One decode is so little work that calling torch for it costs more than its arithmetic, and it cannot be
-spread over the cores.
+Attention takes many decodes at once. One decode is so little work that calling torch for it costs more than
+its arithmetic, and it cannot be spread over the cores.
+
+fp32 matmuls go to oneDNN ("mkldnn" in torch). For a few tokens, torch's default library may use one core.
 """
 
 from typing import Any
@@ -11,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nanovllm.ops import reference
-from nanovllm.ops.interface import Batch, KVCache
+from nanovllm.ops.interface import Batch, KVCache, Norm, Residual, Weight
 
 GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
 
@@ -19,6 +21,19 @@ GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the proces
 class CpuOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(reference, name)
+
+    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
+        if weight.data.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+            return reference.linear(x, weight, norm, gated)
+        x = reference.rms_norm(x, norm) if norm else x
+        y = F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
+        return reference.silu_product(y) if gated else y
+
+    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+        return self.linear(x.hidden, weight, norm, gated)
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        x.hidden.add_(self.linear(inputs, weight), alpha=scale)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         if cache.value_scales is not None:

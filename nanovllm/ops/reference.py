@@ -18,10 +18,12 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
     x = as_input_of(weight, rms_norm(x, norm) if norm else x)  # only W8A8 changes x: it rounds it to FP8
     y = F.linear(x, dequantize(weight, x.dtype), weight.bias)
-    if gated:
-        gate, up = y.chunk(2, -1)
-        return F.silu(gate) * up
-    return y
+    return silu_product(y) if gated else y
+
+
+def silu_product(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
 
 
 def normalize(x: Residual, norm: Norm) -> Tensor:
