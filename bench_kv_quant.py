@@ -158,6 +158,7 @@ def main(argv: list[str] | None = None) -> None:
             row |= setup.memory(llm) | (judge.judge(llm) if judge else {})
         row["speedup"] = (report.rows or [row])[0]["seconds"] / row["seconds"]
         report.add({"mode": mode, "workload": args.workload, "options": options | change, **row})
+        print(f"{mode}: {row['output_tok_s']:,.1f} tok/s", flush=True)
 
     print(f"\n{report.title}; the batch is `{args.workload}`")
     for columns in (SPEED, MEMORY, QUALITY) if judge else (SPEED, MEMORY):

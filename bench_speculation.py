@@ -149,18 +149,25 @@ def main(argv: list[str] | None = None) -> None:
     report = Report("speculation", setup, args.json, options=options, prompts=file and file.describe())
     runs = setup.runs or 3
 
+    def add_row(name: str, baseline: Timed, drafted: Timed) -> None:
+        report.add(row := {"case": name, **compare(baseline, drafted)})
+        print(f"{name}: {row['output_tok_s']:,.1f} tok/s with drafts", flush=True)
+
+    plain = []
     with setup.engine(options | {"speculative_config": None}) as llm:
-        plain = [run_case(llm, case, runs) for case in cases]
+        for case in cases:
+            plain.append(timed := run_case(llm, case, runs))
+            print(f"{case.name}: {timed.num_tokens / timed.seconds:,.1f} tok/s plain", flush=True)
     with setup.engine(options) as llm:
         if error_rates:
             drafter = replay.Replay.install(llm)
             for rate in error_rates:
                 drafter.load(plain[0].outputs, rate)
                 name = f"{args.workload}, replayed drafts with {rate:.0%} errors"
-                report.add({"case": name, **compare(plain[0], run_case(llm, cases[0], runs))})
+                add_row(name, plain[0], run_case(llm, cases[0], runs))
         else:
             for case, baseline in zip(cases, plain):
-                report.add({"case": case.name, **compare(baseline, run_case(llm, case, runs))})
+                add_row(case.name, baseline, run_case(llm, case, runs))
 
     print(f"\n{report.title}\n\n{table(report.rows, [Column('case', 'case'), *COLUMNS])}\n\n{LEGEND}\n")
     report.finish("case", [column for column in COLUMNS if column.key in ("tokens_per_step", "speedup")])

@@ -140,9 +140,12 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("folder", ["docs/results", "tests/released"])
-def test_published_and_older_reports_still_give_their_table(folder, tmp_path, capsys):
-    ours, theirs = (ROOT / folder / name for name in ("suite.json", "vllm.json"))
+@pytest.mark.parametrize(
+    ("folder", "vllm_file", "model"),
+    [("docs/results", "vllm-Qwen3-8B.json", "Qwen3-8B"), ("tests/released", "vllm.json", "Qwen3-0.6B")],
+)
+def test_published_and_older_reports_still_give_their_table(folder, vllm_file, model, tmp_path, capsys):
+    ours, theirs = ROOT / folder / "suite.json", ROOT / folder / vllm_file
     files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
     bench.main(["--suite", *map(str, files)])
     table = cells(capsys.readouterr().out)
@@ -151,7 +154,7 @@ def test_published_and_older_reports_still_give_their_table(folder, tmp_path, ca
     totals = [row for row in json.loads(theirs.read_bytes())["rows"] if row["workload"] != "single"]
     assert [row["workload"] for row in totals].count("offline") == 1
     for vllm_row in totals:
-        name = f"Qwen3-0.6B {vllm_row['workload']}"
+        name = f"{model} {vllm_row['workload']}"
         speed_up = vllm_row["seconds"] / our_rows[name]["seconds"]
         assert table[name][3] == f"{speed_up:.2f}"
 

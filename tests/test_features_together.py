@@ -70,7 +70,9 @@ class Call:
         ("dense", "ngram"),
         ("dense", "model"),
         ("recurrent", None),
-        pytest.param("4-bit", "ngram", marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="packing")),
+        pytest.param(
+            "4-bit", "ngram", marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="packing")
+        ),
     ],
 )
 def test_random_traffic(tmp_path, kind, drafter):
