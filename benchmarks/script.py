@@ -101,7 +101,7 @@ class Setup:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
         with closing(kind(str(self.checkpoint.folder), **options)) as llm:
-            warm_up(llm, self.size)
+            warm_up(llm, "small" if self.device.type == "cpu" else self.size)  # a CPU has nothing to compile
             yield llm
 
     def with_word_tokenizer(self, folder: Path) -> "Setup":
