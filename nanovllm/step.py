@@ -86,6 +86,8 @@ class StepPlan:
     scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
+    # Usually empty (engine/partial_blocks.py): (source, target) copies a block before the step runs.
+    copied_blocks: list[tuple[int, int]] = field(default_factory=list)
     # Only with recurrent layers (engine/recurrent.py): (chunk, copy) starts a chunk from a copy of a state,
     # and (chunk, offset, copy) saves the state from before the chunk's token `offset`.
     restored: list[tuple[int, int]] = field(default_factory=list)

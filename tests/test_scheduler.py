@@ -65,6 +65,9 @@ class Device:
         for row, first, blocks in plan.new_blocks:
             assert first == len(self.tables[row]) and max(blocks) < self.limits.num_blocks
             self.tables[row] += blocks
+        size = self.limits.block_size
+        assert len(plan.copied_blocks) * size <= self.limits.max_num_batched_tokens
+        self.slots |= {(new, i): self.slots[old, i] for old, new in plan.copied_blocks for i in range(size)}
         ids, written, states, last = iter(plan.token_ids), set(), [], []
         for row, start, count in zip(plan.rows, plan.starts, plan.counts):
             assert count > 0 and start + count <= self.limits.max_model_len

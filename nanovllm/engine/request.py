@@ -70,14 +70,18 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_length = self.num_tokens = len(self.token_ids)
 
-    def reusable_hashes(self, block_size: int) -> list[bytes]:
-        """The hashes of the leading blocks that may come from the prefix cache.
+    @property
+    def first_needed(self) -> int:
+        """The first position that may not come from the prefix cache.
 
         The cache holds no logits, so the tokens whose logits we need must be computed: the last one, which
         predicts the next token, and those that predict a prompt token that is to be scored.
         """
-        first_needed = (self.next_scored or self.num_tokens) - 1
-        return self.block_hashes[: first_needed // block_size]
+        return (self.next_scored or self.num_tokens) - 1
+
+    def reusable_hashes(self, block_size: int) -> list[bytes]:
+        """The hashes of the leading blocks that may come from the prefix cache."""
+        return self.block_hashes[: self.first_needed // block_size]
 
     def record(self, token_id: int, now: float) -> str | None:
         """Append a sampled token. Returns the finish reason if it is the request's last."""

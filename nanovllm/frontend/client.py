@@ -8,6 +8,7 @@ from nanovllm import checks
 from nanovllm.config import EngineConfig
 from nanovllm.engine.constraints import Constraint
 from nanovllm.engine.driver import Driver
+from nanovllm.engine.partial_blocks import PartialBlockScheduler
 from nanovllm.engine.recurrent import RecurrentScheduler
 from nanovllm.engine.request import Request, WaitingQueue
 from nanovllm.engine.scheduler import Scheduler
@@ -42,7 +43,7 @@ class EngineClient:
             self.executor, self._scheduler = start_speculating(config, checkpoint, queue_type)
         else:
             self.executor = Executor(config, checkpoint)
-            scheduler_type = RecurrentScheduler if model.deltanet else Scheduler
+            scheduler_type = RecurrentScheduler if model.deltanet else PartialBlockScheduler
             self._scheduler = scheduler_type(self.executor.limits, config.enable_prefix_caching, queue_type)
         self.limits = self._scheduler.limits
         self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)

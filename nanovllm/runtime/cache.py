@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,9 @@ from nanovllm.ops.deltanet import States
 from nanovllm.ops.interface import KVCache
 from nanovllm.ops.quantize import KV_DTYPES
 from nanovllm.runtime.states import empty_states
+from nanovllm.runtime.transfer import to_device
+
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class CacheMemory:
@@ -47,3 +51,18 @@ class CacheMemory:
         ]
         # Each slot's token id, for penalties. It is paged like the keys, so a reused prefix has its ids too.
         self.token_ids: Tensor = torch.zeros(shape[0] * block_size, dtype=torch.int32, device=device)
+        self._by_block = [
+            _as_words(each, shape[0]) for each in (*tensors, self.token_ids) if each is not None
+        ]
+
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Each pair is (source, target) in the scheduler's numbers. All are read before any is written."""
+        sources, targets = to_device(np.array(pairs, np.int64).T + 1, self.token_ids.device)
+        for blocks in self._by_block:
+            blocks.index_copy_(0, targets, blocks.index_select(0, sources))
+
+
+def _as_words(tensor: Tensor, num_blocks: int) -> Tensor:
+    """A view with a row for each block. Indexing costs the same for any element, so these are the widest."""
+    rows = tensor.view(num_blocks, -1).view(torch.uint8)
+    return rows.view(_WORDS[math.gcd(rows.shape[1], 8)])

@@ -4,8 +4,9 @@ Drafts do not count in a request's lengths until they are accepted. So there is 
 keys and values of a rejected token never enter the prefix cache, and a later step overwrites them.
 """
 
+from nanovllm.engine.partial_blocks import PartialBlockScheduler
 from nanovllm.engine.request import Request, State, WaitingQueue
-from nanovllm.engine.scheduler import ScheduledStep, Scheduler
+from nanovllm.engine.scheduler import ScheduledStep
 from nanovllm.speculation.drafter import Drafter
 from nanovllm.speculation.policy import FADE_STEPS, Policy
 from nanovllm.speculation.verification import Draft, Verification
@@ -15,7 +16,7 @@ from nanovllm.step import IN_FLIGHT, NOT_FINITE, Limits, NewBlocks, StepPlan, St
 LOOKS_PER_STEP = 4
 
 
-class SpeculativeScheduler(Scheduler):
+class SpeculativeScheduler(PartialBlockScheduler):
     """Steps overlap as usual, except while drafting: a draft must follow a request's newest token."""
 
     def __init__(
