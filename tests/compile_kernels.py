@@ -13,10 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nanovllm.ops import kernels
-from nanovllm.ops.interface import Residual
-from nanovllm.ops.kernels import logits
+from nanovllm.ops.interface import Residual, Weight
+from nanovllm.ops.kernels import logits, tma_matmul
 from nanovllm.ops.kernels.invariant import InvariantKernels
 from nanovllm.ops.kernels.launch import only_compile
+from nanovllm.ops.kernels.tma_tiles import TmaTile
 from nanovllm.ops.quantize import compact_scales
 from tests import deltanet_cases, logit_cases
 from tests import kernel_cases as cases
@@ -77,6 +78,16 @@ def matmuls(dtype, fp8, token_counts):
         add_both_ways(kernels.add_linear, x, short)
 
 
+def real_mlp():
+    """Some tiles are chosen only for large matrices."""
+    gate_up, down = (Weight(torch.empty(shape, dtype=BF16)) for shape in ((19_456, 2560), (2560, 9728)))
+    for tokens in 8, 64:
+        x = cases.randn(tokens, 2560, dtype=BF16)
+        kernels.add_linear(Residual(x), kernels.linear(x, gate_up, gated=True), down, 1.0)
+    # Only SM90 chooses this kernel. For cards with no copy engine, Triton turns its copies into plain loads.
+    tma_matmul.matmul(x[:8], x[:8], Weight(gate_up.data[:2560]), TmaTile(16, 32, 256, 2, 3, prefetches=True))
+
+
 def experts(fp8, token_counts):
     weights = cases.experts(16, 2, 1024, 128, BF16, fp8)
     for tokens in token_counts:
@@ -124,6 +135,7 @@ def every_kernel():
     matmuls(BF16, False, [1, 8, 64, 128])
     matmuls(BF16, True, [1, 8, 64, 128, 600])
     matmuls(torch.float32, True, [8])
+    real_mlp()
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
     quantized(cases.int4_weight, [1, 8, 16, 64, 1100], group=128)

@@ -3,12 +3,15 @@
 import pytest
 import torch
 import triton
+from torch.nn import functional as F
 
 from nanovllm.ops import flash, kernels, reference, tiled
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.interface import Residual, Weight
-from nanovllm.ops.kernels.launch import only_compile
+from nanovllm.ops.kernels import tma_matmul
+from nanovllm.ops.kernels.launch import capability, only_compile
 from nanovllm.ops.kernels.matmul_tiles import choose_tile
+from nanovllm.ops.kernels.tma_tiles import TmaTile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
 from tests.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, randn
@@ -65,9 +68,50 @@ def test_split_k_matmuls(tokens, width, splits, fp8):
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=HALF), x, weight)
 
 
+@pytest.mark.parametrize("tokens", [3, 16])
+@pytest.mark.parametrize(
+    "tile",
+    [
+        TmaTile(16, 32, 256, 2, 3, prefetches=True),
+        TmaTile(16, 64, 128, 4, 6, prefetches=True),
+        TmaTile(32, 64, 256, 4, 4),
+    ],
+    ids=str,
+)
+def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens):
+    if capability(torch.device(DEVICE)) not in (0, 90):
+        pytest.skip("only SM90 runs this kernel")
+
+    def amid_nan(tensor):
+        return F.pad(tensor, (0, 0, 64, 64), value=torch.nan)[64:-64]
+
+    x, weight, norm = (
+        amid_nan(randn(tokens, 600, dtype=HALF)),
+        cases.weight(74, 600, HALF, bias=True),
+        cases.norm(600),
+    )
+    weight = weight._replace(data=amid_nan(weight.data))
+    for gated in False, True:
+        expected = reference.linear(x, weight, norm, gated)
+        tma_matmul.matmul(out := torch.empty_like(expected), x, weight, tile, norm=norm, gated=gated)
+        assert_near(out, expected, HALF, slack=2)
+    tma_matmul.matmul(out := x.new_ones(tokens, 74), x, weight, tile, add_scale=0.5)
+    assert_near(out, 1 + 0.5 * reference.linear(x, weight), HALF)
+    weight, sums = weight._replace(bias=None), x.new_empty(tokens, 3, 74, dtype=F32)
+    tma_matmul.matmul(sums.flatten(0, 1), x, weight, tile._replace(splits=3))
+    assert_near(sums.sum(1), reference.linear(x, weight), HALF)
+
+
+def test_a_matrix_that_the_copy_engine_cannot_read_takes_the_other_kernel():
+    x, weight = randn(3, 204, dtype=HALF), cases.weight(74, 204, HALF)
+    assert_adds_alike("add_linear", randn(3, 74, dtype=HALF), x, weight)
+    x, shifted = randn(3, 200, dtype=HALF), Weight(weight.data.flatten()[1 : 1 + 74 * 200].view(74, 200))
+    assert_adds_alike("add_linear", randn(3, 74, dtype=HALF), x, shifted)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [HALF, F16, F32])
-@pytest.mark.parametrize(("hidden", "width"), [(1024, 3072), (4096, 12_288)])
+@pytest.mark.parametrize(("hidden", "width"), [(1024, 3072), (2560, 9728), (4096, 12_288)])
 def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype):
     gate_up, down = cases.weight(2 * width, hidden, dtype), cases.weight(hidden, width, dtype)
     for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257:
@@ -220,6 +264,23 @@ def test_attention(ops, shape):
     precision, slack = (F16, 2) if value_dtype in QUANTIZED and dtype != torch.bfloat16 else (dtype, 1)
     expected = cases.dense_attention(q, cache, chunks, tables)
     assert_near(ops.attention(q, cache, batch), expected, precision, slack)
+
+
+@pytest.mark.parametrize("dtype", [F32, HALF])
+@pytest.mark.parametrize("lead", [-300, 50, 64, 85, 300])
+def test_prefill_when_one_early_score_is_far_from_all_others(dtype, lead):
+    """exp(lead) is that position's weight if a tile keeps its own highest score. fp32 ends at exp(88.7)."""
+    chunks, heads, head_dim = [(0, 200), (150, 40)], 4, 64
+    tables = cases.block_tables(chunks, 16)
+    cache = cases.empty_cache(tables.max() + 1, 2, 16, head_dim, dtype, dtype)
+    cases.fill(cache, chunks, tables)
+    cache.keys[..., 0] = 0
+    cache.keys[tables[:, 1].tolist(), :, 3, 0] = lead
+    cache.values[tables[:, 1].tolist(), :, 3] *= 1000
+    q = randn(240, heads, head_dim, dtype=dtype)
+    q[::7, 0, 0], q[:, 1:, 0] = head_dim**0.5, 0  # only a few rows of each tile see the lead
+    out = kernels.attention(q, cache, cases.batch(chunks, tables, cache, heads))
+    assert_near(out, cases.dense_attention(q, cache, chunks, tables), dtype, slack=4 if dtype == F32 else 1)
 
 
 @pytest.mark.parametrize(("kv_dtype", "heads"), [(HALF, 4), (E4M3, 4), (INT8, 12)])

@@ -328,7 +328,7 @@ def test_the_benchmark_on_own_prompts_and_on_replayed_drafts(models, tmp_path, m
     (tmp_path / "p.jsonl").write_bytes(b'\xef\xbb\xbf{"prompt": "ab"}\r\n\r\n{"prompt": "cd"}\r\n')
     (row,) = rows("--prompts", tmp_path / "p.jsonl", "--max-tokens", 12)
     assert (row["requests"], row["acceptance"], row["same_outputs"]) == (2, 1, 1)
-    assert row["tokens_per_step"] == 12 / 4  # the prefill, one decode, and two steps of five tokens
+    assert row["tokens_per_step"] == 12 / 3  # the prefill, one decode, and one step of ten tokens
     right, wrong = rows("--replay-errors", 0, 1)
     assert (right["acceptance"], wrong["acceptance"], wrong["tokens_per_step"]) == (1, 0, 1)
 

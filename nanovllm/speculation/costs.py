@@ -5,7 +5,7 @@ Only ratios between estimates are used, and those are similar on GPUs of any spe
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nanovllm.models.config import ModelConfig
@@ -44,6 +44,7 @@ class StepCost:
     expert_share: float  # of those, the share that one token uses
     kv_bytes_per_token: int
     tokens_per_read: int  # how many tokens of one request share a read of its context
+    _known: dict[int, float] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(
@@ -76,15 +77,20 @@ class StepCost:
 
     def step(self, num_tokens: int, context_tokens: float) -> float:
         """The seconds of a step that reads the keys and values of `context_tokens`."""
+        if num_tokens not in self._known:  # the policy asks many times while the device waits
+            self._known[num_tokens] = self._without_attention(num_tokens)
+        attention = context_tokens * self.kv_bytes_per_token / self.machine.bytes_per_second
+        return self._known[num_tokens] + attention
+
+    def _without_attention(self, num_tokens: int) -> float:
         machine = self.machine
         # Each token picks its own experts, so more tokens read more of them.
         read = self.dense_weights + self.expert_weights * (1 - (1 - self.expert_share) ** num_tokens)
         reading = read * self.bytes_per_weight / machine.bytes_per_second
-        attention = context_tokens * self.kv_bytes_per_token / machine.bytes_per_second
         latency = self.num_layers * (machine.layer_alone if num_tokens == 1 else machine.layer)
         # Reading and arithmetic overlap, but not perfectly: together they take less than their sum.
         matmuls = math.hypot(reading, num_tokens * self.arithmetic())
-        return latency + self.num_layers * num_tokens * machine.layer_token + matmuls + attention
+        return latency + self.num_layers * num_tokens * machine.layer_token + matmuls
 
     def arithmetic(self) -> float:
         """The seconds of one token's matmuls, once there are enough tokens to hide reading the weights."""

@@ -5,6 +5,11 @@ ops/tiled.py describes the tiles, and does the same in PyTorch.
 A program takes one tile and one KV head. For each token of the tile, it has a row for each query head that
 reads that KV head, so keys and values are loaded once for them all. It loops over the context with an
 online softmax (as in FlashAttention), in base 2 and fp32.
+
+An online softmax subtracts the highest score so far, so that no weight overflows, and rescales its sums each
+time that score rises. That is half of the work between the two matmuls. But bf16 and fp32 have room for
+weights far above 1. So a prefill tile starts with its own positions, and keeps their highest score *fixed*
+for all earlier ones. If its weights then turn out too large, it starts again with the online softmax.
 """
 
 import math
@@ -23,6 +28,7 @@ from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
 from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT
 
 _KV_LIMIT, _UNSPLIT = tl.constexpr(KV_LIMIT), tl.constexpr(UNSPLIT)
+_LARGEST_TOTAL = tl.constexpr(2.0**90)  # of a row's weights. Times any real value, it is still within fp32
 
 
 class LoopConfig(NamedTuple):
@@ -57,6 +63,14 @@ def choose_wide_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: 
     return LoopConfig(64 if few_tokens else 32, 4, 2)
 
 
+def choose_fixed_loop(head_dim: int) -> LoopConfig:
+    """For prefill with a fixed highest score, in 16 bits on SM90.
+
+    Longer steps would spill registers, and the compiler would then make each matmul wait for the one before.
+    """
+    return LoopConfig(64 if head_dim <= 64 else 32, 8, 4, 128 if head_dim <= 128 else None)
+
+
 def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
     (tokens, heads, head_dim), tiles = q.shape, batch.tiles
     out = flash.prefill(q, cache, batch) if tiles.flash_chunks.shape[0] else torch.empty_like(q)
@@ -75,11 +89,11 @@ def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
 
 def attend(
     q: Tensor, cache: KVCache, batch: Batch, tiles: Tensor, rows: int,
-    out: Tensor | None, partial: Tensor | None = None, lse: Tensor | None = None, fuse: bool = True,
+    out: Tensor | None, partial: Tensor | None = None, lse: Tensor | None = None, invariant: bool = False,
 ) -> None:  # fmt: skip
     """Run one kind of tile, of at most `rows` query vectors. Without `partial`, they are prefill tiles.
 
-    `fuse` lets the compiler fuse multiplications and additions.
+    If `invariant`, a token's result has the same bits in any tile.
     """
     if not tiles.shape[0]:
         return
@@ -87,6 +101,9 @@ def attend(
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
     choose = choose_loop if head_dim <= 128 else choose_wide_loop
     loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
+    fixed = partial is None and not invariant and value_format == "unquantized" and q.dtype != torch.float16
+    if fixed and q.itemsize == 2 and capability(q.device) == 90:
+        loop = choose_fixed_loop(head_dim)
     scale_late = value_format != "unquantized" and rows < SHARED_ROWS
     launch(
         _attend, (tiles.shape[0] * kv_heads,),
@@ -96,10 +113,11 @@ def attend(
         kv_heads, heads // kv_heads, head_dim, max(power_of_2(head_dim), 32), block_size,
         math.log2(math.e) / math.sqrt(head_dim),
         key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
-        rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
+        rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0, fixed,
         num_warps=loop.warps, num_stages=loop.stages, maxnreg=loop.registers,
         # With an 8-bit cache, fusing would let a huge score differ from its own maximum, and overflow.
-        enable_fp_fusion=fuse and value_format == "unquantized",
+        # And the compiler might fuse in the masked loop but not in the unmasked one, which is not invariant.
+        enable_fp_fusion=not invariant and value_format == "unquantized",
     )  # fmt: skip
 
 
@@ -124,7 +142,7 @@ def _attend_range(
     state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
     SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr,
-    STEP: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
+    STEP: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr, FIXED: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
 
@@ -138,6 +156,7 @@ def _attend_range(
     weighted, total, highest = state
     keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr = cache_ptrs
     steps = tl.arange(0, STEP)
+    totals = tl.zeros((q.shape[0], 8), tl.float32)  # if FIXED. A thread needs no other to add to its columns
     for first in range(start, end, STEP):
         positions = first + steps
         written = positions < end if MASKED else steps < STEP
@@ -158,10 +177,14 @@ def _attend_range(
             scores *= key_scales[None, :]
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_highest[:, None])
-        rescale = tl.exp2(highest - new_highest)[:, None]
-        total, highest = total * rescale + tl.sum(weights, 1, keep_dims=True), new_highest
+        if FIXED:
+            weights, rescale = tl.exp2(scores * SCALE - highest[:, None]), 1.0
+            totals += tl.sum(tl.reshape(weights, (q.shape[0], STEP // 8, 8)), 1)
+        else:
+            new_highest = tl.maximum(highest, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(scores * SCALE - new_highest[:, None])
+            rescale = tl.exp2(highest - new_highest)[:, None]
+            total, highest = total * rescale + tl.sum(weights, 1, keep_dims=True), new_highest
 
         if VALUE_FORMAT != "unquantized":
             value_scales = tl.load(value_scales_ptr + offsets + block_starts, written, 0.0)
@@ -179,6 +202,8 @@ def _attend_range(
             # Without the factor LATE_TOP, small weights would underflow in fp16.
             halves = (weights * (value_scales * LATE_TOP)[None, :]).to(tl.float16)
             weighted = tl.dot(halves, even, weighted[0] * rescale), tl.dot(halves, odd, weighted[1] * rescale)
+    if FIXED:
+        total += tl.sum(totals, 1, keep_dims=True)
     return weighted, total, highest
 
 
@@ -188,7 +213,8 @@ def _attend(
     out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr, table_width,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     BLOCK: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr,
-    LATE_TOP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr,
+    LATE_TOP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr,
+    FIXED: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     tile_ptr, head = tiles_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
     table_ptr = tables_ptr + tl.load(tile_ptr).to(tl.int64) * table_width
@@ -215,23 +241,36 @@ def _attend(
     if KEY_FORMAT != "unquantized":
         q = tl.clamp(q.to(tl.float32), -_KV_LIMIT, _KV_LIMIT, tl.PropagateNan.ALL).to(tl.float16)
     zeros = tl.zeros((ROWS, PADDED_DIM if LATE_TOP == 0 else PADDED_DIM // 2), tl.float32)
-    state = (
+    empty = (
         zeros if LATE_TOP == 0 else (zeros, zeros),
         tl.zeros((ROWS, 1), tl.float32),
         tl.full((ROWS,), -1e38, tl.float32),
     )
-    cache_ptrs = keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr
+    state, cache_ptrs = empty, (keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr)
     if parts_ptr is None:  # most of a prompt's context is seen by all of a tile's queries, and needs no mask
-        start = (end - count) // STEP * STEP
-        state = _attend_range(
-            state, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM, PADDED_DIM,
-            BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, SM,
-        )  # fmt: skip
+        start, first_blocks = (end - count) // STEP * STEP, blocks
+        if not FIXED:
+            state = _attend_range(
+                state, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
+                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, False, SM,
+            )  # fmt: skip
         blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
-    weighted, total, highest = _attend_range(
-        state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end, KV_HEADS, DIM, PADDED_DIM,
-        BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, SM,
+    state = _attend_range(
+        state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end, KV_HEADS, DIM,
+        PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, False, SM,
     )  # fmt: skip
+    if FIXED:
+        state = _attend_range(
+            state, first_blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
+            PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, True, SM,
+        )  # fmt: skip
+        if tl.max(state[1]) > _LARGEST_TOTAL:
+            blocks = _load_blocks(table_ptr, 0, end, BLOCK, STEP, ALIGNED)
+            state = _attend_range(
+                empty, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, end, KV_HEADS, DIM,
+                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, False, SM,
+            )  # fmt: skip
+    weighted, total, highest = state
     if LATE_TOP != 0:
         weighted = tl.interleave(weighted[0], weighted[1]) * (1 / LATE_TOP)
 

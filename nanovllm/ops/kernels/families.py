@@ -15,6 +15,8 @@ from nanovllm.ops.kernels import (
     matmul,
     matmul_tiles,
     matvec,
+    tma_matmul,
+    tma_tiles,
 )
 
 
@@ -26,9 +28,17 @@ class Family(NamedTuple):
     dequantize: Callable[..., Tensor]
 
 
-_FLOAT = Family(
-    matvec.matvec, matmul.matmul, matmul_tiles.choose_tile, matmul_tiles.expert_tile, elementwise.dequantize
-)
+def _choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Any:
+    arguments = x, weight, gated, may_split
+    return tma_tiles.choose_tile(*arguments) or matmul_tiles.choose_tile(*arguments)
+
+
+def _matmul(out: Tensor, x: Tensor, weight: Weight, tile: Any, **options: Any) -> None:
+    kernel = tma_matmul if isinstance(tile, tma_tiles.TmaTile) else matmul
+    kernel.matmul(out, x, weight, tile, **options)
+
+
+_FLOAT = Family(matvec.matvec, _matmul, _choose_tile, matmul_tiles.expert_tile, elementwise.dequantize)
 _INT4 = Family(
     int4_matvec.matvec,
     int4_matmul.matmul,

@@ -50,7 +50,5 @@ class InvariantKernels:
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""
         out = torch.empty_like(q)
         for tiles in batch.tiles.prefill, batch.tiles.decode:
-            # A position falls in the kernel's masked loop or in its unmasked one, depending on the chunk.
-            # The compiler must not fuse a multiplication and an addition in only one of them.
-            attend(q, cache, batch, tiles, INVARIANT_ROWS, out, fuse=False)
+            attend(q, cache, batch, tiles, INVARIANT_ROWS, out, invariant=True)
         return out.flatten(1)

@@ -68,3 +68,23 @@ def await_inputs(SM: tl.constexpr):
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def release_next(SM: tl.constexpr):
+    """The first half of `await_inputs`."""
+    if SM >= 90:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_in_loop(value, counter, SM: tl.constexpr):
+    """The second half, for the inside of a loop. Returns `value`: only the loads that use it will wait.
+
+    Newer Tritons do not pipeline a loop that calls gdc_wait, but they take this for arithmetic. It is given
+    the loop's counter so that they do not move it out of the loop.
+    """
+    if SM >= 90:
+        wait: tl.constexpr = "griddepcontrol.wait; mov.b32 $0, $1;"
+        value = tl.inline_asm_elementwise(wait, "=r,r,r", [value, counter], tl.int32, is_pure=True, pack=1)
+    return value
