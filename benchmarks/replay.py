@@ -9,7 +9,7 @@ from typing import Any
 from nanovllm import LLM
 from nanovllm.engine.request import Request
 from nanovllm.speculation.drafter import Drafter
-from nanovllm.speculation.policy import Acceptance, Policy
+from nanovllm.speculation.policy import LONGEST_STREAK, Acceptance, Policy
 from nanovllm.speculation.scheduler import SpeculativeScheduler
 
 # At this temperature the noise alone picks each token. So rounding cannot lead a run away from its recording.
@@ -17,7 +17,7 @@ TEMPERATURE = 1000.0
 
 
 class Replay(Drafter):
-    """The real drafter still runs, so its time is paid for. Only its tokens are replaced.
+    """The real drafter still runs, so its time is paid for. Its tokens and streaks are replaced.
 
     It always has a draft, even where n-gram lookup finds none.
     """
@@ -43,7 +43,10 @@ class Replay(Drafter):
             self._recorded[seed] = output["prompt_token_ids"] + generated
 
     def streak(self, request: Request) -> int | None:
-        return self._real.streak(request) or 0
+        self._real.streak(request)
+        known, recorded = request.token_ids, self._recorded[request.params.seed]
+        latest = range(len(known) - 1, max(len(known) - LONGEST_STREAK, request.prompt_length) - 1, -1)
+        return next((n for n, at in enumerate(latest) if known[at] != recorded[at]), len(latest))
 
     def propose(self, requests: list[Request], counts: list[int]) -> list[list[int]]:
         self._real.propose(requests, counts)

@@ -179,6 +179,20 @@ def test_the_policy_tries_a_failed_drafter_again():
     assert drafts_per_token(Guesser(0, lambda ids: 0), 1, 2000, policy) > 0.5
 
 
+def test_a_good_drafter_that_starts_with_two_errors_is_not_stopped():
+    class Unlucky(Guesser):
+        errors_left = 2
+
+        def propose(self, requests, counts):
+            self.error_rate, self.errors_left = self.errors_left > 0, self.errors_left - 1
+            return super().propose(requests, counts)
+
+        def seconds(self, requests, depth):
+            return COST.step(1, 0) / 4  # so it pays only if about half of its tokens are kept
+
+    assert drafts_per_token(Unlucky(0, lambda ids: 0), 1, 100) > 0.6
+
+
 def test_a_free_drafter_is_judged_without_verifying():
     policy, drafter = AdaptivePolicy(4, COST), Guesser(1, lambda ids: 0)
     drafter.is_free = True

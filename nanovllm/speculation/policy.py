@@ -9,11 +9,12 @@ from nanovllm.speculation.drafter import Drafter
 MIN_SPEEDUP = 1.05  # the estimates are rough, so a smaller promise is not worth the risk
 LONGEST_STREAK = 8  # longer streaks are counted with this one
 # With no evidence, drafts are taken to be good, so that they get tried. The prior of each longer streak is
-# the rate of the one before. A prior counts as two verified tokens.
-PRIOR_RATE, PRIOR_WEIGHT = 0.9, 2
+# the rate of the one before. A prior counts as four verified tokens: with fewer, a good drafter's first few
+# errors could stop it, and then no evidence would come to correct that.
+PRIOR_RATE, PRIOR_WEIGHT = 0.9, 4
 MEMORY = 64  # a rate follows about this many of the latest verified tokens
 # Evidence also fades with time. So a drafter that has failed is tried again, about once in 200 steps.
-FADE_STEPS, FADE = 64, 0.92
+FADE_STEPS, FADE = 64, 0.96
 
 
 class Acceptance:
