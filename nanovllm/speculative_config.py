@@ -21,7 +21,7 @@ class SpeculativeConfig:
     """docs/speculation.md describes each key."""
 
     method: str
-    num_speculative_tokens: int = 15  # with the newest token that is 16, which take about as long as 2
+    num_speculative_tokens: int = 15  # on a GPU, a step of up to 16 tokens costs little more than one of 2
     adaptive: bool = True
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 8

@@ -3,13 +3,14 @@
 import random
 
 import pytest
+import torch
 
 from nanovllm.engine import partial_blocks
 from nanovllm.engine.partial_blocks import PartialBlockScheduler
 from nanovllm.speculation.policy import Policy
 from nanovllm.step import Limits
 from tests import test_scheduler
-from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
+from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run, tiny_model
 from tests.test_graphs import graphed
 from tests.test_scheduler import Device, Simulation, random_request, simulate, tokens
 from tests.test_speculation_scheduler import Guesser, speculating
@@ -21,7 +22,7 @@ FLOOD = {"max_num_seqs": 96, "max_num_batched_tokens": 512, "num_kvcache_blocks"
 def table_rows():
     """An instruction of one block and 11 tokens, and rows that differ from their first token on."""
     (instruction,) = random_prompts(27)
-    rows = random_prompts(*[1, 5, 6, 7] * 25, seed=1)
+    rows = random_prompts(*[1, 5, 6, 7] * 40, seed=1)
     return [[*instruction, 3 + i, *row] for i, row in enumerate(reversed(rows))]
 
 
@@ -54,7 +55,7 @@ def test_a_flood_reuses_an_instruction_to_its_end_if_that_is_worth_a_copy(shared
     instruction = tokens(rng, shared)
     simulation = Simulation(Limits(256, 4096, 1024, 16, 4096), kind=PartialBlockScheduler)
     requests = simulation.complete([instruction + tokens(rng, 40) for _ in range(500)])
-    assert {request.num_cached_tokens for request in requests[110:]} == {reused}
+    assert {request.num_cached_tokens for request in requests[220:]} == {reused}
     counters = simulation.counters
     assert counters.cached_prompt_tokens == sum(request.num_cached_tokens for request in requests)
     assert counters.computed_tokens + counters.cached_prompt_tokens == 500 * (shared + 40)
@@ -81,6 +82,19 @@ def test_the_results_are_those_of_transformers(qwen3, device, small_floods):
     assert_matches(qwen3.oracle, outputs)
 
 
+def test_nan_in_one_prompt_is_not_copied_to_the_others(tmp_path):
+    model = tiny_model(tmp_path, "Qwen3")
+    model.oracle.model.embed_tokens.weight[2] = torch.nan
+    model.oracle.save_pretrained(tmp_path)
+    (header,) = random_prompts(9)
+    prompts = [header + row for row in random_prompts(*[7] * 200, seed=1)]
+    prompts[31][12] = 2  # the last prompt of the first step
+    with engine(tmp_path, **FLOOD) as llm:
+        outputs = run(llm, prompts, greedy(1))
+    assert [i for i, output in enumerate(outputs) if "error" in output] == [31]
+    assert outputs[-1]["num_cached_tokens"] >= 9
+
+
 def test_every_rank_copies_its_own_heads(qwen3, small_floods):
     with engine(qwen3.folder, tensor_parallel_size=2, **FLOOD) as llm:
         outputs = run(llm, table_rows(), greedy(2))
@@ -92,9 +106,9 @@ def test_every_rank_copies_its_own_heads(qwen3, small_floods):
 def test_scales_and_the_ids_for_penalties_are_copied_too(qwen3, device, small_floods):
     options, params = {"kv_cache_quant": "int8", "batch_invariant": True}, greedy(3, repetition_penalty=3)
     with engine(qwen3.folder, device=device, **options, **FLOOD) as llm:
-        copied = run(llm, table_rows(), params)[-8:]
+        copied = [output for output in run(llm, table_rows(), params) if num_copies([output])][:8]
         llm.reset_prefix_cache()
-        plain = run(llm, table_rows()[-8:], params)
-    assert num_copies(copied) > 0 == num_copies(plain)
+        plain = run(llm, [output["prompt_token_ids"] for output in copied], params)
+    assert (num_copies(copied), num_copies(plain)) == (8, 0)
     assert ids_of(copied) == ids_of(plain)
     assert [output["logprobs"] for output in copied] == [output["logprobs"] for output in plain]

@@ -13,12 +13,12 @@ from nanovllm.engine.scheduler import ScheduledStep, Scheduler
 from nanovllm.step import StepPlan
 
 # A step's copies take a few kernels for each layer, however many they are. So they are made only during a
-# flood of short prompts: after a step that admitted this many.
+# flood of short prompts: when the step before the last admitted this many.
 MIN_ADMITTED = 32
 
 
 class _Source(NamedTuple):
-    """The last prompt of the step before. In cache-aware order, it shares the most with the next ones."""
+    """The last prompt of a step. In cache-aware order, it shares the most with the prompts that follow."""
 
     token_ids: "array[int]"
     block_hashes: list[bytes]
@@ -30,14 +30,17 @@ class PartialBlockScheduler(Scheduler):
     def reset(self) -> None:
         super().reset()
         self._source: _Source | None = None
+        # A NaN in a prompt's own tokens spreads to the shared ones in the same block. So a source is used
+        # only after its result has come: if it failed, its blocks have left the prefix cache by then.
+        self._source_in_flight: _Source | None = None
 
     def plan(self) -> ScheduledStep | None:
         # Looked up now, because the blocks that this step publishes are written only after its copies.
         self._source_blocks = self.block_manager.lookup(self._source.block_hashes) if self._source else []
         step = super().plan()
-        self._source = None
+        self._source, self._source_in_flight = self._source_in_flight, None
         if step and step.sampled and len(step.plan.admitted) >= MIN_ADMITTED:
-            self._source = _Source(step.sampled[-1].token_ids, step.sampled[-1].block_hashes)
+            self._source_in_flight = _Source(step.sampled[-1].token_ids, step.sampled[-1].block_hashes)
         return step
 
     def _admit_next(self, plan: StepPlan) -> Request | None:

@@ -72,7 +72,7 @@ class Request:
 
     @property
     def first_needed(self) -> int:
-        """The first position that may not come from the prefix cache.
+        """The first position that must be computed, even if it is in the prefix cache.
 
         The cache holds no logits, so the tokens whose logits we need must be computed: the last one, which
         predicts the next token, and those that predict a prompt token that is to be scored.

@@ -51,6 +51,8 @@ class Scheduler:
     The device runs steps in order. So a block that a launched step uses may be freed at once: its next
     owner writes to it only in a later step. The chunks of one step run together, so nothing is freed while
     a plan is being made.
+
+    This class is complete by itself. Subclasses add to its plans: copies of blocks, drafts, or states.
     """
 
     def __init__(

@@ -78,7 +78,7 @@ class Runner:
         """Queue the plan's forward pass. It fills the KV cache, and leaves its output in `_hidden`."""
         self._wait_for_upload_buffer()
         with on_stream(self._stream):
-            if plan.copied_blocks:
+            if plan.copied_blocks:  # usually none: skip this on a first reading
                 self.cache.copy_blocks(plan.copied_blocks)
             host_inputs, samples = self._requests.prepare(plan)
             graphs = self._graphs

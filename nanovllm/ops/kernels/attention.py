@@ -28,7 +28,7 @@ from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
 from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT
 
 _KV_LIMIT, _UNSPLIT = tl.constexpr(KV_LIMIT), tl.constexpr(UNSPLIT)
-_LARGEST_TOTAL = tl.constexpr(2.0**90)  # of a row's weights. Times any real value, it is still within fp32
+_LARGEST_TOTAL = tl.constexpr(2.0**90)  # of a row's weights. With values below 2**37, sums stay within fp32
 
 
 class LoopConfig(NamedTuple):
@@ -146,6 +146,8 @@ def _attend_range(
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
 
+    If FIXED, the highest score stays as it is, and so the sums need no rescaling.
+
     `blocks` holds the block numbers for the first iteration. Each iteration loads the next one's itself:
     if Triton prefetched the block table, that would use half of the pipeline's stages.
 
@@ -156,7 +158,8 @@ def _attend_range(
     weighted, total, highest = state
     keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr = cache_ptrs
     steps = tl.arange(0, STEP)
-    totals = tl.zeros((q.shape[0], 8), tl.float32)  # if FIXED. A thread needs no other to add to its columns
+    # If FIXED, a row has 8 partial totals, so that no iteration has to sum across threads.
+    totals = tl.zeros((q.shape[0], 8), tl.float32)
     for first in range(start, end, STEP):
         positions = first + steps
         written = positions < end if MASKED else steps < STEP

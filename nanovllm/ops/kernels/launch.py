@@ -2,8 +2,8 @@
 
 From SM90 on, a kernel may start while the one before it is still running (programmatic dependent launch).
 That hides the launch latency, and lets a kernel prefetch its weights. So every kernel must follow a rule:
-until it calls `await_inputs`, it writes nothing, and reads only weights, the step's `Batch`, and what
-an earlier step wrote.
+until it has waited, with `await_inputs` or `await_in_loop`, it writes nothing, and reads only weights, the
+step's `Batch`, and what an earlier step wrote.
 """
 
 import functools
