@@ -343,7 +343,7 @@ def test_sleep_frees_the_gpu_and_rounds_leak_nothing(models, level):
     old, new = models
     with engine(old.folder, num_kvcache_blocks=100_000, **small("cuda")) as llm:
         held = []
-        for model in new, old, new, old:
+        for model in [new, old] * 3:
             awake = torch.cuda.memory_reserved()
             llm.sleep(level)
             held.append(torch.cuda.memory_allocated())
@@ -352,4 +352,5 @@ def test_sleep_frees_the_gpu_and_rounds_leak_nothing(models, level):
             (waker.start(), waker.join()) if waker else llm.wake_up()
             llm.update_weights(model.oracle.named_parameters())
             assert_matches(model.oracle, run(llm, PROMPTS, greedy()))
-        assert held[-1] <= held[1]
+        # cuBLAS keeps a workspace for each thread, from the first time that it wakes an engine.
+        assert held[-1] <= held[2]
