@@ -168,7 +168,7 @@ def draw_chart(path: Path, lines: Sequence[Row]) -> None:
     figure = Figure((8.5, 1.3 + 0.38 * len(lines)), layout="constrained")
     panel = figure.subplots()
     bars = panel.barh(names, ratios, 0.66, color="#2b6cb0")
-    panel.bar_label(bars, [f"{ratio:.2f}{TIMES}" for ratio in ratios], padding=-40, color="white")
+    panel.bar_label(bars, [f"{ratio:.2f}{TIMES}" for ratio in ratios], label_type="center", color="white")
     panel.axvline(1, color="#dd6b20", linewidth=1.5)
     panel.set_xticks([1], [f"vLLM {_versions(lines)}"])
     panel.set_xlim(0, max(1, *ratios) * 1.02)
