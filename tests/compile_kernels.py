@@ -17,7 +17,7 @@ from nanovllm.ops.interface import Residual, Weight
 from nanovllm.ops.kernels import logits, tma_matmul
 from nanovllm.ops.kernels.invariant import InvariantKernels
 from nanovllm.ops.kernels.launch import only_compile
-from nanovllm.ops.kernels.tma_tiles import TmaTile
+from nanovllm.ops.kernels.matmul_tiles import Tile
 from nanovllm.ops.quantize import compact_scales
 from tests import deltanet_cases, logit_cases
 from tests import kernel_cases as cases
@@ -85,7 +85,7 @@ def real_mlp():
         x = cases.randn(tokens, 2560, dtype=BF16)
         kernels.add_linear(Residual(x), kernels.linear(x, gate_up, gated=True), down, 1.0)
     # Only SM90 chooses this kernel. For cards with no copy engine, Triton turns its copies into plain loads.
-    tma_matmul.matmul(x[:8], x[:8], Weight(gate_up.data[:2560]), TmaTile(16, 32, 256, 2, 3, prefetches=True))
+    tma_matmul.matmul(x[:8], x[:8], Weight(gate_up.data[:2560]), Tile(16, 32, 256, 2, 3, prefetches=True))
 
 
 def experts(fp8, token_counts):

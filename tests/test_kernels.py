@@ -10,8 +10,7 @@ from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.interface import Residual, Weight
 from nanovllm.ops.kernels import tma_matmul
 from nanovllm.ops.kernels.launch import capability, only_compile
-from nanovllm.ops.kernels.matmul_tiles import choose_tile
-from nanovllm.ops.kernels.tma_tiles import TmaTile
+from nanovllm.ops.kernels.matmul_tiles import Tile, choose_tile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
 from tests import kernel_cases as cases
 from tests.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, randn
@@ -72,9 +71,9 @@ def test_split_k_matmuls(tokens, width, splits, fp8):
 @pytest.mark.parametrize(
     "tile",
     [
-        TmaTile(16, 32, 256, 2, 3, prefetches=True),
-        TmaTile(16, 64, 128, 4, 6, prefetches=True),
-        TmaTile(32, 64, 256, 4, 4),
+        Tile(16, 32, 256, 2, 3, prefetches=True),
+        Tile(16, 64, 128, 4, 6, prefetches=True),
+        Tile(32, 64, 256, 4, 4),
     ],
     ids=str,
 )

@@ -33,8 +33,8 @@ def _choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool
     return tma_tiles.choose_tile(*arguments) or matmul_tiles.choose_tile(*arguments)
 
 
-def _matmul(out: Tensor, x: Tensor, weight: Weight, tile: Any, **options: Any) -> None:
-    kernel = tma_matmul if isinstance(tile, tma_tiles.TmaTile) else matmul
+def _matmul(out: Tensor, x: Tensor, weight: Weight, tile: matmul_tiles.Tile, **options: Any) -> None:
+    kernel = tma_matmul if tile.uses_tma else matmul
     kernel.matmul(out, x, weight, tile, **options)
 
 

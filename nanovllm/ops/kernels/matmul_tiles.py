@@ -9,6 +9,7 @@ from nanovllm.ops.interface import FP8_BLOCK, Experts, Weight
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
 
 MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
+LARGE = 2**23  # a matrix with more weights than this is bound by bandwidth, not by latency
 
 
 class Tile(NamedTuple):
@@ -18,6 +19,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
+    uses_tma: bool = False  # it is for tma_matmul.py
+    prefetches: bool = False  # only with TMA: it loads its first weights while the kernel before still runs
 
     def span(self, width: int) -> int:
         """The input channels of each split. The last split may have fewer."""
@@ -42,7 +45,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     splits = [n for n in (4, 3, 2) if width >= 2 * n * FP8_BLOCK]
     # Small matmuls are latency-bound. Pick the largest grid that runs in one wave (a program for each SM).
     # A large matrix that is split for more than a few tokens beats cuBLAS only if that wave is nearly full.
-    is_large = may_split and not is_fp8 and tokens > FEW_TOKENS and height * width > 2**23
+    is_large = may_split and not is_fp8 and tokens > FEW_TOKENS and height * width > LARGE
     most = count_sms(x.device)
     least = 0.95 * most if is_large else 0
     for count, shape in product(splits if may_split else [1], shapes):

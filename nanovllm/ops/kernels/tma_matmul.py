@@ -13,14 +13,14 @@ from nanovllm.ops.interface import Norm, Weight
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.epilogue import finish
 from nanovllm.ops.kernels.launch import await_in_loop, await_inputs, cdiv, launch, release_next
-from nanovllm.ops.kernels.tma_tiles import TmaTile
+from nanovllm.ops.kernels.matmul_tiles import Tile
 
 
 def matmul(
     out: Tensor,
     x: Tensor,
     weight: Weight,
-    tile: TmaTile,
+    tile: Tile,
     *,
     norm: Norm | None = None,
     gated: bool = False,

@@ -3,41 +3,25 @@
 It is faster only if all its programs run at once, and keep most of the card busy.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 from torch import Tensor
 
 from nanovllm.ops.interface import Weight
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
+from nanovllm.ops.kernels.matmul_tiles import LARGE, Tile
 
 MOST_TOKENS = 64
 MOST_SPLITS = 6  # the next norm reads a partial sum for each
-LARGE = 2**23  # weights in a matrix
 
-
-class TmaTile(NamedTuple):
-    """The fields are those of matmul_tiles.Tile."""
-
-    tokens: int
-    rows: int
-    depth: int
-    warps: int
-    stages: int
-    splits: int = 1
-    prefetches: bool = False  # it loads its first weights while the kernel before is still running
-
-    def span(self, width: int) -> int:
-        """The input channels of each split. The last split may have fewer."""
-        return cdiv(width, self.depth * self.splits) * self.depth
-
-
+_prefetching = partial(Tile, uses_tma=True, prefetches=True)
 # Each with the number of its programs that fit in an SM's shared memory.
-_GATED = [(TmaTile(16, 32, 256, 2, 3, prefetches=True), 5), (TmaTile(16, 64, 256, 4, 3, prefetches=True), 3)]
-_DEEP = TmaTile(16, 64, 256, 4, 6, prefetches=True), 1
-_SHALLOW = TmaTile(16, 64, 128, 4, 6, prefetches=True), 2
+_GATED = [(_prefetching(16, 32, 256, 2, 3), 5), (_prefetching(16, 64, 256, 4, 3), 3)]
+_DEEP = _prefetching(16, 64, 256, 4, 6), 1
+_SHALLOW = _prefetching(16, 64, 128, 4, 6), 2
 
 
-def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> TmaTile | None:
+def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     (tokens, width), height = x.shape, weight.data.shape[0]
     if tokens > MOST_TOKENS or x.itemsize != 2 or weight.scales is not None:
         return None
@@ -51,12 +35,12 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
         deep = _split(*_DEEP, height, width, sms)
         fits_its_stages = deep and deep.span(width) <= deep.depth * deep.stages
         return deep if fits_its_stages else _split(*_SHALLOW, height, width, sms)
-    plain = TmaTile(max(power_of_2(tokens), 16), 64, 256, 4, 4 if tokens <= 32 else 3)
+    plain = Tile(max(power_of_2(tokens), 16), 64, 256, 4, 4 if tokens <= 32 else 3, uses_tma=True)
     tile = _split(plain, 1, height, width, sms) if may_split else plain
     return tile if is_large and tile and 0.7 * sms <= cdiv(height, tile.rows) * tile.splits <= sms else None
 
 
-def _split(tile: TmaTile, programs_per_sm: int, height: int, width: int, sms: int) -> TmaTile | None:
+def _split(tile: Tile, programs_per_sm: int, height: int, width: int, sms: int) -> Tile | None:
     """With as many splits as can run at once. None if even the unsplit programs cannot."""
     if not (most := min(programs_per_sm * sms // cdiv(height, tile.rows), MOST_SPLITS)):
         return None
