@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from nanovllm.ops import flash, kernels, reference, tiled
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.interface import Residual, Weight
-from nanovllm.ops.kernels import tma_matmul
+from nanovllm.ops.kernels import matmul, tma_matmul
 from nanovllm.ops.kernels.launch import capability, only_compile
 from nanovllm.ops.kernels.matmul_tiles import Tile, choose_tile
 from nanovllm.ops.quantize import TOP_CODE, compact_scales
@@ -63,8 +63,12 @@ def test_matmuls(tokens, dtype, fp8):
 )
 def test_split_k_matmuls(tokens, width, splits, fp8):
     x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8)
-    assert choose_tile(x, weight, may_split=True).splits == splits
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=HALF), x, weight)
+    # On SM90, add_linear gives a few 16-bit tokens to the TMA kernel. Other cards give them to this one.
+    tile, sums = choose_tile(x, weight, may_split=True), x.new_empty(tokens, splits, 74, dtype=F32)
+    assert tile.splits == splits
+    matmul.matmul(sums.flatten(0, 1), x, weight, tile)
+    assert_near(sums.sum(1), reference.linear(x, weight), HALF, slack=2)
 
 
 @pytest.mark.parametrize("tokens", [3, 16])

@@ -99,11 +99,12 @@ def attend(
         return
     (tokens, heads, head_dim), (_, kv_heads, block_size, _) = q.shape, cache.keys.shape
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
-    choose = choose_loop if head_dim <= 128 else choose_wide_loop
-    loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
     fixed = partial is None and not invariant and value_format == "unquantized" and q.dtype != torch.float16
     if fixed and q.itemsize == 2 and capability(q.device) == 90:
         loop = choose_fixed_loop(head_dim)
+    else:
+        choose = choose_loop if head_dim <= 128 else choose_wide_loop
+        loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
     scale_late = value_format != "unquantized" and rows < SHARED_ROWS
     launch(
         _attend, (tiles.shape[0] * kv_heads,),
