@@ -20,11 +20,12 @@ def load_tokenizer(folder: Path) -> Any:
 
     transformers reads a copy of the files. It fails on a BOM, and on a config.json that names custom code.
     """
-    import transformers
-
     vocabulary = next((name for name in VOCABULARIES if (folder / name).exists()), None)
     if vocabulary is None:
         return None
+
+    import transformers  # only now, since it takes over a second
+
     # The class that tokenizer_config.json names would replace the rules in tokenizer.json with its own.
     is_complete = vocabulary == "tokenizer.json"
     loader = transformers.PreTrainedTokenizerFast if is_complete else transformers.AutoTokenizer
