@@ -217,6 +217,7 @@ def test_a_fresh_script_imports_lazily_and_logs_one_line(qwen3):
         "print(sorted({'torch', 'transformers'} & sys.modules.keys()))\n"
         "llm = nanovllm.LLM(sys.argv[1], device='cpu', num_kvcache_blocks=64)\n"
         "next(stream := llm.stream([5]))\n"  # left open at exit
+        "assert 'transformers' not in sys.modules\n"  # this model has no tokenizer
     )
     done = subprocess.run([sys.executable, "-c", script, qwen3.folder], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr
