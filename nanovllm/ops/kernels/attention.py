@@ -143,7 +143,7 @@ def _attend_range(
     state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
     SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr,
-    STEP: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr, FIXED: tl.constexpr, SM: tl.constexpr,
+    STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr, MASKED: tl.constexpr, FIXED: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
 
@@ -256,23 +256,27 @@ def _attend(
         if not FIXED:
             state = _attend_range(
                 state, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
-                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, False, SM,
+                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+                MASKED=False, FIXED=False,
             )  # fmt: skip
         blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
     state = _attend_range(
         state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end, KV_HEADS, DIM,
-        PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, False, SM,
+        PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+        MASKED=True, FIXED=False,
     )  # fmt: skip
     if FIXED:
         state = _attend_range(
             state, first_blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
-            PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, False, True, SM,
+            PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+            MASKED=False, FIXED=True,
         )  # fmt: skip
         if tl.max(state[1]) > _LARGEST_TOTAL:
             blocks = _load_blocks(table_ptr, 0, end, BLOCK, STEP, ALIGNED)
             state = _attend_range(
                 empty, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, end, KV_HEADS, DIM,
-                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, True, False, SM,
+                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+                MASKED=True, FIXED=False,
             )  # fmt: skip
     weighted, total, highest = state
     if LATE_TOP != 0:

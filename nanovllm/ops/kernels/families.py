@@ -18,6 +18,7 @@ from nanovllm.ops.kernels import (
     tma_matmul,
     tma_tiles,
 )
+from nanovllm.ops.kernels.matmul_tiles import Tile
 
 
 class Family(NamedTuple):
@@ -28,12 +29,12 @@ class Family(NamedTuple):
     dequantize: Callable[..., Tensor]
 
 
-def _choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Any:
+def _choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     arguments = x, weight, gated, may_split
     return tma_tiles.choose_tile(*arguments) or matmul_tiles.choose_tile(*arguments)
 
 
-def _matmul(out: Tensor, x: Tensor, weight: Weight, tile: matmul_tiles.Tile, **options: Any) -> None:
+def _matmul(out: Tensor, x: Tensor, weight: Weight, tile: Tile, **options: Any) -> None:
     kernel = tma_matmul if tile.uses_tma else matmul
     kernel.matmul(out, x, weight, tile, **options)
 

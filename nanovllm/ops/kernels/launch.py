@@ -63,23 +63,23 @@ def power_of_2(at_least: int) -> int:
 
 
 @triton.jit
-def await_inputs(SM: tl.constexpr):
-    """Let the next kernel start, then wait until the one before has finished."""
+def release_next(SM: tl.constexpr):
+    """Let the next kernel start."""
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(SM: tl.constexpr):
+    """Let the next kernel start, then wait until the one before has finished."""
+    release_next(SM)
+    if SM >= 90:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def release_next(SM: tl.constexpr):
-    """The first half of `await_inputs`."""
-    if SM >= 90:
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def await_in_loop(value, counter, SM: tl.constexpr):
-    """The second half, for the inside of a loop. Returns `value`: only the loads that use it will wait.
+    """The wait alone, for the inside of a loop. Returns `value`: only the loads that use it will wait.
 
     Newer Tritons do not pipeline a loop that calls gdc_wait, but they take this for arithmetic. It is given
     the loop's counter so that they do not move it out of the loop.
