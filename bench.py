@@ -17,7 +17,8 @@ from benchmarks.tables import Column, table
 from benchmarks.timing import as_given, as_planned, measure
 from benchmarks.vllm_engine import Vllm
 from benchmarks.workloads import WORKLOADS, make_workload
-from nanovllm import LLM, checks
+from nanovllm import LLM
+from nanovllm.options import checks
 
 ENGINES = {"nanovllm": LLM, "vllm": Vllm}
 COLUMNS = [

@@ -9,7 +9,7 @@ from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
 from benchmarks.timing import measure
 from benchmarks.workloads import WORKLOADS, make_workload
-from nanovllm import checks
+from nanovllm.options import checks
 
 # Each mode turns one more of these on.
 SWITCHES = "enable_prefix_caching", "cache_aware", "shared_prefix_attention"

@@ -30,7 +30,7 @@ from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
 from benchmarks.timing import Planner, measure, our_plan
 from benchmarks.workloads import Workload, make_workload
-from nanovllm import checks
+from nanovllm.options import checks
 
 CASES = "rag", "rag_text", "long_context"
 MODES = "baseline", "planned", "contextpilot", "cache-aware"

@@ -23,10 +23,11 @@ from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, Row, table
 from benchmarks.timing import measure
 from benchmarks.workloads import WORKLOADS, make_workload
-from nanovllm import LLM, checks
-from nanovllm.config import KV_CACHE_MODES, EngineConfig
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm import LLM
 from nanovllm.models.loading.checkpoint import open_checkpoint
+from nanovllm.options import checks
+from nanovllm.options.engine_config import KV_CACHE_MODES, EngineConfig
+from nanovllm.text.tokenizer import Tokenizer
 
 MODES: dict[str, dict[str, Any]] = {
     **{mode: {"kv_cache_quant": mode} for mode in KV_CACHE_MODES},

@@ -22,9 +22,10 @@ from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.speculation_prompts import KINDS, built_in, encode, read_prompts
 from benchmarks.tables import Column, Row, table
 from benchmarks.workloads import WORKLOADS, make_workload
-from nanovllm import LLM, SamplingParams, checks
-from nanovllm.config import EngineConfig
-from nanovllm.speculation.startup import open_draft
+from nanovllm import LLM, SamplingParams
+from nanovllm.options import checks
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.start import open_draft
 
 MAX_TOKENS = {"full": 256, "small": 16}
 COLUMNS = [

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.script import MODEL_HELP, Setup, run_script
 from nanovllm import LLM, SamplingParams
-from nanovllm.flags import add_engine_flags
+from nanovllm.options.flags import add_engine_flags
 
 GIB = 1 << 30
 

@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.script import MODEL_HELP, default_model, run_script
 from nanovllm import LLM
-from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import add_engine_flags, engine_options
 
 QUESTIONS = [
     "What is the capital of France?",

@@ -17,10 +17,11 @@ from typing import Any
 
 from benchmarks.tables import Column, Row, table
 from benchmarks.workloads import WORKLOADS, draw, make_workload
-from nanovllm import SamplingParams, checks, plan_contexts
+from nanovllm import SamplingParams, plan_contexts
 from nanovllm.engine.request import Request, WaitingQueue
 from nanovllm.engine.scheduler import Scheduler
 from nanovllm.engine.waiting import PrefixOrder
+from nanovllm.options import checks
 from nanovllm.step import Limits
 
 LIMITS = Limits(256, 8192, 8192, 16, 16_384)

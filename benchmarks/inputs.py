@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanovllm import checks
+from nanovllm.options import checks
 
 MAX_BYTES = 64 << 20
 T = TypeVar("T")

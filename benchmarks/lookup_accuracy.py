@@ -9,7 +9,8 @@ from benchmarks.quality import is_right
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, table
-from nanovllm import SamplingParams, checks
+from nanovllm import SamplingParams
+from nanovllm.options import checks
 
 NAMES = "Alice", "Bruno", "Carmen", "David"  # a topic is a person, with a document for each fact
 FACTS = [

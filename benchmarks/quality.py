@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from benchmarks.inputs import InputFile, field, text_field
 from benchmarks.tables import Row
-from nanovllm import LLM, SamplingParams, checks
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm import LLM, SamplingParams
+from nanovllm.options import checks
+from nanovllm.text.tokenizer import Tokenizer
 
 WINDOW = 1024  # a text is scored in pieces of so many tokens, each without the one before
 TOP_K = 20

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.script import run_script
 from benchmarks.speculation_prompts import KINDS, built_in
-from nanovllm import LLM, SamplingParams, checks
+from nanovllm import LLM, SamplingParams
+from nanovllm.options import checks
 
 
 def rejection_chance(p: Tensor, q: Tensor) -> Tensor:

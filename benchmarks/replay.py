@@ -7,10 +7,10 @@ from random import Random
 from typing import Any
 
 from nanovllm import LLM
+from nanovllm.engine.drafts.drafter import Drafter
+from nanovllm.engine.drafts.policy import LONGEST_STREAK, Acceptance, Policy
+from nanovllm.engine.drafts.speculating import SpeculativeScheduler
 from nanovllm.engine.request import Request
-from nanovllm.speculation.drafter import Drafter
-from nanovllm.speculation.policy import LONGEST_STREAK, Acceptance, Policy
-from nanovllm.speculation.scheduler import SpeculativeScheduler
 
 # At this temperature the noise alone picks each token. So rounding cannot lead a run away from its recording.
 TEMPERATURE = 1000.0

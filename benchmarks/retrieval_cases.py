@@ -11,9 +11,9 @@ from benchmarks.inputs import InputFile, field, text_field
 from benchmarks.timing import Planner, as_given, as_planned, our_plan, restored
 from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, WORKLOADS, Retrieval, Workload
-from nanovllm import checks
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.options import checks
 from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder
+from nanovllm.text.tokenizer import Tokenizer
 
 # As `rag`'s arguments: requests, topics, documents of a topic, of a request, their length, tokens out.
 LONG_CONTEXT = (64, 4, 17, 16, (700, 900), 64), (6, 2, 6, 5, (24, 40), 4)

@@ -15,12 +15,13 @@ import torch
 from benchmarks.timing import warm_up
 from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import MAX_MODEL_LEN, SIZES
-from nanovllm import LLM, checks
-from nanovllm.config import EngineConfig
-from nanovllm.flags import add_engine_flags, engine_options
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm import LLM
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
+from nanovllm.options import checks
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.options.flags import add_engine_flags, engine_options
 from nanovllm.runtime.devices import choose_device, choose_dtype
+from nanovllm.text.tokenizer import Tokenizer
 
 LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
 HUB_MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}

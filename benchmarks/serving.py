@@ -27,10 +27,10 @@ from benchmarks.tables import Column, table
 from benchmarks.timing import run_once
 from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
-from nanovllm.cli.load_client.client import Target, run_load, summarize
+from nanovllm.cli.load_client.sender import Target, run_load, summarize
+from nanovllm.serving.apis.bodies import Defaults, Json
 from nanovllm.serving.batch.job import run_batch
 from nanovllm.serving.batch.replica import Replica, frozen_heap
-from nanovllm.serving.openai.bodies import Defaults, Json
 
 COLUMNS = [
     Column("through", "through"),

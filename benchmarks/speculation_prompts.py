@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import InputFile, text_field
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.text.tokenizer import Tokenizer
 
 KINDS = "editing", "retrieval", "writing"
 

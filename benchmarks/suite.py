@@ -35,8 +35,8 @@ from benchmarks.timing import Submit, as_given, as_planned, measure, run_once
 from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, Workload, make_workload
 from nanovllm import LLM, SamplingParams
-from nanovllm.flags import add_engine_flags
 from nanovllm.ops import flash
+from nanovllm.options.flags import add_engine_flags
 
 HUB_IDS = {hub_id.split("/")[1]: hub_id for hub_id in FACTS["models"]}
 VARIED = (

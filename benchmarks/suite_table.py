@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.report import FORMAT_VERSION
 from benchmarks.tables import Column, Row, table
-from nanovllm.config import EngineConfig
+from nanovllm.options.engine_config import EngineConfig
 
 FACTS = json.loads(Path(__file__).with_name("suite.json").read_bytes())
 NOT_INSTALLED = "not installed"

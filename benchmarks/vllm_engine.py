@@ -4,7 +4,7 @@ import gc
 import os
 from typing import Any
 
-from nanovllm.config import EngineConfig
+from nanovllm.options.engine_config import EngineConfig
 
 _SAME_NAME = (
     "dtype", "revision", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens",

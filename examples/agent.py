@@ -7,7 +7,7 @@ import argparse
 import json
 
 from nanovllm import LLM
-from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import add_engine_flags, engine_options
 
 
 def get_weather(city: str) -> dict[str, object]:

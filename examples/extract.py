@@ -13,7 +13,7 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from nanovllm import LLM, SamplingParams
-from nanovllm.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import add_engine_flags, engine_options
 
 
 class Person(BaseModel, extra="forbid"):

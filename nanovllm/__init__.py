@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.retrieval.planner import plan_contexts
-from nanovllm.sampling_params import SamplingParams
-from nanovllm.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nanovllm.llm import LLM

@@ -6,11 +6,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nanovllm.config import EngineConfig
-from nanovllm.frontend import calls
-from nanovllm.frontend.chat import Chat, ChatOptions
-from nanovllm.frontend.client import EngineClient
-from nanovllm.frontend.outputs import (
+from nanovllm.client import calls
+from nanovllm.client.client import EngineClient
+from nanovllm.client.outputs import (
     Chosen,
     Delta,
     Output,
@@ -18,11 +16,13 @@ from nanovllm.frontend.outputs import (
     Score,
     make_chosen,
 )
-from nanovllm.frontend.prompts import Conversation, Prompt, as_prompts
-from nanovllm.frontend.scoring import choosing_requests, scoring_requests
+from nanovllm.client.requests import Conversation, Prompt, as_prompts
+from nanovllm.client.scoring import choosing_requests, scoring_requests
 from nanovllm.log import show_log_unless_configured
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
-from nanovllm.sampling_params import SamplingParams
+from nanovllm.text.chat import Chat, ChatOptions
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Inputs = Prompt | Conversation | Sequence[Prompt | Conversation]

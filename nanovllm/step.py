@@ -24,7 +24,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from nanovllm.sampling_params import SamplingParams
+from nanovllm.options.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     import numpy as np
@@ -86,9 +86,9 @@ class StepPlan:
     scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
-    # Usually empty (engine/partial_blocks.py): (source, target) copies a block before the step runs.
+    # Usually empty: (source, target) copies a block before the step runs.
     copied_blocks: list[tuple[int, int]] = field(default_factory=list)
-    # Only with recurrent layers (engine/recurrent.py): (chunk, copy) starts a chunk from a copy of a state,
+    # Only with recurrent layers: (chunk, copy) starts a chunk from a copy of a state,
     # and (chunk, offset, copy) saves the state from before the chunk's token `offset`.
     restored: list[tuple[int, int]] = field(default_factory=list)
     saved: list[tuple[int, int, int]] = field(default_factory=list)

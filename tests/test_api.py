@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from nanovllm import LLM
-from nanovllm.config import EngineConfig
-from nanovllm.frontend.calls import MIN_WINDOW
+from nanovllm.client.calls import MIN_WINDOW
+from nanovllm.options.engine_config import EngineConfig
 from tests.support import VOCAB, assert_matches, engine, greedy, ids_of, random_prompts, run
 
 

@@ -14,9 +14,9 @@ import pytest
 import nanovllm
 import nanovllm.compat
 from nanovllm import LLM, SamplingParams
-from nanovllm.config import EngineConfig
-from nanovllm.frontend.outputs import Chosen, Delta, Output, Result, Score
-from tests.serving_support import serving, talking_model
+from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score
+from nanovllm.options.engine_config import EngineConfig
+from tests.serving.processes import serving, talking_model
 from tests.support import engine
 
 ROOT = Path(__file__).parents[1]

@@ -9,10 +9,10 @@ import torch
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
-from nanovllm.serving.openai.bodies import CHAT
+from nanovllm.serving.apis.bodies import CHAT
 from tests import scripted
 from tests.scripted import ids
-from tests.serving_support import CPU, ROOT, read_records, write_lines
+from tests.serving.processes import CPU, ROOT, read_records, write_lines
 from tests.support import assert_matches, engine, greedy, oracle_logprobs, random_prompts, run, tiny_model
 
 

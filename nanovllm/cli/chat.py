@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TextIO
 
-from nanovllm.config import EngineConfig
-from nanovllm.frontend.client import EngineClient
-from nanovllm.serving.openai.bodies import CHAT, Defaults, Json
-from nanovllm.serving.openai.completion import Api, Completion
+from nanovllm.client.client import EngineClient
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.serving.apis.bodies import CHAT, Defaults, Json
+from nanovllm.serving.apis.completion import Api, Completion
 
 # A model's text must not send control codes to the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})

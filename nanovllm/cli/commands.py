@@ -12,12 +12,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from nanovllm import checks
-from nanovllm.config import EngineConfig
-from nanovllm.flags import add_engine_flags, engine_options
 from nanovllm.log import logger, show_log_unless_configured
-from nanovllm.sampling_params import SamplingParams
-from nanovllm.serving.openai.bodies import Defaults, without_nulls
+from nanovllm.options import checks
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.options.flags import add_engine_flags, engine_options
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.serving.apis.bodies import Defaults, without_nulls
 
 _PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
 _VLLM_FLAGS = [
@@ -96,7 +96,7 @@ def _run_batch(args: argparse.Namespace) -> int:
 def _bench_serve(args: argparse.Namespace) -> int:
     _require("serve", "aiohttp", "psutil", "pynvml")
     from nanovllm.cli.load_client.bench import api_root, bench_serve, read_prompts
-    from nanovllm.cli.load_client.client import Target
+    from nanovllm.cli.load_client.sender import Target
 
     return bench_serve(
         Target(api_root(args.base_url), args.api_key, checks.positive("--timeout", args.timeout)),

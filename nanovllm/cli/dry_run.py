@@ -8,16 +8,17 @@ from dataclasses import asdict, replace
 
 import torch
 
-from nanovllm.config import EngineConfig
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.models.ranks import Ranks, check_divisible
-from nanovllm.runtime import build, states
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime import build
+from nanovllm.runtime.caches import states
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, GpuBudget, cpu_cache_bytes, tensor_bytes, weight_bytes
 from nanovllm.runtime.parallel.workers import rank_devices
-from nanovllm.serving.openai.bodies import Json
-from nanovllm.speculation.startup import open_draft
+from nanovllm.serving.apis.bodies import Json
+from nanovllm.start import open_draft
 
 
 def dry_run(config: EngineConfig, settings: Json) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from nanovllm.engine.constraints import Constraint
-from nanovllm.sampling_params import SamplingParams
+from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.step import Logprobs
+from nanovllm.text.constraints.constraint import Constraint
 
 
 class State(Enum):

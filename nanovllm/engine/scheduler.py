@@ -8,10 +8,10 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
-from nanovllm.engine.blocks import BlockManager, extend_block_hashes
-from nanovllm.engine.constraints import fill_masks
+from nanovllm.engine.caches.paged import BlockManager, extend_block_hashes
 from nanovllm.engine.request import Request, State, WaitingQueue
 from nanovllm.step import IN_FLIGHT, Admission, Limits, Masks, NewBlocks, ScoreSpan, StepPlan, StepResult
+from nanovllm.text.constraints.constraint import fill_masks
 
 # A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
 # less. Without this headroom, new requests fill the cache and are preempted as soon as they generate.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nanovllm import checks
+from nanovllm.options import checks
 
 _NOT_GENERATIVE = re.compile(r"For(\w+Classification|QuestionAnswering|\w*Reward\w*|Score)$")
 

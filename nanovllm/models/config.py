@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nanovllm import checks
 from nanovllm.models.architectures import family_name
 from nanovllm.models.fields import Fields
 from nanovllm.models.quantization import Quantization, read_quantization
 from nanovllm.models.rope import Rope, read_rope
+from nanovllm.options import checks
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.models.deltanet import DeltaNet
+from nanovllm.models.mixers import DeltaNet
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.shared_expert import SharedExpert
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Ops, Residual, Rotary, Weight
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Ops, Residual, Rotary, Weight
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nanovllm import checks
+from nanovllm.options import checks
 
 MAX_SIZE = 1 << 24
 FACTOR_RANGE = 1e-20, 1e20  # within it, nothing that we derive overflows fp32

@@ -6,9 +6,9 @@ A setting that would change the result and that we do not apply raises an error 
 import re
 from dataclasses import dataclass
 
-from nanovllm import checks
 from nanovllm.models.fields import MAX_SIZE, Fields
 from nanovllm.ops.int4 import RUN
+from nanovllm.options import checks
 
 WHOLE_ROW = MAX_SIZE  # as a group size: no row is longer
 _LINEAR = "Linear"  # compressed-tensors can name modules by their class

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops.int4 import RUN
-from nanovllm.ops.interface import FP8_BLOCK, Experts, Ops, Residual, Weight
+from nanovllm.ops.types import FP8_BLOCK, Experts, Ops, Residual, Weight
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from nanovllm import checks
 from nanovllm.models.fields import FACTOR_RANGE, MAX_SIZE, Fields
+from nanovllm.options import checks
 
 
 @dataclass(frozen=True, eq=False)

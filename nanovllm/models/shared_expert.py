@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nanovllm.ops.interface import Ops, Residual, Weight
+from nanovllm.ops.types import Ops, Residual, Weight
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nanovllm.ops import reference
-from nanovllm.ops.interface import Batch, KVCache, Norm, Residual, Weight
+from nanovllm.ops.types import Batch, KVCache, Norm, Residual, Weight
 
 GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
 

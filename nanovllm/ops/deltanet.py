@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import Array, Batch, Norm
+from nanovllm.ops.types import Array, Batch, Norm
 
 SEGMENT = 64  # the most tokens that the chunked form computes at once
 L2_EPS = 1e-6

@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from nanovllm.ops.interface import Batch, KVCache
+from nanovllm.ops.types import Batch, KVCache
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, quantized_cache: bool) -> str | None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nanovllm.ops.interface import Weight
+from nanovllm.ops.types import Weight
 
 RUN = 32
 LARGEST_GROUP = 128

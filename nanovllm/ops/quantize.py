@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nanovllm.ops import int4
-from nanovllm.ops.interface import FP8_BLOCK, Weight
+from nanovllm.ops.types import FP8_BLOCK, Weight
 
 KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 # The code that a vector's largest element gets. e5m2 could go much higher, but it does not need the range,

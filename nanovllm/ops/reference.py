@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nanovllm.ops.deltanet import gated_delta_rule as gated_delta_rule
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 from nanovllm.ops.quantize import as_input_of, dequantize, quantize_heads
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 
 SLICE_ELEMENTS = 1 << 22  # to bound memory, large temporaries are computed in slices of about this size
 

@@ -1,7 +1,7 @@
 """Attention cut into tiles, in PyTorch. It does what the attention kernel does, and is that kernel's oracle.
 
 A GPU needs many independent pieces of work of similar size, and a step's chunks are too few and too
-uneven. So runtime/tiles.py cuts them into tiles. A tile is some queries and a range of one request's context.
+uneven. So the runtime cuts them into tiles. A tile is some queries and a range of one request's context.
 
 The other ops are those of reference.py, which makes this module a complete `Ops`. A GPU uses it when it
 cannot run Triton: it computes many requests at once, and its temporaries have a bounded size.
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.interface import Array, Batch, KVCache
 from nanovllm.ops.reference import (
     SLICE_ELEMENTS,
     add_experts,
@@ -28,6 +27,7 @@ from nanovllm.ops.reference import (
     sample,
     sigmoid_gate,
 )
+from nanovllm.ops.types import Array, Batch, KVCache
 
 __all__ = [
     "add_experts", "add_linear", "attention", "flush", "gated_delta_rule", "linear", "norm_linear",

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops import reference
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 from nanovllm.ops.quantize import dequantize
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 
 
 class TokenByToken:

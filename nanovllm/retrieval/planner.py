@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from nanovllm import checks
+from nanovllm.options import checks
 
 # Of the requests that contain a document, each is compared with only this many of the next ones.
 # That keeps the work linear in the number of requests.

@@ -11,10 +11,10 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from nanovllm import checks
-from nanovllm.engine.blocks import extend_block_hashes
-from nanovllm.frontend.tokenizer import Tokenizer
+from nanovllm.engine.caches.paged import extend_block_hashes
+from nanovllm.options import checks
 from nanovllm.retrieval.planner import plan_contexts
+from nanovllm.text.tokenizer import Tokenizer
 
 DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
 MAX_REMEMBERED = 2048  # prompts of earlier calls, whose orders a later call may follow

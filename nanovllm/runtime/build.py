@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 
-from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Decoder
@@ -16,13 +15,15 @@ from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import MetaTensors
 from nanovllm.models.ranks import Ranks
-from nanovllm.runtime import graphs, memory, states
-from nanovllm.runtime.cache import CacheMemory
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime import graphs, memory
+from nanovllm.runtime.caches import states
+from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
+from nanovllm.runtime.caches.storage import CacheMemory
+from nanovllm.runtime.caches.tiles import Tiler
 from nanovllm.runtime.devices import choose_dtype, choose_ops, uses_triton
-from nanovllm.runtime.invariant_tiles import InvariantTiler
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.tiles import Tiler
 from nanovllm.step import Limits
 
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start

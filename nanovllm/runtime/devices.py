@@ -8,14 +8,14 @@ import warnings
 
 import torch
 
-from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops import flash, reference, tiled
 from nanovllm.ops.cpu import CpuOps
-from nanovllm.ops.interface import Ops
 from nanovllm.ops.tiled import SHARED_ROWS
 from nanovllm.ops.token_by_token import TokenByToken
+from nanovllm.ops.types import Ops
+from nanovllm.options.engine_config import EngineConfig
 
 
 def choose_device(name: str) -> torch.device:

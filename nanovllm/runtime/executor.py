@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from nanovllm.config import EngineConfig
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.updates import Update
+from nanovllm.models.loading.new_weights import Update
 from nanovllm.models.ranks import Ranks, check_divisible
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.build import context_length
-from nanovllm.runtime.control import Control
+from nanovllm.runtime.caches.states import describe_states
+from nanovllm.runtime.control.control import Control
 from nanovllm.runtime.devices import choose_device
 from nanovllm.runtime.memory import GIB, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
-from nanovllm.runtime.states import describe_states
 from nanovllm.step import Masks, StepPlan, StepResult
 
 

@@ -14,11 +14,11 @@ from functools import partial
 
 import torch
 
-from nanovllm.ops.interface import Batch, SamplingTensors
+from nanovllm.ops.types import Batch, SamplingTensors
+from nanovllm.runtime.caches.segments import segment_capacity
+from nanovllm.runtime.caches.tiles import Tiler
 from nanovllm.runtime.inputs import StepInputs
-from nanovllm.runtime.sampling import Needs
-from nanovllm.runtime.segments import segment_capacity
-from nanovllm.runtime.tiles import Tiler
+from nanovllm.runtime.outputs.sampling import Needs
 from nanovllm.runtime.transfer import Layout, Upload, host_buffer
 from nanovllm.step import Limits
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nanovllm.ops.interface import Array, Batch, SamplingTensors
-from nanovllm.runtime.sampling import SampleRows, SamplingStates
-from nanovllm.runtime.segments import cut_segments
-from nanovllm.runtime.tiles import Tiler
+from nanovllm.ops.types import Array, Batch, SamplingTensors
+from nanovllm.runtime.caches.segments import cut_segments
+from nanovllm.runtime.caches.tiles import Tiler
+from nanovllm.runtime.outputs.sampling import SampleRows, SamplingStates
 from nanovllm.runtime.transfer import host_buffer
 from nanovllm.step import Limits, NewBlocks, StepPlan
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from nanovllm.models.decoder import Attention, Decoder
-from nanovllm.runtime.logits import slice_rows
-from nanovllm.sampling_params import SamplingParams
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.runtime.outputs.logits import slice_rows
 from nanovllm.step import Admission, Limits, ScoreSpan, StepPlan
 
 GIB = 1 << 30

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
-from nanovllm.ops.interface import SamplingTensors
-from nanovllm.runtime.cache import CacheMemory
+from nanovllm.ops.types import SamplingTensors
+from nanovllm.runtime.caches.storage import CacheMemory
+from nanovllm.runtime.caches.tiles import Tiler
 from nanovllm.runtime.graphs import StepGraphs, capture, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates, StepInputs
-from nanovllm.runtime.logits import LogitsProcessor, PendingLogprobs, read_logprobs
-from nanovllm.runtime.sampling import Needs, SampleRows
-from nanovllm.runtime.tiles import Tiler
+from nanovllm.runtime.outputs.logits import LogitsProcessor, PendingLogprobs, read_logprobs
+from nanovllm.runtime.outputs.sampling import Needs, SampleRows
 from nanovllm.runtime.transfer import on_stream, upload_once
 from nanovllm.step import Limits, Masks, StepPlan, StepResult
 

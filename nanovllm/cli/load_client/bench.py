@@ -13,11 +13,11 @@ from pathlib import Path
 from statistics import fmean
 from urllib.parse import urlsplit
 
-from nanovllm import checks
-from nanovllm.cli.load_client.client import Target, run_load, summarize
 from nanovllm.cli.load_client.monitor import sampling
+from nanovllm.cli.load_client.sender import Target, run_load, summarize
+from nanovllm.options import checks
+from nanovllm.serving.apis.bodies import Defaults, Json, parse_object, without_nulls
 from nanovllm.serving.batch.input_file import check_line, read_lines, request_of
-from nanovllm.serving.openai.bodies import Defaults, Json, parse_object, without_nulls
 
 # People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
 FORMAT, FORMAT_VERSION = "nanovllm-bench-serve", 1

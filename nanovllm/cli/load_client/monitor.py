@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from nanovllm.serving.openai.bodies import Json
+from nanovllm.serving.apis.bodies import Json
 
 SAMPLE_SECONDS = 0.5
 

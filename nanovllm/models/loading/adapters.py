@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanovllm import checks
 from nanovllm.models.fields import FACTOR_RANGE, Fields
 from nanovllm.models.loading.tensors import Index, StoredTensors, Tensors
+from nanovllm.options import checks
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from nanovllm import checks
-from nanovllm.config import EngineConfig
 from nanovllm.models.config import ModelConfig, read_model_config
 from nanovllm.models.loading.adapters import CONFIG_FILE, Adapter, MergedTensors, read_adapter
 from nanovllm.models.loading.files import TOKENIZER_FILES, Files
 from nanovllm.models.loading.tensors import RandomTensors, StoredTensors, Tensors
 from nanovllm.models.quantization import check_option
-from nanovllm.sampling_params import SamplingParams
+from nanovllm.options import checks
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.options.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

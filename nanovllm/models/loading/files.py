@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nanovllm import checks
 from nanovllm.models.loading.adapters import CONFIG_FILE, WEIGHTS_FILE
 from nanovllm.models.loading.hub import Repository
 from nanovllm.models.loading.names import is_spare, plain_name
+from nanovllm.options import checks
 
 MAX_JSON_BYTES = 64 << 20
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"  # a tokenizer has one of these at least

@@ -10,8 +10,8 @@ from torch import Tensor
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.tensors import Part, Tensors, read_scales
 from nanovllm.models.quantization import Quantization
-from nanovllm.ops.interface import FP8_BLOCK, Weight
 from nanovllm.ops.quantize import compact_scales, dequantize, quantize_matrix, quantize_rows
+from nanovllm.ops.types import FP8_BLOCK, Weight
 
 
 class Storage(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from nanovllm.models.loading.tensors import ALL, MetaTensors, Part, RandomTensors, Tensors, read_scales
 from nanovllm.models.quantization import Quantization
 from nanovllm.ops import int4
-from nanovllm.ops.interface import Weight
+from nanovllm.ops.types import Weight
 
 _SYMMETRIC_ZERO = 8
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs

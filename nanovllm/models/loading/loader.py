@@ -7,16 +7,16 @@ from torch import Tensor
 
 from nanovllm.models.config import ModelConfig, MoEConfig
 from nanovllm.models.decoder import MLP, Attention, Decoder, Layer
-from nanovllm.models.deltanet import DeltaNet
 from nanovllm.models.loading import int4_formats
-from nanovllm.models.loading.deltanet import load_deltanet
+from nanovllm.models.loading.deltanet_weights import load_deltanet
 from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
+from nanovllm.models.mixers import DeltaNet
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.shared_expert import SharedExpert
 from nanovllm.ops import int4
-from nanovllm.ops.interface import Experts, Norm, Ops, Rotary, Weight
+from nanovllm.ops.types import Experts, Norm, Ops, Rotary, Weight
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanovllm.models.loading import formats
 from nanovllm.models.loading.tensors import MetaTensors, Part, Tensors
-from nanovllm.ops.interface import Weight
+from nanovllm.ops.types import Weight
 
 Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
 

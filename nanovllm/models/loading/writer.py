@@ -8,8 +8,8 @@ from nanovllm.models.loading import formats
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.table import Entry, MatrixEntry, TensorEntry
 from nanovllm.models.loading.tensors import Part, Tensors
-from nanovllm.ops.interface import FP8_BLOCK
 from nanovllm.ops.quantize import dequantize
+from nanovllm.ops.types import FP8_BLOCK
 
 
 class Writer:

@@ -4,13 +4,13 @@ Tile sizes are fixed, and no kernel is specialized on a size that changes from s
 can compile every kernel that generation needs.
 """
 
-from nanovllm.ops.kernels.attention import attention
-from nanovllm.ops.kernels.deltanet import gated_delta_rule
+from nanovllm.ops.kernels.attention.attend import attention
+from nanovllm.ops.kernels.attention.rope_and_store import rope_and_store
+from nanovllm.ops.kernels.deltanet.decode import gated_delta_rule
 from nanovllm.ops.kernels.elementwise import flush, normalize, rms_norm, sigmoid_gate
-from nanovllm.ops.kernels.experts import add_experts
-from nanovllm.ops.kernels.linear import add_linear, linear, norm_linear
-from nanovllm.ops.kernels.rope import rope_and_store
-from nanovllm.ops.kernels.sampler import sample
+from nanovllm.ops.kernels.matmul.experts import add_experts
+from nanovllm.ops.kernels.matmul.linear import add_linear, linear, norm_linear
+from nanovllm.ops.kernels.sampling.sampler import sample
 
 __all__ = [
     "add_experts", "add_linear", "attention", "flush", "gated_delta_rule", "linear", "norm_linear",

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.interface import FP8_BLOCK, Norm, Residual, Weight
 from nanovllm.ops.kernels.codes import to_codes, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import MIN_PEAK, TOP_CODE
+from nanovllm.ops.types import FP8_BLOCK, Norm, Residual, Weight
 
 _CHUNK = 1024
 _TOP_CODE, _MIN_PEAK = tl.constexpr(TOP_CODE[torch.float8_e4m3fn]), tl.constexpr(MIN_PEAK)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops import kernels
-from nanovllm.ops.interface import Batch, Experts, KVCache, Norm, Residual, Rotary, Weight
-from nanovllm.ops.kernels.attention import attend
+from nanovllm.ops.kernels.attention.attend import attend
 from nanovllm.ops.kernels.elementwise import flush, normalize
-from nanovllm.ops.kernels.experts import add_chosen_experts
-from nanovllm.ops.kernels.matmul import matmul
-from nanovllm.ops.kernels.matmul_tiles import unsplit_tile
+from nanovllm.ops.kernels.matmul.experts import add_chosen_experts
+from nanovllm.ops.kernels.matmul.gemm import matmul
+from nanovllm.ops.kernels.matmul.gemm_tiles import unsplit_tile
 from nanovllm.ops.tiled import INVARIANT_ROWS
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, Weight
 
 
 class InvariantKernels:

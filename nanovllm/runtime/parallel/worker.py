@@ -32,7 +32,7 @@ def _serve(pipe: Connection, folder: str) -> NoReturn:
     # These imports take seconds, so they come after the thread that watches the parent has started.
     import torch
 
-    from nanovllm.runtime.control import Control
+    from nanovllm.runtime.control.control import Control
     from nanovllm.runtime.parallel.workers import connect
 
     rank, devices, config, checkpoint = pipe.recv()

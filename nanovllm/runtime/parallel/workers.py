@@ -23,11 +23,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nanovllm.config import EngineConfig
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.ranks import Ranks
-from nanovllm.runtime.control import Control
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime.control.control import Control
 from nanovllm.runtime.runner import Launched
 from nanovllm.step import StepResult
 

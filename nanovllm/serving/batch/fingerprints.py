@@ -10,8 +10,8 @@ from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from nanovllm.config import EngineConfig
-from nanovllm.serving.openai.bodies import Defaults, Json, without_nulls
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.serving.apis.bodies import Defaults, Json, without_nulls
 
 _IGNORED_FIELDS = "model", "stream", "stream_options"
 _MODEL_FILES = (

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
-from nanovllm import checks
+from nanovllm.options import checks
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
 from nanovllm.serving.batch.fingerprints import request_fingerprint
-from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
 
 MAX_ID_LENGTH = 1024
 _BOMS = [

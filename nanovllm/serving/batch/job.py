@@ -11,11 +11,11 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from nanovllm.log import logger
+from nanovllm.serving.apis.bodies import Defaults
 from nanovllm.serving.batch.fingerprints import defaults_fingerprint
 from nanovllm.serving.batch.input_file import Task, read_lines, read_tasks
 from nanovllm.serving.batch.output_file import OutputFile, Record, failed
 from nanovllm.serving.batch.resuming import ResumeCheck
-from nanovllm.serving.openai.bodies import Defaults
 
 # A replica (one engine) gets its lines a window at a time, and the next window when no more than one is left.
 WINDOW_LINES, WINDOW_CHARS = 1024, 32 << 20

@@ -12,14 +12,14 @@ from unittest import mock
 
 from xxhash import xxh3_64_intdigest
 
-from nanovllm.config import EngineConfig
 from nanovllm.log import logger
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.serving.apis.bodies import to_json
 from nanovllm.serving.batch.fingerprints import model_fingerprint
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record
 from nanovllm.serving.batch.replica import Replica
-from nanovllm.serving.openai.bodies import to_json
 
 TURN_SECONDS = 0.25  # an actor reports this often
 MAX_LOSSES = 3  # of one replica, with no record from it in between

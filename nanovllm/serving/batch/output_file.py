@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nanovllm.serving.apis.bodies import Json, to_json
 from nanovllm.serving.batch.input_file import Task
-from nanovllm.serving.openai.bodies import Json, to_json
 
 _RECORD_START = b'{"id":"batch_req_'
 

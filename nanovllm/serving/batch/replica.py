@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nanovllm.config import EngineConfig
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record, answered, failed
 
 if TYPE_CHECKING:  # torch takes seconds to import, and a job that is complete or runs on Ray does not need it
-    from nanovllm.frontend.client import EngineClient, Handle
-    from nanovllm.frontend.updates import Update
-    from nanovllm.serving.openai.completion import Completion
+    from nanovllm.client.client import EngineClient, Handle
+    from nanovllm.client.updates import Update
+    from nanovllm.serving.apis.completion import Completion
 
 LINES_PER_STEP = 16  # are tokenized while the device is busy, so that a new window does not stall it
 
@@ -47,7 +47,7 @@ class _Line:
 
 class Replica:
     def __init__(self, client: "EngineClient", model_name: str) -> None:
-        from nanovllm.serving.openai.completion import Api
+        from nanovllm.serving.apis.completion import Api
 
         self._client, self._api = client, Api(client, model_name)
         self._unread: deque[Task] = deque()
@@ -56,7 +56,7 @@ class Replica:
 
     @classmethod
     def load(cls, config: EngineConfig, model_name: str) -> "Replica":
-        from nanovllm.frontend.client import EngineClient
+        from nanovllm.client.client import EngineClient
 
         return cls(EngineClient(config), model_name)
 

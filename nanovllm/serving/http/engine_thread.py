@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from nanovllm.frontend.client import EngineClient, Handle
-from nanovllm.frontend.updates import Update
+from nanovllm.client.client import EngineClient, Handle
+from nanovllm.client.updates import Update
 from nanovllm.log import logger
+from nanovllm.serving.apis.completion import Completion
 from nanovllm.serving.http.replies import update_bytes
-from nanovllm.serving.openai.completion import Completion
 
 CHUNKS_PER_SECOND = 500  # shared by all streams. A single stream gets each token at once
 

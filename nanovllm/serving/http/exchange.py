@@ -9,9 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from nanovllm.serving.apis.bodies import MAX_BODY_BYTES
 from nanovllm.serving.http.admission import Admission, Ticket
 from nanovllm.serving.http.replies import DONE, error_body, event
-from nanovllm.serving.openai.bodies import MAX_BODY_BYTES
 
 BODY_SECONDS = 60  # for a body to arrive
 _PIECE_BYTES = 1 << 16  # of a reply, sent at once: a client that reads slowly then shows its progress

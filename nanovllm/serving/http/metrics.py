@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from nanovllm.frontend.client import EngineClient
-from nanovllm.serving.openai.choices import Choice
+from nanovllm.client.client import EngineClient
+from nanovllm.serving.apis.choices import Choice
 
 _GAUGES = {
     "running": "Requests in the running batch",

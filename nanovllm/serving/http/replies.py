@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nanovllm.frontend.updates import Update
-from nanovllm.serving.openai.bodies import Json, to_json
-from nanovllm.serving.openai.completion import Completion, most_logprobs
+from nanovllm.client.updates import Update
+from nanovllm.serving.apis.bodies import Json, to_json
+from nanovllm.serving.apis.completion import Completion, most_logprobs
 
 Encoder = Callable[[Json], bytes]
 

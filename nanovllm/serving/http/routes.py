@@ -16,7 +16,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from nanovllm.frontend.client import EngineClient
+from nanovllm.client.client import EngineClient
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, Json, parse_object, to_json
+from nanovllm.serving.apis.completion import Api, Completion
+from nanovllm.serving.apis.tokens import Tokens
 from nanovllm.serving.http import replies
 from nanovllm.serving.http.admission import Admission
 from nanovllm.serving.http.engine_thread import EngineThread, Run
@@ -24,9 +27,6 @@ from nanovllm.serving.http.exchange import Exchange
 from nanovllm.serving.http.lanes import SMALL_BYTES, Lanes
 from nanovllm.serving.http.metrics import Metrics
 from nanovllm.serving.http.replies import error_body
-from nanovllm.serving.openai.bodies import CHAT, COMPLETIONS, Json, parse_object, to_json
-from nanovllm.serving.openai.completion import Api, Completion
-from nanovllm.serving.openai.tokens import Tokens
 
 T = TypeVar("T")
 

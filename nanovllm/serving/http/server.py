@@ -11,9 +11,9 @@ from typing import Any
 
 import uvicorn
 
-from nanovllm.config import EngineConfig
-from nanovllm.frontend.client import EngineClient
+from nanovllm.client.client import EngineClient
 from nanovllm.log import logger
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.http.connections import ACCEPT_BATCH, SPARE_CONNECTIONS, Connection, connection_limit
 from nanovllm.serving.http.routes import Service, Settings
 

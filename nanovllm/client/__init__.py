@@ -1,0 +1,1 @@
+"""How callers reach the engine: requests go in, and updates and outputs come out."""

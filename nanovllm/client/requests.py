@@ -1,0 +1,252 @@
+"""Validates prompts and turns them into RequestSpecs, so that nothing unchecked reaches the device."""
+
+import itertools
+import secrets
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from nanovllm.client.collector import no_full_collections
+from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.options import checks
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.text.chat import Chat
+from nanovllm.text.constraints.constraint import Rules
+from nanovllm.text.constraints.rules import RuleFactory
+from nanovllm.text.messages import as_list, is_conversation, is_message, plain_conversation
+from nanovllm.text.parser import ReplyFormat
+from nanovllm.text.tokenizer import Tokenizer
+
+Prompt = str | list[int] | Mapping[str, Any]
+Conversation = list[dict[str, Any]]
+Encoder = Callable[[Any], Any]  # turns what a caller gave into a Prompt or a Conversation
+
+
+class RequestSpec(NamedTuple):
+    """A checked request, as its caller keeps it. The engine works on a Request of its own."""
+
+    prompt_ids: "array[int]"  # never changed: the `n` samples of a prompt share them
+    params: SamplingParams
+    max_length: int = 0  # of the prompt and the output together
+    stop_ids: frozenset[int] = frozenset()
+    noise_key: int = 0
+    first_scored: int | None = None  # prompt tokens from this position on get log-probabilities
+    rules: Rules | None = None  # which tokens it may sample, if not all
+    reply_format: ReplyFormat | None = None  # for a conversation
+    error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list."""
+    prompts = list(_as_iterable(as_list(prompts)))
+    return [prompts] if prompts and isinstance(prompts[0], int | np.integer) else prompts
+
+
+def as_conversations(messages: Any) -> list[Any]:
+    """One conversation or many, as a list."""
+    if isinstance(messages, str | bytes | Mapping | Set) or not isinstance(messages, Iterable):
+        raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
+    conversations = list(_as_iterable(messages))
+    return [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
+
+
+def _as_iterable(prompts: Any) -> Iterable[Any]:
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        return _rows(prompts)
+    if isinstance(prompts, str | Mapping) or is_conversation(prompts):
+        return [prompts]
+    if hasattr(prompts, "columns"):  # a loop over a data frame gives the names of its columns
+        raise ValueError("prompts must be one column of a data frame, not the whole frame")
+    if isinstance(prompts, bytes | bytearray | Set) or not isinstance(prompts, Iterable):
+        raise checks.refuse("prompts", "a prompt or a list of prompts", prompts)
+    return prompts
+
+
+def _rows(encoding: Mapping[str, Any]) -> list[Any]:
+    """The prompts in what a transformers tokenizer returns, without their padding."""
+    rows, masks = as_list(encoding["input_ids"]), as_list(encoding.get("attention_mask"))
+    if not (isinstance(rows, list) and rows and isinstance(as_list(rows[0]), list)):
+        rows, masks = [rows], masks and [masks]
+    try:
+        pairs = zip(rows, masks or (), strict=True)
+        return [[id_ for id_, used in zip(*pair, strict=True) if used] for pair in pairs] if masks else rows
+    except (TypeError, ValueError):
+        raise ValueError("attention_mask must have the shape of input_ids") from None
+
+
+class RequestFactory:
+    """Any thread may call it."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, seed: int | None
+    ) -> None:
+        self.tokenizer, self._checkpoint, self.max_model_len = tokenizer, checkpoint, max_model_len
+        self._vocab_size = checkpoint.model.vocab_size
+        eos_ids = checkpoint.eos_ids | tokenizer.eos_ids
+        self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
+        self._rules = RuleFactory(tokenizer, self._vocab_size, self._eos_ids)
+        self._seed = secrets.randbits(64) if seed is None else seed
+        self._num_unseeded = itertools.count()
+
+    def default_params(self, **overrides: Any) -> SamplingParams:
+        return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
+
+    @no_full_collections()
+    def for_batch(
+        self,
+        prompts: list[Any],
+        params: Any,
+        skip_invalid: bool = False,
+        encode: Encoder | None = None,
+        chat: Chat | None = None,
+    ) -> list[list[RequestSpec]]:
+        """Each prompt's requests. `params` is one SamplingParams, a list with one for each, or None.
+
+        With `chat`, a prompt may be a conversation.
+        """
+        if not isinstance(params, list | tuple):
+            all_params = [self._own_params(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            all_params = []
+            for before, each in itertools.pairwise([NotImplemented, *params]):
+                is_same = isinstance(each, SamplingParams) and each == before  # then one copy serves both
+                all_params.append(all_params[-1] if is_same else self._own_params(each))
+        else:
+            counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
+            raise ValueError(f"got {counts}: give one, or one each")
+        return [
+            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode, chat)
+            for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
+        ]
+
+    def for_conversations(
+        self, messages: Any, params: Any, skip_invalid: bool, chat: Chat
+    ) -> list[list[RequestSpec]]:
+        """As `for_batch`, but a prompt that is not a conversation is invalid."""
+        return self.for_batch(as_conversations(messages), params, skip_invalid, plain_conversation, chat)
+
+    def for_iterable(
+        self, prompts: Iterable[Any], params: Any, skip_invalid: bool, chat: Chat
+    ) -> Iterator[RequestSpec]:
+        """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
+        shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
+        all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
+
+        def read() -> Iterator[RequestSpec]:
+            for index, prompt in enumerate(_as_iterable(prompts)):
+                if (own := next(all_params, None)) is None:
+                    raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
+                yield from self._for_prompt(index, prompt, own, skip_invalid, None, chat)
+            if not shared and next(all_params, None):
+                raise ValueError("there are more SamplingParams than prompts")
+
+        return read()
+
+    def requests(self, prompt: Any, params: SamplingParams) -> list[RequestSpec]:
+        """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
+        ids = self.token_ids(prompt)
+        if params.truncate_prompt_tokens:
+            ids = ids[-params.truncate_prompt_tokens :]
+        room = self.max_model_len - len(ids)
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise ValueError(
+                f"its {len(ids)} tokens leave no room to generate in max_model_len={self.max_model_len}; "
+                "shorten it, or set truncate_prompt_tokens"
+            )
+        # A request that only scores samples a token like any other, and the engine drops it.
+        max_length = len(ids) + max(1, room if params.max_tokens is None else min(room, params.max_tokens))
+        stop_ids = frozenset() if params.ignore_eos and not params.structured_outputs else self._eos_ids
+        if params.stop_token_ids:
+            checks.integer("each of stop_token_ids", max(params.stop_token_ids), 0, self._vocab_size - 1)
+            stop_ids |= frozenset(params.stop_token_ids)
+        if params.min_tokens and len(stop_ids) == self._vocab_size:
+            raise ValueError("min_tokens leaves nothing to generate, since every token is a stop token")
+        if params.stop and self.tokenizer.transformers is None:
+            raise ValueError("stop strings need a tokenizer, and this checkpoint has none")
+        # In hex, since Python will not print every int in decimal.
+        seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
+        noise_keys = [xxh3_64_intdigest(f"{seed}#{sample}".encode()) for sample in range(params.n)]
+        first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
+        rules = self._rules.rules(ids, params)
+        return [
+            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules) for key in noise_keys
+        ]
+
+    def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
+        """The same for a conversation."""
+        specs = self.requests(chat.encode(chat.render(messages)), chat.constrain(params))
+        reply_format = chat.reply_format(specs[0].prompt_ids, specs[0].rules)
+        return [spec._replace(reply_format=reply_format) for spec in specs]
+
+    def token_ids(self, prompt: Any) -> "array[int]":
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+            prompt = prompt["prompt_token_ids"]
+        elif isinstance(prompt, Mapping) and "input_ids" in prompt:
+            prompt = _rows(prompt)
+        prompt = as_list(prompt)
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list):
+            (prompt,) = prompt  # a batch of one, as with return_tensors="pt"
+        if is_message(prompt) or is_conversation(prompt):
+            raise ValueError("it is a chat message or a conversation, which chat() takes")
+        if not isinstance(prompt, list | tuple | range):
+            raise checks.refuse("it", "text, a list of token ids or {'prompt_token_ids': [...]}", prompt)
+        if not prompt:
+            raise ValueError("it has no tokens")
+        try:
+            ids = array("i", struct.pack(f"{len(prompt)}i", *prompt))  # twice as fast as array("i", prompt)
+            unsigned = np.frombuffer(ids, np.uint32)  # so a negative id is a huge one
+            suspects = (unsigned < 2).nonzero()[0].tolist()  # pack() takes True for 1
+            valid = unsigned.max() < self._vocab_size and not any(type(prompt[i]) is bool for i in suspects)
+        except (TypeError, struct.error):
+            valid = False
+        if not valid:
+            for position, id_ in enumerate(prompt):
+                checks.integer(f"the token id at position {position}", id_, 0, self._vocab_size - 1)
+        return ids
+
+    def _for_prompt(
+        self,
+        index: int,
+        prompt: Any,
+        params: SamplingParams,
+        skip_invalid: bool,
+        encode: Encoder | None,
+        chat: Chat | None,
+    ) -> list[RequestSpec]:
+        try:
+            prompt = encode(prompt) if encode else prompt
+            if chat and chat.applies_to(prompt):
+                return self.chat_requests(prompt, params, chat)
+            return self.requests(prompt, params)
+        except ValueError as error:
+            cause = str(error)
+        if not skip_invalid:
+            raise ValueError(f"prompt {index}: {cause}")
+        return [RequestSpec(array("i"), params, error=cause)] * params.n
+
+    def _own_params(self, params: Any) -> SamplingParams:
+        """A checked copy, so that the caller may go on changing theirs.
+
+        It is never of a subclass, which a tensor-parallel worker could not import from the caller's script.
+        """
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
+        return SamplingParams(**{field.name: getattr(params, field.name) for field in fields(SamplingParams)})
+
+    def _tokenize_texts(self, prompts: list[Any]) -> list[Any]:
+        """Replace the texts among `prompts` by their ids. One call uses all cores, unlike one for each."""
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        try:
+            encoded = iter(self.tokenizer.encode_batch(texts) if texts else ())
+        except ValueError:
+            return prompts  # requests() will raise the same error again, for the prompt that caused it
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]

@@ -1,0 +1,113 @@
+"""LLM and SamplingParams with vLLM's defaults, arguments and outputs."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict
+
+from nanovllm import llm
+from nanovllm.client import calls
+from nanovllm.client.requests import RequestSpec, as_prompts
+from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs
+from nanovllm.options import sampling_params
+from nanovllm.options.vllm_names import translate
+from nanovllm.text.spelling import Spelling
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+@dataclass(kw_only=True)
+class SamplingParams(sampling_params.SamplingParams):
+    max_tokens: int | None = 16
+    detokenize: bool = True  # there is text either way
+    spaces_between_special_tokens: bool = True  # vLLM's fast tokenizers add none either way
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed == -1:
+            self.seed = None
+
+
+class LLM(llm.LLM):
+    """`generate` and `chat` return a RequestOutput for each prompt. The other methods are nanovllm's own."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        if options.get("tokenizer") == model:
+            del options["tokenizer"]
+        self._uses_generation_config = options.get("generation_config") != "vllm"
+        if not self._uses_generation_config:
+            del options["generation_config"]
+        super().__init__(model, **{"seed": 0, **translate(options)})
+        self._spelling, self._request_ids = Spelling(self._client.tokenizer), itertools.count()
+
+    def generate(  # type: ignore[override]
+        self, prompts: Any, sampling_params: llm.Params = None, use_tqdm: bool = True, **options: Any
+    ) -> list[RequestOutput]:
+        self._client.check_open()
+        if unknown := translate(options):
+            raise TypeError(f"generate() has no argument {next(iter(unknown))!r}")
+        prompts = [_unwrap(prompt) for prompt in as_prompts(prompts)]
+        samples = self._factory.for_batch(prompts, self._or_default(sampling_params))
+        return self._run(samples, [each if isinstance(each, str) else None for each in prompts], use_tqdm)
+
+    def chat(  # type: ignore[override]
+        self, messages: Any, sampling_params: llm.Params = None, use_tqdm: bool = True, **options: Any
+    ) -> list[RequestOutput]:
+        self._client.check_open()
+        chat = self._chat(translate(options))
+        samples = self._factory.for_conversations(messages, self._or_default(sampling_params), False, chat)
+        texts = [self._client.tokenizer.decode(each[0].prompt_ids) for each in samples]
+        return self._run(samples, texts, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        return self.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Unlike `default_sampling_params`, this obeys `max_new_tokens` and ignores `do_sample`."""
+        stored = self._client.checkpoint.generation_config if self._uses_generation_config else {}
+        names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+        values = {name: stored.get(name) for name in names} | {"max_tokens": stored.get("max_new_tokens")}
+        return SamplingParams(**{name: value for name, value in values.items() if value is not None})
+
+    def exit(self) -> None:
+        """nano-vllm's name for close()."""
+        self.close()
+
+    def _or_default(self, params: llm.Params) -> llm.Params:
+        return self.get_default_sampling_params() if params is None else params
+
+    def _run(
+        self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool
+    ) -> list[RequestOutput]:
+        build = partial(make_completion, self._spelling)
+        finished = zip(*calls.run_all(self._client, samples, bool(use_tqdm), build))
+        results = []
+        for specs, text in zip(samples, texts):
+            updates, outputs = zip(*itertools.islice(finished, len(specs)))
+            for index, output in enumerate(outputs):
+                output.index = index
+            ids, first = specs[0].prompt_ids.tolist(), updates[0]
+            request_id = str(next(self._request_ids))
+            result = RequestOutput(request_id, text, ids, None, list(outputs), first.num_cached_tokens)
+            if (count := specs[0].params.prompt_logprobs) is not None:
+                scores = make_logprobs(self._spelling, ids[1:], first.prompt_logprobs, count)
+                result.prompt_logprobs = [None, *scores]
+            results.append(result)
+        return results
+
+
+def _unwrap(prompt: Any) -> Any:
+    """The text of a TextPrompt. Anything else in a prompt's dict, such as an image, is refused."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    if extra := sorted({key for key in prompt if prompt[key] is not None} - {"prompt", "prompt_token_ids"}):
+        raise ValueError(f"a prompt has {extra[0]!r}, but nanovllm takes only text or token ids")
+    return prompt if "prompt_token_ids" in prompt else prompt.get("prompt")

@@ -1,0 +1,1 @@
+"""What the scheduler knows of each kind of cache. Blocks and states are only numbers here."""

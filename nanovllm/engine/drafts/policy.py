@@ -1,0 +1,125 @@
+"""Chooses how many tokens to draft for each request: the counts that promise the most tokens a second."""
+
+from collections.abc import Sequence
+
+from nanovllm.engine.drafts.costs import StepCost
+from nanovllm.engine.drafts.drafter import Drafter
+from nanovllm.engine.request import Request
+
+MIN_SPEEDUP = 1.05  # the estimates are rough, so a smaller promise is not worth the risk
+LONGEST_STREAK = 8  # longer streaks are counted with this one
+# With no evidence, drafts are taken to be good, so that they get tried. The prior of each longer streak is
+# the rate of the one before. A prior counts as four verified tokens: with fewer, a good drafter's first few
+# errors could stop it, and then no evidence would come to correct that.
+PRIOR_RATE, PRIOR_WEIGHT = 0.9, 4
+MEMORY = 64  # a rate follows about this many of the latest verified tokens
+# Evidence also fades with time. So a drafter that has failed is tried again, about once in 200 steps.
+FADE_STEPS, FADE = 64, 0.96
+
+
+class Acceptance:
+    """For each length of streak, the chance that the next drafted token is accepted."""
+
+    def __init__(self) -> None:
+        self._verified = [0.0] * (LONGEST_STREAK + 1)
+        self._accepted = [0.0] * (LONGEST_STREAK + 1)
+        self._rates: list[float] = []  # empty until they are needed
+
+    def rate(self, streak: int) -> float:
+        if not self._rates:
+            rate = PRIOR_RATE
+            for accepted, verified in zip(self._accepted, self._verified):
+                rate = (accepted + rate * PRIOR_WEIGHT) / (verified + PRIOR_WEIGHT)
+                self._rates.append(rate)
+        return self._rates[min(streak, LONGEST_STREAK)]
+
+    def observe(self, streak: int, num_drafted: int, num_accepted: int) -> None:
+        """Tokens after the first rejected one say nothing, since they followed a wrong token."""
+        for depth in range(min(num_accepted + 1, num_drafted)):
+            at = min(streak + depth, LONGEST_STREAK)
+            self._verified[at] += 1 - self._verified[at] / MEMORY
+            self._accepted[at] += (depth < num_accepted) - self._accepted[at] / MEMORY
+        self._rates = []
+
+    def fade(self) -> None:
+        self._verified = [FADE * count for count in self._verified]
+        self._accepted = [FADE * count for count in self._accepted]
+        self._rates = []
+
+
+class Policy:
+    """Always drafts as much as it may. `AdaptivePolicy` is the default."""
+
+    def __init__(self, max_count: int) -> None:
+        self.max_count = max_count
+        self.acceptance = Acceptance()
+        self._guesses: list[tuple[Sequence[int], int, int, list[int]]] = []
+
+    def counts(
+        self, drafter: Drafter, requests: list[Request], streaks: list[int | None], room: int, context: float
+    ) -> list[int]:
+        """For a step that decodes `requests`, reads `context` tokens, and has room for `room` more inputs."""
+        counts = []
+        for request, streak in zip(requests, streaks):
+            counts.append(0 if streak is None else min(self.max_count, most_useful(request), room))
+            room -= counts[-1]
+        return counts
+
+    def watch(self, drafter: Drafter, requests: list[Request], streaks: list[int | None]) -> None:
+        """Learn from plain decoding: note a free drafter's guesses, and check those of the last call."""
+        if not drafter.is_free:
+            return
+        for token_ids, position, streak, guess in self._guesses:
+            if guess and position < len(token_ids):
+                self.acceptance.observe(streak, 1, token_ids[position] == guess[0])
+        asked = {request: streak for request, streak in zip(requests, streaks) if streak is not None}
+        guesses = drafter.propose(list(asked), [1] * len(asked)) if asked else []
+        self._guesses = [
+            (request.token_ids, len(request.token_ids), streak, guess)
+            for (request, streak), guess in zip(asked.items(), guesses)
+        ]
+
+
+class AdaptivePolicy(Policy):
+    def __init__(self, max_count: int, cost: StepCost) -> None:
+        super().__init__(max_count)
+        self._cost = cost
+
+    def counts(
+        self, drafter: Drafter, requests: list[Request], streaks: list[int | None], room: int, context: float
+    ) -> list[int]:
+        """Lengthen the promising drafts one token at a time, and keep the best lengths seen on the way."""
+        cost, size = self._cost, len(requests)
+        one_context = context / size
+        plain_rate = size / cost.step(size, context)  # tokens a second
+        # One more token makes the step longer. Plain decoding would yield this many tokens in that time.
+        price = plain_rate * (
+            (cost.step(3 * size, 0) - cost.step(2 * size, 0)) / size + cost.machine.wait_token
+        )
+
+        counts, chances = [0] * size, [1.0] * size  # a token is accepted only if all before it are
+        best, best_rate = counts.copy(), MIN_SPEEDUP * plain_rate
+        num_tokens, expected, drafting = size, float(size), 0.0
+        growing = [(i, streak) for i, streak in enumerate(streaks) if streak is not None]
+        for depth in range(self.max_count):
+            for i, streak in growing:
+                chances[i] *= self.acceptance.rate(streak + depth)
+            growing = [(i, s) for i, s in growing if chances[i] > price and depth < most_useful(requests[i])]
+            if not (growing := growing[: size + room - num_tokens]):
+                break
+            for i, _ in growing:
+                counts[i] += 1
+                expected += chances[i]
+                if counts[i] % cost.tokens_per_read == 0:
+                    context += one_context
+            num_tokens += len(growing)
+            drafting += drafter.seconds([requests[i] for i, _ in growing], depth)
+            rate = expected / (drafting + cost.step(num_tokens, context) + cost.wait(size, num_tokens))
+            if rate > best_rate:
+                best, best_rate = counts.copy(), rate
+        return best
+
+
+def most_useful(request: Request) -> int:
+    """A step yields one token more than it accepts, so the request's last token is never drafted."""
+    return request.max_length - len(request.token_ids) - 1

@@ -1,0 +1,94 @@
+"""A step that verifies drafts.
+
+A drafted token becomes a chunk of its own, which samples like any decode. With the draft [b, c, x] after
+the token a, the model's samples might be:
+
+    input    a  b  c  x
+    sample   b  c  d  ?
+
+The noise depends only on the seed and the position. So b is what plain decoding would have sampled after a.
+The second input was therefore right, and so is its sample, c, and in turn d. But x is not d, so the last
+sample is dropped. The step yields b, c and d.
+"""
+
+from array import array
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import ScheduledStep
+from nanovllm.step import Masks
+from nanovllm.text.constraints.constraint import fill_masks
+
+
+class Draft(NamedTuple):
+    request: Request
+    token_ids: list[int]  # empty if the request only decodes
+    streak: int  # as the drafter gave it
+    first: int  # the index of the request's first sample in the step
+
+    def count_accepted(self, samples: list[int]) -> int:
+        """`samples` are those of the whole step."""
+        for depth, token_id in enumerate(self.token_ids):
+            if token_id != samples[self.first + depth]:
+                return depth
+        return len(self.token_ids)
+
+
+@dataclass
+class Verification(ScheduledStep):
+    """Each request has a sample for its newest token, and then one for each drafted token."""
+
+    drafts: list[Draft] = field(default_factory=list)
+
+    def add(self, request: Request, token_ids: list[int], streak: int) -> None:
+        plan, first, count = self.plan, len(self.sampled), 1 + len(token_ids)
+        start = len(request.token_ids) - 1
+        self.drafts.append(Draft(request, token_ids, streak, first))
+        self.sampled += [request] * count
+        plan.rows += [request.row] * count
+        plan.starts += range(start, start + count)
+        plan.counts += [1] * count
+        plan.sampled += range(first, first + count)
+        plan.token_ids += array("i", [request.token_ids[start], *token_ids])
+
+    def masks(self) -> tuple[Masks | None, list[tuple[Request, str]]]:
+        """Each sample's mask is the one that plain decoding would use, if the draft before it were right."""
+        bits: dict[int, np.ndarray] = {}  # by the index of the sample
+        drafts = [draft for draft in self.drafts if draft.request.constraint]
+        failures = _fill(drafts, 0, bits)
+        failed, depth = dict(failures), 0
+        with ExitStack() as stack:
+            for request, *_ in drafts:
+                assert request.constraint
+                stack.enter_context(request.constraint.tentative(request))
+            while drafts := [d for d in drafts if d.request not in failed and _continues(d, depth, bits)]:
+                for draft in drafts:
+                    draft.request.token_ids.append(draft.token_ids[depth])
+                failed = dict(_fill(drafts, depth + 1, bits))
+                for draft in drafts:
+                    # The failure counts only if this token is really sampled. The next step will find it.
+                    if draft.request in failed:
+                        del draft.token_ids[depth:]
+                depth += 1
+        samples = sorted(bits)
+        return Masks(samples, np.stack([bits[sample] for sample in samples])) if bits else None, failures
+
+
+def _fill(drafts: list[Draft], depth: int, bits: dict[int, np.ndarray]) -> list[tuple[Request, str]]:
+    masks, failures = fill_masks([draft.request for draft in drafts])
+    if masks:
+        bits.update((drafts[i].first + depth, mask) for i, mask in zip(masks.samples, masks.bits))
+    return failures
+
+
+def _continues(draft: Draft, depth: int, bits: dict[int, np.ndarray]) -> bool:
+    """Whether the draft has an allowed token here. A barred one is never accepted, so no masks follow it."""
+    if depth == len(draft.token_ids):
+        return False
+    word, bit = divmod(draft.token_ids[depth], 32)
+    mask = bits.get(draft.first + depth)
+    return mask is None or bool(mask[word] >> bit & 1)

@@ -1,1 +1,0 @@
-"""Between callers and the engine: prompts go in, and text comes out."""

@@ -1,0 +1,1 @@
+"""Paged attention, and the kernel that fills its cache."""

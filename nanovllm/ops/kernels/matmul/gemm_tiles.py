@@ -1,0 +1,102 @@
+"""Chooses the tile sizes for `matmul`, or cuBLAS where that is faster. Measured on an H200."""
+
+from itertools import product
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
+from nanovllm.ops.types import FP8_BLOCK, Experts, Weight
+
+MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
+LARGE = 2**23  # a matrix with more weights than this is bound by bandwidth, not by latency
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int  # of the weight
+    depth: int  # input channels at a time
+    warps: int
+    stages: int
+    splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
+    uses_tma: bool = False  # it is for tma_matmul.py
+    prefetches: bool = False  # only with TMA: it loads its first weights while the kernel before still runs
+
+    def span(self, width: int) -> int:
+        """The input channels of each split. The last split may have fewer."""
+        return cdiv(width, self.depth * self.splits) * self.depth
+
+
+# For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
+_SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
+_SMALL_GATED_TILE = Tile(64, 128, 128, 8, 4)
+
+
+def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
+    """None if cuBLAS is faster."""
+    (tokens, width), height, is_fp8 = x.shape, weight.data.shape[0], weight.scales is not None
+    if tokens > MANY_TOKENS:
+        return None
+    sm = capability(x.device)
+    streaming = _streaming_tile(tokens, height, is_fp8, x.itemsize == 4, may_split, sm)
+    shapes = [streaming] if is_fp8 else []
+    if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
+        shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
+    splits = [n for n in (4, 3, 2) if width >= 2 * n * FP8_BLOCK]
+    # Small matmuls are latency-bound. Pick the largest grid that runs in one wave (a program for each SM).
+    # A large matrix that is split for more than a few tokens beats cuBLAS only if that wave is nearly full.
+    is_large = may_split and not is_fp8 and tokens > FEW_TOKENS and height * width > LARGE
+    most = count_sms(x.device)
+    least = 0.95 * most if is_large else 0
+    for count, shape in product(splits if may_split else [1], shapes):
+        if least <= count * cdiv(tokens, shape.tokens) * cdiv(height, shape.rows) <= most:
+            return shape._replace(splits=count)
+    saves_a_kernel = gated and tokens <= 64 and x.itemsize == 2 and sm == 90  # that of the activation
+    return streaming if is_fp8 or tokens <= FEW_TOKENS or saves_a_kernel else None
+
+
+def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
+    """The best tile without split-K, even where cuBLAS would be faster."""
+    is_fp8, sm = weight.scales is not None, capability(x.device)
+    fallback = _streaming_tile(len(x), len(weight.data), is_fp8, x.itemsize == 4, False, sm)
+    return choose_tile(x, weight, gated) or fallback
+
+
+def expert_tile(x: Tensor, experts: Experts) -> Tile:
+    count, height, _ = experts.down.data.shape
+    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format == "fp8"
+    if not is_fp8 and x.itemsize == 2 and tokens <= FEW_TOKENS:
+        return Tile(16, 64, 128, 4, 3)
+    if not is_fp8 and x.itemsize == 2 and capability(x.device) == 90:
+        return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
+    return _streaming_tile(tokens, count * height, is_fp8, x.itemsize == 4, False, capability(x.device))
+
+
+def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_split: bool, sm: int) -> Tile:
+    """A tile that reads the weights at full memory bandwidth.
+
+    `tokens` is the number of tokens for each matrix, and `height` the total rows of all matrices.
+
+    A short matrix gets enough pipeline stages to fill half of an SM90's shared memory. With fewer stages,
+    too many of the programs that start early (see launch.py) land on the first SMs that become idle.
+    """
+    is_short = height <= 8192
+    if is_fp32:
+        return Tile(16, 32, 64, 4, 2)
+    if tokens <= FEW_TOKENS and not (is_fp8 or is_short) and sm == 90:
+        return Tile(16, 32, 128, 2, 6)
+    if tokens <= FEW_TOKENS:
+        return Tile(16, 64, 128, 4, (2 if is_short and sm == 90 else 1) * (6 if is_fp8 else 4))
+    if sm != 90:
+        return Tile(64, 64, 64, 4, 4)
+    if not is_fp8:
+        if tokens <= 64:
+            return Tile(32, 64, 128, 4, 3) if tokens <= 32 else Tile(64, 64, 64, 4, 4)
+        if tokens <= MANY_TOKENS:
+            return Tile(128, 128, 64, 8, 6) if is_short else Tile(64, 128, 64, 4, 4)
+        return Tile(128, 256, 64, 8, 4)
+    if tokens <= 64:
+        return Tile(64, 64, 128, 4, 6)
+    if tokens <= 128 and is_short and not may_split:
+        return Tile(128, 64, 128, 4, 4)
+    return Tile(128, 128, 128, 8, 4)

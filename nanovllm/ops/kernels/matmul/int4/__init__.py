@@ -1,0 +1,1 @@
+"""Matmuls with 4-bit weights."""

@@ -1,0 +1,117 @@
+"""The matrix-vector kernel, for one token. It is memory-bound, so fusing the RMSNorm adds no time."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanovllm.ops.kernels.codes import as_argument, to_fp16
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
+from nanovllm.ops.types import FP8_BLOCK, Norm, Weight
+
+_BLOCK = tl.constexpr(FP8_BLOCK)
+_RUN = tl.constexpr(8)  # contiguous channels that one thread holds, and can sum without other threads
+
+
+class Strip(NamedTuple):
+    """The part of the weight that one program handles."""
+
+    rows: int  # of the weight
+    depth: int  # input channels at a time
+    warps: int
+
+
+def choose_strip(height: int, width: int, is_fp8: bool) -> Strip:
+    """A matrix with few rows has few programs, so each must load more at once to use the full bandwidth."""
+    whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
+    if width <= 1024:
+        return Strip(8, whole, 2) if is_tall else Strip(4, whole, 4)
+    if is_fp8:
+        if width > 4096 or (width == 4096 and height > 8192):
+            return Strip(4, 4096, 4)
+        return Strip(16, 1024, 4) if is_tall else Strip(4, 1024, 2)
+    if is_tall:
+        return Strip(4, 2048, 4)
+    return Strip(8, 1024, 4) if height > 2048 and width <= 4096 else Strip(4, 4096, 8)
+
+
+def matvec(
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_scale: float | None = None,
+    chosen: Tensor | None = None,
+) -> None:
+    """With experts, row i of `out` is computed by expert chosen[i]."""
+    (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
+    strip = choose_strip(height * len(out), width, weight.scales is not None)
+    norm_weight, eps = norm or (None, 0.0)
+    launch(
+        _matvec, (cdiv(height, strip.rows), len(out)),
+        x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
+        height, width, len(out) // len(x), form, weight.rows_per_scale, weight.scales_per_row, gated,
+        strip.rows, strip.depth, num_warps=strip.warps,
+    )  # fmt: skip
+
+
+@triton.jit
+def _fetch(
+    weight_ptr, scales_ptr, norm_ptr, rows, start,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Load the weights, scales and norm weights of DEPTH input channels. Safe before `await_inputs`."""
+    columns = start + tl.arange(0, DEPTH)[None, :]
+    # Without this hint, each thread would hold 16 contiguous FP8 weights but only 8 channels of x,
+    # and Triton would convert between the two layouts through shared memory.
+    ptrs = tl.max_contiguous(weight_ptr + (rows * WIDTH + columns), [1, _RUN])
+    weight = tl.load(ptrs, columns < WIDTH, 0, eviction_policy="evict_first")
+    scales, norm_weight = 1.0, 1.0
+    if scales_ptr is not None:
+        blocks = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
+        scales_ptrs = scales_ptr + rows // SHARING * BLOCKS + blocks * (BLOCKS > 1)
+        scales = tl.load(scales_ptrs, blocks * _BLOCK < WIDTH, 0.0)
+    if norm_ptr is not None:
+        norm_weight = tl.load(norm_ptr + columns, columns < WIDTH, 0.0)
+    return weight, scales, norm_weight
+
+
+@triton.jit
+def _matvec(
+    x_ptr, weight_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, out_ptr, eps, add_scale,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
+    SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    SM: tl.constexpr,
+):  # fmt: skip
+    strip, out_row = tl.program_id(0), tl.program_id(1)
+    rows, columns = weight_rows(strip, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    if chosen_ptr is not None:
+        await_inputs(SM)
+        rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
+    prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING, BLOCKS)
+    if chosen_ptr is None:
+        await_inputs(SM)
+    x_ptrs = x_ptr + out_row // FAN_OUT * WIDTH + columns
+    next_x = tl.load(x_ptrs, columns < WIDTH, 0.0)
+
+    sums = tl.zeros((ROWS, DEPTH // _BLOCK, _BLOCK // _RUN), tl.float32)
+    squares = tl.zeros((1, DEPTH), tl.float32)
+    for next_start in tl.static_range(DEPTH, WIDTH + DEPTH, DEPTH):  # each iteration prefetches for the next
+        weight, scales, norm_weight = prefetched
+        x = next_x.to(tl.float32)
+        prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, next_start, WIDTH, DEPTH, SHARING, BLOCKS)
+        next_x = tl.load(x_ptrs + next_start, next_start + columns < WIDTH, 0.0)
+        if FORMAT != "unquantized":
+            weight, scales = to_fp16(weight, FORMAT, SM), scales[:, :, None]
+        products = weight.to(tl.float32) * (x * norm_weight)
+        sums += tl.sum(tl.reshape(products, (ROWS, DEPTH // _BLOCK, _BLOCK // _RUN, _RUN)), 3) * scales
+        squares += x * x
+    y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
+    if norm_ptr is not None:  # RMSNorm divides by a scalar, so the division can follow the matmul
+        y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    out_ptrs = out_ptr + out_row * (HEIGHT // (1 + GATED))
+    finish(y, strip, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)

@@ -1,0 +1,1 @@
+"""What changes an engine between two steps: updates of its weights, and sleep."""

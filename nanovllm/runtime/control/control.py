@@ -1,0 +1,160 @@
+"""One rank's weights and runner, and what changes them between two steps: updates, sleep and waking."""
+
+import traceback
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nanovllm.log import logger
+from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.models.loading.formats import Storage
+from nanovllm.models.loading.names import some_of
+from nanovllm.models.loading.new_weights import GivenTensors, Group
+from nanovllm.models.loading.outliers import protect_keys_again
+from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.writer import Writer
+from nanovllm.models.ranks import Ranks
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime.build import build_runner, restart_runner
+from nanovllm.runtime.control.sleep import TAGS, Offloaded
+from nanovllm.runtime.memory import tensors_in
+from nanovllm.runtime.runner import Launched, Runner
+from nanovllm.runtime.transfer import on_stream
+from nanovllm.step import Masks, StepPlan
+
+
+@dataclass
+class Status:
+    """What any thread may read of a Control. It refers to no tensor, so it may outlive the engine."""
+
+    kv_bytes_per_token: int
+    missing: dict[int, str]  # the writer's
+    asleep: set[str] = field(default_factory=set)  # of TAGS
+
+    def check_ready(self) -> None:
+        if self.asleep:
+            raise RuntimeError(f"the engine is asleep ({', '.join(sorted(self.asleep))}): call wake_up()")
+        if self.missing:
+            names = some_of(sorted(set(self.missing.copy().values())))
+            raise RuntimeError(
+                f"the engine lacks the weights {names}, as after sleep(level=2) or a failed update: "
+                "call update_weights()"
+            )
+
+    def check_weights_awake(self) -> None:
+        if "weights" in self.asleep:
+            raise RuntimeError("the engine is asleep: call wake_up(tags=['weights']) before an update")
+
+
+class Control:
+    """The executor calls these methods on every rank. Only `forward` and `sample` may overlap a step."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks):
+        self._config, self._device, self._ranks = config, device, ranks
+        entries: list[Entry] = []
+        runner = build_runner(config, checkpoint, device, ranks, entries)
+        self.decoder, self.limits = runner.decoder, runner.limits
+        storage = Storage.choose(config.quantization, checkpoint.model.quantization, is_dummy=False)
+        self.writer = Writer(entries, self.decoder.embedding.dtype, device, storage)
+        self.status = Status(runner.cache.bytes_per_token, self.writer.missing)
+        self.given: dict[str, Tensor] = {}  # only on rank 0, during `write`
+        self._runner: Runner | None = runner  # it owns the KV cache and the CUDA graphs
+        self._offloaded: Offloaded | None = None
+        self._has_stale_keys = False  # the weights have changed since `protect_keys` looked at them
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner, "the executor runs no step while the engine sleeps"
+        return self._runner
+
+    def forward(self, plan: StepPlan) -> None:
+        if self._has_stale_keys:  # not done by the update itself, which may be one call for each tensor
+            self._protect_keys_again()
+        self.runner.forward(plan)
+
+    def sample(self, masks: Masks | None) -> Launched:
+        return self.runner.sample(masks)
+
+    def write(self, checkpoint: Checkpoint | None, groups: list[Group]) -> None:
+        """Each rank reads its own parts of a checkpoint. Otherwise rank 0 sends one group at a time."""
+        self._has_stale_keys = self._config.kv_cache_quant is not None
+        with self._on_device():
+            stored = checkpoint.tensors(self._device) if checkpoint else None
+            try:
+                for group in groups:
+                    given = {name: self._from_rank_0(name, *kind) for name, kind in group.tensors.items()}
+                    self.writer.write(group.name, stored or GivenTensors(given, self._device))
+            except BaseException:  # as from too little memory. A mix of old and new weights must not run
+                self.writer.forget(group.name for group in groups)
+                raise
+            self._wait()  # the caller may change its tensors as soon as we return
+
+    def sleep(self, level: int) -> None:
+        with self._on_device():
+            self._wait()
+            self.status.asleep, self._runner = set(TAGS), None
+            weights = tensors_in([entry.destination for entry in self.writer.entries])
+            self._offloaded = self._offloaded or Offloaded(weights, tensors_in(self.decoder))
+            if level == 2:
+                self.writer.forget()
+            self._offloaded.free(keep_weights=level == 1)
+            self._wait()
+            torch.cuda.empty_cache()
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        if self._runner:
+            return
+        with self._on_device():
+            # Otherwise a weight could land in a larger block that the caller has freed, and keep all of it.
+            torch.cuda.empty_cache()
+            try:
+                self._wake_up(tags)
+            except torch.OutOfMemoryError as error:
+                traceback.clear_frames(error.__traceback__)  # they hold what was allocated so far
+                raise torch.OutOfMemoryError(
+                    f"the engine needs as much GPU memory as before it slept. Free some and call wake_up(), "
+                    f"or start with a lower gpu_memory_utilization. {error}"
+                ) from None
+            self._wait()
+
+    def _wake_up(self, tags: Collection[str]) -> None:
+        status = self.status
+        if self._offloaded and "weights" in tags:
+            self._offloaded.restore()
+            self._offloaded = None
+        asleep = status.asleep - set(tags)
+        if not asleep:  # whichever tag comes last, since the graphs need the addresses of both
+            try:
+                self._runner = restart_runner(self._config, self.decoder, self.limits)
+            except BaseException:
+                status.asleep = {"kv_cache"}
+                raise
+            status.kv_bytes_per_token = self._runner.cache.bytes_per_token
+        status.asleep = asleep
+
+    def _from_rank_0(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if self._ranks.size == 1:
+            return self.given[name]
+        if self._ranks.rank == 0:
+            return self._ranks.broadcast(self.given[name].to(self._device).contiguous())
+        return self._ranks.broadcast(torch.empty(shape, dtype=dtype, device=self._device))
+
+    def _protect_keys_again(self) -> None:
+        """How a quantized cache stores keys depends on the weights. No request has keys in it now."""
+        with self._on_device():
+            decoder = protect_keys_again(self.decoder)
+        self._has_stale_keys = False
+        if decoder is not self.decoder:
+            logger.info("the new weights change which layers keep 16-bit keys, so the KV cache is rebuilt")
+            self.decoder, self._runner = decoder, None
+            self.wake_up([])
+
+    def _on_device(self) -> AbstractContextManager[None]:
+        return on_stream(torch.cuda.default_stream(self._device) if self._device.type == "cuda" else None)
+
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            self._ranks.wait_for(torch.cuda.default_stream(self._device))

@@ -1,0 +1,1 @@
+"""What a step returns for a position: a sample, or log-probabilities."""

@@ -1,0 +1,1 @@
+"""Which tokens a request may sample: grammars, budgets and barred words."""

@@ -1,0 +1,129 @@
+"""Checks messages and tools as clients send them, and brings them into the form that templates expect."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from nanovllm.options import checks
+
+Json = dict[str, Any]
+
+MAX_TOOLS = 512
+_TOOL_NAME = re.compile(r"""[^\s"'<>\\]{1,256}""")  # every format writes a name without escaping it
+
+
+def as_list(value: Any) -> Any:
+    """pandas and NumPy hold a list as a Series or an array. Other values are returned as they are."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_message(value: Any) -> bool:
+    return "role" in value if isinstance(value, Mapping) else hasattr(value, "role")
+
+
+def is_conversation(value: Any) -> bool:
+    if getattr(value, "dtype", None) == "object":  # an array of ids is not worth converting
+        value = as_list(value)
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+
+
+def plain_conversation(messages: Any) -> list[Json]:
+    if not isinstance(messages := as_list(messages), list | tuple) or not messages:
+        raise checks.refuse("a conversation", "a non-empty list of messages", messages)
+    return [plain_message(message) for message in messages]
+
+
+def plain_message(message: Any) -> Json:
+    if hasattr(message, "model_dump"):  # a reply of the openai package
+        message = message.model_dump()
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise checks.refuse("a message", "a dict with 'role' and 'content'", message)
+    plain = {name: as_list(value) for name, value in message.items() if value is not None}
+    if plain["role"] == "developer":  # OpenAI's newer name for "system". Templates know only the older
+        plain["role"] = "system"
+    # A reply that is sent back may have "tool_calls": [], and Llama's template takes that for a call.
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise checks.refuse("a message's tool_calls", "a list", calls)
+        plain["tool_calls"] = [_plain_call(call) for call in calls]
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):  # templates read either name
+        plain["reasoning"] = plain["reasoning_content"] = checks.text("a message's reasoning", reasoning)
+    else:
+        plain = {name: value for name, value in plain.items() if not str(name).startswith("reasoning")}
+    may_be_empty = bool(calls) or plain["role"] in ("assistant", "tool")
+    plain["content"] = _plain_content(plain.get("content", "" if may_be_empty else None))
+    return plain
+
+
+def _plain_content(content: Any) -> str:
+    """Most templates take only a string."""
+    if isinstance(content, list | tuple):
+        for part in content:
+            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+                raise checks.refuse("a part of a message's content", "text", part)
+        return "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise checks.refuse("a message's content", "text", content)
+    return content
+
+
+def _plain_call(call: Any) -> Json:
+    """OpenAI's `arguments` are JSON in a string. A template would encode that again, or fail on it."""
+    function = _function_of(call)
+    if function is None:
+        raise checks.refuse("each of tool_calls", "{'function': {'name': ..., 'arguments': ...}}", call)
+    arguments = function.get("arguments")
+    try:
+        parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = arguments
+    if not isinstance(parsed, Mapping | None):
+        raise checks.refuse(f"the arguments of {function['name'][:80]!r}", "a JSON object", arguments)
+    function = {"name": function["name"], "arguments": dict(parsed or {})}
+    # Templates differ in where they look, so a call that came without "function" keeps its own keys too.
+    flat = {} if call.get("function") else function
+    return {"type": "function", **_without_nulls(call), **flat, "function": function}
+
+
+def plain_tools(tools: Any) -> list[Json]:
+    """Each is in OpenAI's form, or only its "function" part, or a Python function with a docstring."""
+    if not isinstance(tools := as_list(tools), list | tuple):
+        raise checks.refuse("tools", "a list", tools)
+    checks.integer("the number of tools", len(tools), 0, MAX_TOOLS)
+    by_name: dict[str, Json] = {}
+    for tool in tools:
+        function = _function_of(_describe(tool) if callable(tool) else tool)
+        if function is None:
+            raise checks.refuse("each of tools", "{'type': 'function', 'function': {'name': ...}}", tool)
+        if not _TOOL_NAME.fullmatch(name := function["name"]):
+            raise checks.refuse("a tool's name", "1 to 256 characters, with no space, quote or <>", name)
+        if name in by_name:
+            raise ValueError(f"two tools have the name {name!r}")
+        if not isinstance(function.get("parameters", {}), dict):
+            raise checks.refuse(f"the parameters of {name!r}", "a JSON schema", function["parameters"])
+        checks.flag(f"'strict' of the tool {name!r}", function.get("strict", False))
+        by_name[name] = {"type": "function", "function": function}
+    return list(by_name.values())
+
+
+def _describe(function: Any) -> Json:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # its own classes, for a missing docstring or type hint
+        raise ValueError(f"cannot describe the tool {function!r}: {error}") from None
+
+
+def _function_of(entry: Any) -> Json | None:
+    """The "function" part of a tool or a call, if it has a name."""
+    if not isinstance(entry, Mapping) or entry.get("type") not in (None, "function"):
+        return None
+    function = entry.get("function") or entry
+    is_named = isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    return _without_nulls(function) if is_named else None
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

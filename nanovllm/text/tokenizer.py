@@ -1,0 +1,168 @@
+"""Text and conversations to token ids, through the checkpoint's transformers tokenizer."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nanovllm.options import checks
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.text.detokenizer import Detokenizer
+from nanovllm.text.messages import plain_conversation
+from nanovllm.text.thinking import CLOSE, OPEN
+from nanovllm.text.tokenizer_files import load_tokenizer
+
+
+class Tokenizer:
+    """A checkpoint need not have a tokenizer. Then prompts must be ids, and every text is empty.
+
+    Any number of threads may use it at once.
+    """
+
+    def __init__(self, folder: Path, *, chat_needs_bos: bool = False) -> None:
+        self.transformers: Any = load_tokenizer(folder)
+        self.backend: Any = None  # the tokenizers library's own object, which encodes and decodes
+        self.eos_ids: frozenset[int] = frozenset()
+        self.special_tokens: dict[int, str] = {}  # skip_special_tokens hides these
+        self.tag_ids: dict[str, int] = {}  # those, and the other added tokens that look like <tag>
+        self._chat_needs_bos = chat_needs_bos
+        self._bos: list[int] = []
+        if self.transformers is not None:
+            self.backend = _without_padding(self.transformers.backend_tokenizer)
+            self.eos_ids = frozenset({self.transformers.eos_token_id} - {None})
+            self._bos = [] if self.transformers.bos_token is None else [self.transformers.bos_token_id]
+            for id_, token in self.transformers.added_tokens_decoder.items():
+                if token.special:
+                    self.special_tokens[id_] = token.content
+                if token.special or (token.content.startswith("<") and token.content.endswith(">")):
+                    self.tag_ids[token.content] = id_
+        self._turn_starts = {id_ for tag, id_ in self.tag_ids.items() if tag not in (OPEN, CLOSE)}
+        self.special_tokens_in = functools.lru_cache(64)(functools.partial(_tokens_in, self.special_tokens))
+
+    @functools.cached_property
+    def public(self) -> Any:
+        """`transformers`, for a user. A call that truncates changes its backend, so we keep a copy."""
+        if self.backend is not None:
+            own = _without_padding(copy.deepcopy(self.backend))
+            own.encode_special_tokens = self.backend.encode_special_tokens
+            self.backend = own
+        return self.transformers
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_batch([text], add_special_tokens)[0]
+
+    def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """As `tokenizer(texts)`, on all cores, except that a text that opens with BOS gets no second one."""
+        self._require()
+        for text in texts:
+            checks.text("the text", text)
+        batch = [each.ids for each in self.backend.encode_batch_fast(texts, False, add_special_tokens)]
+        added_bos = add_special_tokens and self._bos and self.backend.encode("").ids[:1] == self._bos
+        return [ids[1:] if ids[1:2] == self._bos else ids for ids in batch] if added_bos else batch
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With special tokens."""
+        self._require()
+        return self.backend.decode(list(token_ids), skip_special_tokens=False)
+
+    def encode_inner(self, texts: list[str]) -> list[list[int]]:
+        """The ids of texts that will be spliced into the middle of a prompt.
+
+        Some tokenizers put a space before whatever they are given. A line break in front takes that space,
+        and is dropped with it, unless it has merged with the text.
+        """
+        if not texts:
+            return []
+        lead, *batch = self.encode_batch(["\n", *("\n" + text for text in texts)], add_special_tokens=False)
+        return [
+            ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+            for text, ids in zip(texts, batch)
+        ]
+
+    def encode_pair(
+        self, context: str, continuation: str, encode: Callable[[str], list[int]] | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The ids of a context and of its continuation, as in the joined text if a token ends between them.
+
+        Space at the context's end may go to the continuation, as in "Answer: " + "yes". Inside any other
+        token the two are tokenised apart: the context's characters must not be scored.
+        """
+        encode = encode or self.encode
+        joined = encode(context + continuation)
+        for head in dict.fromkeys([context, context.rstrip(" "), context.rstrip()]):
+            ids = encode(head)
+            if 0 < len(ids) < len(joined) and joined[: len(ids)] == ids:
+                return ids, joined[len(ids) :]
+        return encode(context), self.encode_inner([continuation])[0]
+
+    def render_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> str:
+        """A conversation as the model's chat template writes it, ready for the assistant's turn."""
+        tokenizer = self._require()
+        options = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
+        if not (tokenizer.chat_template or options.get("chat_template")):
+            raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
+        if options.get("continue_final_message"):
+            options["add_generation_prompt"] = False
+        conversation = plain_conversation(messages)
+        try:
+            return tokenizer.apply_chat_template(conversation, **options)
+        except Exception as error:  # a template may raise whatever it likes
+            raise ValueError(f"the chat template refused the conversation: {error}") from None
+
+    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        text = self.render_chat(messages, template_kwargs)
+        return self.with_chat_bos(self.encode(text, add_special_tokens=False))
+
+    def with_chat_bos(self, ids: list[int]) -> list[int]:
+        """Add the BOS that some models expect although their template leaves it out."""
+        return self._bos + ids if self._chat_needs_bos and ids[:1] != self._bos else ids
+
+    def last_turn(self, ids: Sequence[int]) -> str:
+        """The text from the last added token on, so that a <think> in a user's message does not count."""
+        start = len(ids) - 1
+        while start > 0 and ids[start] not in self._turn_starts:
+            start -= 1
+        return self.decode(ids[start:])
+
+    def detokenizer(
+        self, prompt_ids: Sequence[int], params: SamplingParams, tags: Mapping[int, str] | None = None
+    ) -> Detokenizer:
+        """`tags` are special tokens that a parser must see. Those in a stop string are added to them."""
+        if (backend := self.backend) is None:
+            return Detokenizer(lambda ids: "", lambda id_: False, (), ())
+        hidden = self.special_tokens if params.skip_special_tokens else ()
+        if params.stop:
+            tags = {**(tags or {}), **self.special_tokens_in("\0".join(params.stop_strings))}
+        return Detokenizer(
+            functools.partial(backend.decode, skip_special_tokens=False),
+            # A model's vocabulary may be padded beyond its tokenizer's.
+            lambda id_: id_ not in hidden and backend.id_to_token(id_) is not None,
+            prompt_ids,
+            params.stop_strings,
+            tags if hidden else None,
+            params.include_stop_str_in_output,
+        )
+
+    def _require(self) -> Any:
+        if self.transformers is None:
+            raise ValueError("this checkpoint has no tokenizer files, so prompts must be token ids")
+        return self.transformers
+
+
+def check_length(text: str, max_chars: float) -> str:
+    """Tokenizing a huge text takes seconds, so a server refuses it beforehand."""
+    if len(text) > max_chars:
+        raise ValueError(f"its {len(text)} characters are beyond the limit of {max_chars}")
+    return text
+
+
+def _without_padding(backend: Any) -> Any:
+    """A trainer may leave its padding and truncation in tokenizer.json."""
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
+def _tokens_in(tokens: Mapping[int, str], text: str) -> Mapping[int, str]:
+    return {id_: token for id_, token in tokens.items() if token in text}

@@ -1,0 +1,239 @@
+"""Interrupts, failures, threads and teardown: the engine stays usable, and gives back what it held."""
+
+import gc
+import itertools
+import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from nanovllm import LLM
+from nanovllm.client.updates import Reporter
+from nanovllm.engine.caches.paged import BlockManager
+from nanovllm.engine.request import Request
+from nanovllm.engine.scheduler import Scheduler
+from nanovllm.runtime.caches.storage import CacheMemory
+from nanovllm.runtime.executor import Executor
+from nanovllm.runtime.runner import Launched
+from tests import scripted
+from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
+
+PROMPTS = random_prompts(40, 20, 33)
+pytestmark = pytest.mark.timeout(120)
+
+
+@pytest.fixture
+def llm(qwen3):
+    with engine(qwen3.folder, max_num_batched_tokens=32) as llm:
+        yield llm
+
+
+@pytest.fixture
+def before_call(monkeypatch):
+    """Run `action` just before the `number`th call of a method from now on."""
+
+    def install(owner, name, number, action):
+        original, calls = getattr(owner, name), itertools.count(1)
+
+        def method(*args, **kwargs):
+            if next(calls) == number:
+                action()
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, method)
+
+    return install
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def assert_recovered(llm, model):
+    stats = llm.stats()
+    assert (stats["running"], stats["waiting"], stats["free_blocks"]) == (0, 0, stats["total_blocks"])
+    outputs = run(llm, PROMPTS, greedy())
+    assert [output["prompt_token_ids"] for output in outputs] == PROMPTS
+    assert_matches(model.oracle, outputs)
+
+
+def test_leaving_a_stream_cancels_the_rest(llm, qwen3):
+    for _ in llm.stream(PROMPTS * 3, greedy(200)):
+        break
+    assert llm.stats()["generated_tokens"] < 9
+    assert_recovered(llm, qwen3)
+
+
+@pytest.mark.parametrize("step", [1, 2, 6])
+def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step):
+    stream = llm.stream([5], greedy(20))
+    deltas = [next(stream)]
+    before_call(Executor, "forward", step, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(llm, PROMPTS, greedy(200))
+    assert llm.stats()["generated_tokens"] < 20
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    deltas += stream
+    assert [delta["token_ids"][0] for delta in deltas] == ids_of(run(llm, [5], greedy(20)))[0]
+    assert_recovered(llm, qwen3)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call):
+    before_call(Executor, "forward", 1, lambda: (ctrl_c(), ctrl_c(), pytest.fail("the step went on")))
+    with pytest.raises(KeyboardInterrupt):
+        run(llm, PROMPTS, greedy())
+    assert_recovered(llm, qwen3)
+
+
+def test_a_callers_own_handler_runs_and_the_call_goes_on(llm, qwen3, before_call):
+    seen = []
+    signal.signal(signal.SIGINT, lambda *_: seen.append(llm.stats()["running"]))
+    before_call(Executor, "forward", 5, ctrl_c)
+    assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
+    assert seen == [3]
+
+
+def test_closing_from_inside_a_step_as_a_signal_handler_would(qwen3, before_call):
+    llm = LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64)
+    before_call(Executor, "forward", 2, llm.close)
+    assert {output["error"] for output in run(llm, PROMPTS, greedy())} == {"the engine was closed"}
+
+
+@pytest.mark.parametrize("kind", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    [
+        (Scheduler, "add", 1), (BlockManager, "allocate", 2), (BlockManager, "release", 1),
+        (Executor, "forward", 1), (Executor, "forward", 4), (Executor, "sample", 4), (Launched, "result", 3),
+        (Request, "record", 5), (Reporter, "report", 1),
+    ],
+)  # fmt: skip
+def test_an_exception_anywhere_ends_every_request(llm, qwen3, before_call, owner, name, number, kind):
+    def fail():
+        raise kind("injected")
+
+    stream = llm.stream([5], greedy(200))
+    next(stream)
+    before_call(owner, name, number, fail)
+    with pytest.raises(kind, match="injected"):
+        run(llm, PROMPTS, greedy())
+    assert "injected" in list(stream)[-1]["error"]
+    assert_recovered(llm, qwen3)
+
+
+def test_a_request_between_two_queues_is_not_lost_to_an_exception(llm, before_call):
+    stream = llm.stream(PROMPTS, greedy(200))
+    next(stream)  # the last prompt is still waiting
+    before_call(BlockManager, "share", 1, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(llm, [5], greedy())
+    assert [delta["finish_reason"] for delta in stream].count("error") == 3
+
+
+def test_threads_get_their_own_outputs(qwen3):
+    def work(seed):
+        prompts = random_prompts(20, 5 + seed, seed=seed)
+        next(llm.stream(prompts, greedy(50)))
+        llm.reset_prefix_cache()
+        outputs = run(llm, prompts, greedy(20))
+        assert [output["prompt_token_ids"] for output in outputs] == prompts
+        return outputs
+
+    with engine(qwen3.folder, num_kvcache_blocks=12) as llm, ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(12)))
+    assert_matches(qwen3.oracle, [output for outputs in results for output in outputs])
+
+
+def test_two_engines_in_turn(llm, qwen3, llama):
+    with engine(llama.folder) as other:
+        streams = [each.stream(PROMPTS[0], greedy()) for each in (llm, other)]
+        for model, deltas in zip((qwen3, llama), zip(*zip(*streams))):
+            ids = [delta["token_ids"][0] for delta in deltas]
+            assert_matches(model.oracle, [{"prompt_token_ids": PROMPTS[0], "token_ids": ids}])
+
+
+def test_use_after_close_is_an_error_and_a_second_close_is_not(qwen3):
+    with LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64) as llm:
+        stream = llm.stream([5], greedy())
+        next(stream)
+    llm.close()
+    calls = [llm.stats, llm.reset_prefix_cache, lambda: next(stream), lambda: llm.chat([])]
+    calls += [lambda call=call: call([[5]]) for call in (llm.generate, llm.stream, llm.generate_iter)]
+    for call in calls:
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+
+
+@pytest.fixture
+def storages(monkeypatch):
+    """Weak references to the weights and caches made from now on. The cycle collector is off meanwhile."""
+    references, original = [], CacheMemory.__init__
+
+    def init(self, decoder, *args):
+        original(self, decoder, *args)
+        references.extend([weakref.ref(decoder.embedding), weakref.ref(self.caches[0].keys)])
+
+    monkeypatch.setattr(CacheMemory, "__init__", init)
+    gc.disable()
+    yield references
+    gc.enable()
+
+
+@pytest.mark.parametrize("close", [True, False], ids=["close", "del"])
+def test_closing_or_dropping_frees_the_tensors_at_once(qwen3, storages, close):
+    for _ in range(5):
+        llm = LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64)
+        run(llm, PROMPTS, greedy(2))
+        next(llm.stream(PROMPTS))
+        with pytest.raises(ValueError):
+            list(llm.generate_iter([[]]))
+        assert any(reference() is not None for reference in storages)
+        if close:
+            llm.close()
+        else:
+            del llm
+        assert all(reference() is None for reference in storages)
+
+
+@pytest.mark.parametrize("skip_invalid", [True, False])
+def test_a_bad_document_does_not_keep_a_dropped_model_alive(tmp_path, storages, skip_invalid):
+    llm = LLM(scripted.save(tmp_path), device="cpu", num_kvcache_blocks=64)
+    with nullcontext() if skip_invalid else pytest.raises(ValueError, match="a document must be text"):
+        llm.generate_with_context("q", [7], greedy(1), use_tqdm=False, skip_invalid=skip_invalid)
+    del llm
+    assert storages and all(reference() is None for reference in storages)
+
+
+def test_a_failed_constructor_keeps_no_tensors(qwen3, storages):
+    with pytest.raises(ValueError) as kept:
+        LLM(qwen3.folder, device="cpu", num_kvcache_blocks=1, max_model_len=100)
+    assert storages and all(reference() is None for reference in storages)
+    assert "max_model_len" in str(kept.value)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_torchs_defaults_are_left_alone_and_change_nothing(qwen3, load_format):
+    def sample():
+        with engine(qwen3.folder, load_format=load_format) as llm:
+            return ids_of(run(llm, PROMPTS, greedy(temperature=1, seed=0, top_p=0.9, presence_penalty=1)))
+
+    expected, state = sample(), torch.get_rng_state()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert sample() == expected
+        assert (torch.get_default_dtype(), torch.get_default_device().type) == (torch.float64, "cpu")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(torch.get_rng_state(), state) and torch.is_grad_enabled()
+
+
+def test_a_call_leaves_the_garbage_collector_as_it_was(llama):
+    before = gc.get_threshold()
+    with engine(llama.folder) as llm:
+        run(llm, [[5, 6]], greedy(2))
+        with pytest.raises(ValueError, match="no tokens"):
+            run(llm, [[5], []], greedy(2))
+    assert gc.get_threshold() == before

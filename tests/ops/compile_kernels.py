@@ -1,0 +1,159 @@
+"""Compiles the kernels for a GPU that is not there: `python -m tests.ops.compile_kernels 86`.
+
+The real launchers run on CPU tensors, so what is compiled has the tiles that they choose for that card.
+Prints one JSON line for each variant.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from nanovllm.ops import kernels
+from nanovllm.ops.kernels.invariant import InvariantKernels
+from nanovllm.ops.kernels.launch import only_compile
+from nanovllm.ops.kernels.matmul import tma_matmul
+from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.kernels.sampling import logprobs as logits
+from nanovllm.ops.quantize import compact_scales
+from nanovllm.ops.types import Residual, Weight
+from tests.ops import deltanet_cases, logit_cases
+from tests.ops import kernel_cases as cases
+
+BF16 = torch.bfloat16
+MODULES = [module for name, module in list(sys.modules.items()) if name.startswith(kernels.__name__)]
+
+
+def pretend(sm):
+    class Driver:
+        get_current_device = staticmethod(lambda: 0)
+        get_current_stream = staticmethod(lambda device: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", sm, 32))
+
+    triton.runtime.driver.set_active(Driver())
+    for module in MODULES:
+        if hasattr(module, "capability"):
+            module.capability = lambda device: sm
+
+
+def compiled():
+    functions = {
+        each for module in MODULES for each in vars(module).values() if isinstance(each, JITFunction)
+    }
+    return [kernel for function in functions for kernel in function.device_caches[0][0].values()]
+
+
+def attention(dtype, kv_dtype, heads=16, kv_heads=8, dim=128):
+    chunks = [(500, 1)] * 12 + [(0, 9)]
+    tables = cases.block_tables(chunks, 16, [(range(12), 480)])
+    cache = cases.empty_cache(2, kv_heads, 16, dim, kv_dtype, kv_dtype)
+    batch = cases.batch(chunks, tables, cache, heads)
+    qkv = cases.randn(21, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    q = kernels.rope_and_store(qkv, cases.rotary(kv_heads, dim, balance=kv_dtype != dtype), cache, batch)
+    kernels.attention(q, cache, batch)
+
+
+def add_both_ways(op, x, weights):
+    """A pending addition is finished by the next norm, or by a flush."""
+    residual = Residual(x)
+    op(residual, x, weights, 1.0)
+    kernels.normalize(residual, cases.norm(x.shape[1]))
+    op(residual, x, weights, 1.0)
+    kernels.flush(residual)
+
+
+def matmuls(dtype, fp8, token_counts):
+    tall, short, norm = (
+        cases.weight(8320, 1024, dtype, fp8),
+        cases.weight(1024, 1024, dtype, fp8),
+        cases.norm(1024),
+    )
+    tall = compact_scales(tall)
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=dtype)
+        kernels.linear(x, tall, norm, gated=True)
+        kernels.linear(x, short)
+        add_both_ways(kernels.add_linear, x, short)
+
+
+def real_mlp():
+    """Some tiles are chosen only for large matrices."""
+    gate_up, down = (Weight(torch.empty(shape, dtype=BF16)) for shape in ((19_456, 2560), (2560, 9728)))
+    for tokens in 8, 64:
+        x = cases.randn(tokens, 2560, dtype=BF16)
+        kernels.add_linear(Residual(x), kernels.linear(x, gate_up, gated=True), down, 1.0)
+    # Only SM90 chooses this kernel. For cards with no copy engine, Triton turns its copies into plain loads.
+    tma_matmul.matmul(x[:8], x[:8], Weight(gate_up.data[:2560]), Tile(16, 32, 256, 2, 3, prefetches=True))
+
+
+def experts(fp8, token_counts):
+    weights = cases.experts(16, 2, 1024, 128, BF16, fp8)
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=BF16)
+        add_both_ways(kernels.add_experts, x, weights)
+
+
+def quantized(make, token_counts, **options):
+    weight, norm = make(1024, 1024, BF16, **options), cases.norm(1024)
+    for tokens in token_counts:
+        x = cases.randn(tokens, 1024, dtype=BF16)
+        kernels.linear(x, weight, norm, gated=True)
+        kernels.add_linear(Residual(x), x, weight, 1.0)
+    kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
+
+
+def hybrid(dtype):
+    rule = deltanet_cases.rule(16, 32, 128, dtype)
+    qkvz, ba = deltanet_cases.inputs(10, rule, dtype)
+    states, batch = deltanet_cases.empty_states(2, rule, dtype), deltanet_cases.batch([(0, 5, 1), (1, 0, 9)])
+    out = kernels.gated_delta_rule(qkvz, ba, rule, states, batch)
+    kernels.sigmoid_gate(out, out)
+    if dtype == BF16:
+        attention(BF16, BF16, 16, 2, 256)
+        attention(BF16, torch.int8, 16, 2, 256)
+
+
+def invariant():
+    ops, weight = InvariantKernels(), cases.weight(8320, 1024, BF16, False)
+    for tokens in 200, 600:
+        ops.linear(cases.randn(tokens, 1024, dtype=BF16), weight, gated=True)
+
+
+def sampler():
+    x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
+    ids = kernels.sample(x, sampling, filtered=True)
+    logits.edit(x, *logit_cases.edits(*x.shape))
+    logits.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
+
+
+def every_kernel():
+    for kv_dtype in BF16, *cases.QUANTIZED:
+        attention(BF16, kv_dtype)
+    attention(torch.float32, torch.float32)
+    matmuls(BF16, False, [1, 8, 64, 128])
+    matmuls(BF16, True, [1, 8, 64, 128, 600])
+    matmuls(torch.float32, True, [8])
+    real_mlp()
+    experts(False, [1, 8, 256, 1024])
+    experts(True, [1, 8])
+    quantized(cases.int4_weight, [1, 8, 16, 64, 1100], group=128)
+    wide, tall = cases.int4_weight(64, 4096, BF16, 128), cases.int4_weight(16_448, 128, BF16, 128)
+    kernels.add_linear(Residual(cases.randn(8, 64, dtype=BF16)), cases.randn(8, 4096, dtype=BF16), wide, 1.0)
+    for tokens in 1, 16:
+        kernels.linear(cases.randn(tokens, 128, dtype=BF16), tall, cases.norm(128), gated=True)
+    quantized(cases.int4_weight, [8], group=32)
+    quantized(cases.w8a8_weight, [64, 200], by_row=False)
+    hybrid(BF16)
+    hybrid(torch.float32)
+    invariant()
+    sampler()
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]))
+    only_compile(every_kernel)
+    for kernel in compiled():
+        print(json.dumps([kernel.name, kernel.metadata.shared]))

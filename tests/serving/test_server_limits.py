@@ -1,0 +1,191 @@
+"""No client may keep the server from answering the others. One server process, with 256 file descriptors."""
+
+import json
+import signal
+from contextlib import ExitStack, suppress
+from http.client import HTTPConnection, HTTPResponse
+
+import openai
+import psutil
+import pytest
+from starlette.exceptions import HTTPException
+
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_CONTAINERS, parse_object
+from nanovllm.serving.http import replies
+from nanovllm.serving.http.admission import MAX_HELD_BYTES, Admission
+from tests import scripted
+from tests.serving.processes import count_lines, serving, wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on /v1/completions
+LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+LOOPING = {"messages": [{"role": "user", "content": "loop"}]}
+LONG = {"prompt": "x" * 200_000, "truncate_prompt_tokens": 8, "max_tokens": 1}
+ORIGIN = "http://localhost:3000"
+MAX_QUEUE = 300
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    model = scripted.save(tmp_path_factory.mktemp("looping"))
+    template = "{% if messages[0].content == 'loop' %}" + LOOP + "{% endif %}" + scripted.TEMPLATE
+    (model / "chat_template.jinja").write_text(template)
+    flags = ["--served-model-name", "m", "--max-num-seqs", 16, "--max-queue", MAX_QUEUE]
+    flags += ["--allowed-origins", ORIGIN + "/"]
+    folder = tmp_path_factory.mktemp("server")
+    with serving(model, folder, *flags, key="sesame", faults=True, env={"MAX_FILES": "256"}) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    yield shared
+    assert "Traceback" not in shared.log()
+
+
+def check_others_are_served(server):
+    status, text = server.fetch(CHAT, {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2})
+    assert status == 200 and json.loads(text)["choices"][0]["message"]["content"] == "abcd"
+    assert server.stats()["status"] == "ok"
+
+
+def read_reply(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return response.status, json.load(response)
+
+
+def test_long_prompts_are_counted_and_not_tokenized_once_their_clients_leave(server):
+    notes, everything = server.folder / "long texts", {"prompt": [">"] * 3, "n": MAX_QUEUE // 3}
+    with server.fault("slow tokenizer"):
+        with ExitStack() as clients:
+            clients.enter_context(server.send({**LONG, "prompt": [LONG["prompt"]] * 3}))
+            wait_for(notes.exists)
+            for _ in range(13):
+                clients.enter_context(server.send(LONG))
+            check_others_are_served(server)
+            assert server.fetch(COMPLETIONS, everything)[0] == 429
+        wait_for(lambda: server.fetch(COMPLETIONS, {**everything, "max_tokens": 1})[0] == 200)
+    assert server.fetch(COMPLETIONS, LONG)[0] == 200
+    assert count_lines(notes) == 2  # the text that had begun, and the last one
+
+
+def test_memory_comes_back_after_large_bodies(server):
+    memory = psutil.Process(server.process.pid).memory_info
+    before = memory().rss
+    status, text = server.fetch(COMPLETIONS, b'{"prompt":[' + b"[]," * 2_700_000 + b"[]]}")
+    assert status == 400 and "arrays and objects" in text
+    assert server.fetch(COMPLETIONS, {**LONG, "prompt": [LONG["prompt"]] * 4})[0] == 200
+    wait_for(lambda: memory().rss < before + (30 << 20), 30)
+
+
+def test_brackets_inside_strings_are_not_counted():
+    value = {"a": "\\", "b": '"[{' * MAX_CONTAINERS}
+    assert parse_object(json.dumps(value)) == value
+    with pytest.raises(ValueError, match="arrays and objects"):
+        parse_object(json.dumps({**value, "c": [{}] * MAX_CONTAINERS}))
+
+
+@pytest.mark.parametrize("sent", ["nothing", "half a body"])
+def test_idle_connections_cannot_take_all_file_descriptors(server, sent):
+    with ExitStack() as clients:
+        for _ in range(300):
+            clients.enter_context(server.connect() if sent == "nothing" else server.send({}, length=9))
+        check_others_are_served(server)
+    assert len(server.log()) < 2000
+
+
+def test_requests_leave_file_descriptors_for_health(server):
+    with server.fault("gated"), ExitStack() as clients:
+        *_, last = (clients.enter_context(server.send({"prompt": ">"})) for _ in range(250))
+        status, reply = read_reply(last)
+        assert status == 429 and "ulimit" in reply["error"]["message"]
+        assert server.stats()["status"] == "ok"
+    server.wait_until_idle()
+
+
+def test_a_client_that_neither_sends_nor_reads_is_dropped(server):
+    before = server.metrics()["nanovllm_requests_total", "cancelled"]
+    with server.fault("impatient"):
+        with server.connect() as connection, suppress(ConnectionResetError):
+            connection.sendall(b"GET /health HTTP/1.1\r\n")
+            assert connection.recv(1) == b""
+        with server.send({"prompt": ".", "max_tokens": 1000, "n": 16, "logprobs": 20, "stream": True}):
+            wait_for(lambda: server.metrics()["nanovllm_requests_total", "cancelled"] > before)
+    server.wait_until_idle()
+
+
+def test_many_choices_do_not_all_go_before_the_next_client(server):
+    with server.send({"prompt": [".", "."], "n": 128, "max_tokens": 4, "logprobs": 20}) as connection:
+        with server.fault("slow"):
+            wait_for(server.count_requests)
+            assert server.count_requests() <= 16
+            check_others_are_served(server)
+        status, reply = read_reply(connection)
+    assert status == 200
+    assert [(each["index"], each["text"]) for each in reply["choices"]] == [(i, "....") for i in range(256)]
+
+
+def test_generated_logprobs_are_limited(server):
+    body = {"prompt": [".", "."], "n": 128, "max_tokens": 1000, "logprobs": 20}
+    status, text = server.fetch(COMPLETIONS, body)
+    assert status == 400 and "log-probabilities" in text
+
+
+def test_json_in_pieces_is_the_same_json():
+    choice = {"text": "é", "logprobs": {"tokens": [{"a": [i]} for i in range(200)], "top": []}, "delta": {}}
+    value = {"choices": [choice, None, choice], "usage": {1: 2}}
+    assert replies.encode_in_pieces(value, lambda: None) == replies.encode(value)
+
+
+def test_only_small_requests_are_taken_while_memory_is_full():
+    admission = Admission(8, 8, lambda: None)
+    with admission.ticket() as waiting:
+        with admission.ticket() as holder:
+            admission.hold_bytes(holder, MAX_HELD_BYTES + 1)
+            admission.expect_bytes(waiting, 1000)
+            with pytest.raises(HTTPException, match="429"):
+                admission.expect_bytes(waiting, 1 << 20)
+        admission.expect_bytes(waiting, 1 << 20)
+
+
+def test_a_template_that_loops_fails_its_own_request_alone(server):
+    with server.send(LOOPING, path=CHAT) as connection:
+        with ExitStack() as others:
+            for _ in range(8):
+                others.enter_context(server.send(LOOPING, path=CHAT))
+            check_others_are_served(server)
+        status, reply = read_reply(connection)
+    assert status == 400 and "did not end" in reply["error"]["message"]
+
+
+def test_a_browser_may_call_from_the_allowed_origin_only(server):
+    def ask(method, origin, **headers):
+        connection = HTTPConnection("127.0.0.1", server.port)
+        connection.request(method, CHAT, headers={"Origin": origin, **headers})
+        with connection.getresponse() as response:
+            connection.close()
+            return response.status, response.headers["Access-Control-Allow-Origin"]
+
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    assert ask("OPTIONS", ORIGIN, **preflight) == (200, ORIGIN)
+    assert ask("OPTIONS", "http://localhost:3001", **preflight) == (400, None)
+    assert ask("POST", ORIGIN) == (401, ORIGIN)
+
+
+def test_sigterm_lets_short_requests_end_and_tells_the_others(server):
+    """This ends the server, so it comes last."""
+    with server.client() as client, server.fault("slow"), ExitStack() as clients:
+        half_sent = clients.enter_context(server.send({}, length=9))
+        clients.enter_context(server.connect())
+        long = client.completions.create(model="m", prompt=".", max_tokens=1000, stream=True)
+        short = client.completions.create(model="m", prompt=".", max_tokens=8, stream=True)
+        looping = [clients.enter_context(server.send(LOOPING, path=CHAT)) for _ in range(8)]
+        server.stats()
+        server.process.send_signal(signal.SIGTERM)
+        assert "".join(chunk.choices[0].text for chunk in short) == "." * 8
+        (server.folder / "grace over").touch()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(long)
+        for status, reply in map(read_reply, [half_sent, looping[-1]]):
+            assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
+        assert server.process.wait(60) == 0

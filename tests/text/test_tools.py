@@ -1,0 +1,307 @@
+"""Tools and reasoning through LLM, the server, run-batch and the terminal chat."""
+
+import json
+import subprocess
+from dataclasses import replace
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from nanovllm import SamplingParams
+from nanovllm.cli import main
+from nanovllm.serving.apis.bodies import CHAT
+from nanovllm.text.tools.dialects import FORMATS
+from tests.serving.processes import CPU, read_records, serving, start, write_lines
+from tests.support import engine
+from tests.text import tool_models
+from tests.text.tool_models import ASK, CALL_PIECES, WEATHER
+
+GREEDY = SamplingParams(temperature=0)
+CALL = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    floor: int = pydantic.Field(ge=0, le=9)
+
+
+class Booking(pydantic.BaseModel, extra="forbid"):
+    name: str
+    note: str | None = None
+    seat: Literal["aisle", "window", "1"]
+    code: str = pydantic.Field(pattern="^[0-9]{2}$")
+    guests: int = pydantic.Field(ge=1, le=20)
+    paid: bool
+    places: list[Place] = pydantic.Field(max_length=2)
+
+
+class Verdict(pydantic.BaseModel):
+    is_cold: bool
+
+
+BOOK = {"type": "function", "function": {"name": "book", "parameters": Booking.model_json_schema()}}
+NOW = {"type": "function", "function": {"name": "now"}}
+STRICT_BOOK = {"type": "function", "function": {**BOOK["function"], "strict": True}}
+SCHEMAS = {"book": Booking.model_json_schema(), "now": {"const": {}}}
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def chat(llm, messages=ASK, params=GREEDY, **options):
+    return llm.chat(messages, params, use_tqdm=False, **options)["outputs"]
+
+
+def calls_of(message):
+    return [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in message["tool_calls"]]
+
+
+def favouring(llm, *texts, bias=3, **values):
+    """A random model would hardly ever close a string or end its turn."""
+    ids = [id_ for text in texts for id_ in llm.tokenizer.encode(text)]
+    return SamplingParams(**{"seed": 0, "max_tokens": 900, "logit_bias": dict.fromkeys(ids, bias), **values})
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    return tool_models.scripted_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="module")
+def llm(scripted):
+    with engine(scripted) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def server(scripted, tmp_path_factory):
+    with serving(scripted, tmp_path_factory.mktemp("server"), "--served-model-name", "m") as server:
+        yield server
+        server.wait_until_idle()
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as client:
+        yield client
+
+
+@pytest.mark.parametrize("tags", ["added", "special"])
+def test_a_round_trip(tmp_path, tags):
+    with engine(tool_models.scripted_model(tmp_path, tags)) as llm:
+        (output,) = chat(llm, tools=[WEATHER])
+        message, (call,) = output["message"], output["message"]["tool_calls"]
+        assert (message["reasoning"], message["content"]) == ("Look it up.", "One moment.")
+        assert (call["function"], output["finish_reason"]) == (CALL, "tool_calls")
+        generated = llm.tokenizer.decode(output["token_ids"], skip_special_tokens=True)
+        assert output["text"] == generated and ("<think>" in generated) == (tags == "added")
+
+        deltas = [delta["message"] for delta in llm.stream(ASK, GREEDY, tools=[WEATHER])]
+        for key in "reasoning", "content":
+            assert "".join(delta.get(key, "") for delta in deltas) == message[key]
+        assert [c["function"] for delta in deltas for c in delta.get("tool_calls", ())] == [CALL]
+        ((_, iterated),) = llm.generate_iter([ASK], GREEDY, tools=[WEATHER])
+        assert calls_of(iterated["message"]) == calls_of(message)
+
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "-3"}
+        (output,) = chat(llm, [*ASK, message, result], tools=[WEATHER])
+        assert output["message"] == {"role": "assistant", "content": "It is cold."}
+        own_turn = "<think>Look it up.</think>One moment." + "".join(CALL_PIECES[4:]) + "<end>"
+        assert own_turn in llm.tokenizer.decode(output["prompt_token_ids"])
+
+
+def test_without_tools_or_cut_short_a_call_is_content(llm):
+    for options in {}, {"tools": [WEATHER], "tool_choice": "none"}:
+        (output,) = chat(llm, **options)
+        assert (output["message"]["content"], output["finish_reason"]) == (
+            "".join(CALL_PIECES[3:])[2:],
+            "stop",
+        )
+    (output,) = chat(llm, params=SamplingParams(temperature=0, max_tokens=7), tools=[WEATHER])
+    assert (output["message"]["content"], output["finish_reason"]) == (
+        "".join(CALL_PIECES[3:7])[2:],
+        "length",
+    )
+    (output,) = chat(llm, params=SamplingParams(temperature=0, max_tokens=2))
+    assert output["message"] == {"role": "assistant", "content": "", "reasoning": "Look it up."}
+
+
+def test_a_tag_in_the_prompt_counts_only_in_the_assistants_turn(llm):
+    (output,) = chat(llm, chat_template_kwargs={"opening": "<think>"})
+    assert output["message"]["reasoning"] == "Look it up." and not output["text"].startswith("<think>")
+    (output,) = chat(llm, [*ASK, {"role": "tool", "content": "<think>"}])
+    assert output["message"] == {"role": "assistant", "content": "It is cold."}
+
+
+def test_a_constraint_starts_when_thinking_ends(llm):
+    def message(template_kwargs, **values):
+        params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes"]}, **values)
+        (output,) = chat(llm, params=params, chat_template_kwargs=template_kwargs)
+        return output["message"].get("reasoning"), output["message"]["content"]
+
+    assert message({}) == message({"opening": "<think>"}) == ("Look it up.", "yes")
+    assert message({"enable_thinking": False}) == message({}, thinking_token_budget=0) == (None, "yes")
+
+
+@pytest.mark.parametrize(("form", "tags"), list(zip(FORMATS, ["added", "spelled", "added", "special"])))
+def test_a_random_model_makes_only_valid_calls(tmp_path, form, tags):
+    with engine(tool_models.random_model(tmp_path, form, tags), num_kvcache_blocks=1024) as llm:
+        params = favouring(llm, '"<end>]', "</param>", "<", n=4)
+        if form == "qwen3_xml":  # a bare string ends only at its tag, which takes many tokens
+            tool = json.loads(
+                json.dumps(BOOK).replace('"type": "string"}', '"type": "string", "maxLength": 5}')
+            )
+        else:
+            tool = BOOK
+        off = {"tools": [tool, NOW], "chat_template_kwargs": {"enable_thinking": False}}
+        required = chat(llm, params=replace(params, n=2), tool_choice="required", **off)
+        by_name = chat(llm, params=params, tool_choice=named("book"), **off)
+    for output in required + by_name:
+        assert (output["finish_reason"], output["message"]["content"]) == ("tool_calls", None), output["text"]
+        for name, arguments in calls_of(output["message"]):
+            jsonschema.validate(arguments, SCHEMAS[name])
+    assert [[name for name, _ in calls_of(output["message"])] for output in by_name] == [["book"]] * 4
+
+
+BOOKING = {"name": "A\n<b>", "note": None, "seat": "1", "code": "07", "guests": 2, "paid": True, "places": []}
+
+
+@pytest.mark.parametrize("tags", ["spelled", "added", "special"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_grammars_allow_what_the_template_writes_and_bar_wrong_arguments(tmp_path, form, tags):
+    from nanovllm.text.chat import Chat, ChatOptions
+    from nanovllm.text.constraints.grammar import GrammarCompiler
+    from nanovllm.text.tokenizer import Tokenizer
+
+    tool_models.save_tokenizer(tmp_path, form, tags)
+    tokenizer = Tokenizer(tmp_path)
+    compiler = GrammarCompiler(tokenizer.backend.to_str(), 320, tokenizer.eos_ids)
+
+    def allows(content, calls, answer=None, **options):
+        calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        turn = tokenizer.render_chat([{"role": "assistant", "content": content, "tool_calls": calls}])
+        text = (
+            turn.partition(":")[2]
+            .partition("<end>")[0]
+            .replace(">\n07\n", '>\n"07"\n')
+            .replace(">07<", '>"07"<')
+        )
+        chat = Chat(tokenizer, ChatOptions(tools=[STRICT_BOOK, WEATHER], **options))
+        grammar = chat.constrain(SamplingParams(structured_outputs=answer)).structured_outputs
+        matcher = compiler.compile(grammar).start.deep_copy()
+        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+
+    good, bad, loose = ("book", BOOKING), ("book", {**BOOKING, "guests": 0}), ("get_weather", {"x": "y"})
+    assert allows("", [good], tool_choice="required") and allows("Well, 1 < {2}.\n", [good])
+    assert allows("Only text.", []) and not allows("Only text.", [], tool_choice="required")
+    assert allows("", [loose]) and not allows("", [loose], tool_choice="required")
+    assert not allows("", [bad]) and not allows("", [("other", {})])
+    assert allows("", [good, loose]) == (form != "llama3_json")
+    assert not allows("", [good, loose], parallel_tool_calls=False)
+    for answer, text in (
+        ({"json": Verdict}, '{"is_cold": true}'),
+        ({"regex": r"\d/\d"}, "1/2"),
+        ({"choice": ["a"]}, "a"),
+        ({"json_object": True}, '{"name": "bookish", "age": 3}'),
+        ({"json_object": True}, '{"names": 1}'),
+    ):
+        assert allows(text, [], answer) and allows("", [good], answer) and not allows("Text.", [], answer)
+
+
+def schema_tool(**parameters):
+    return {"tools": [{"name": "f", "parameters": parameters}], "tool_choice": "required"}
+
+
+REFUSED = {
+    "tools must be a list": {"tools": WEATHER},
+    "each of tools": {"tools": [{"type": "web_search"}]},
+    "two tools": {"tools": [NOW, NOW]},
+    "a tool's name": {"tools": [named('a"b')]},
+    "a JSON schema": {"tools": [{"name": "f", "parameters": "none"}]},
+    "there are no tools": {"tool_choice": "required"},
+    "not among the tools": {"tools": [NOW], "tool_choice": named("then")},
+    "tool_choice must be": {"tools": [NOW], "tool_choice": "any"},
+    "uniqueItems": schema_tool(properties={"a": {"type": "array", "uniqueItems": True}}),
+    "must be 'object'": schema_tool(type="string"),
+    "'required' must be": schema_tool(required="a"),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_bad_tools_are_refused_with_the_cause(llm, server, cause):
+    with pytest.raises(ValueError, match=cause):
+        chat(llm, **REFUSED[cause])
+    status, text = server.fetch(CHAT, {"messages": ASK, **REFUSED[cause]})
+    assert status == 400 and cause in json.loads(text)["error"]["message"]
+
+
+def test_a_template_must_show_the_tools_and_write_a_known_format(scripted, llm):
+    ignores, unknown = "{{ messages[0].content }}<to_user>", "{{ tools }}<to_user>"
+    for template, cause in (ignores, "ignores tools"), (unknown, "tool_call_parser"):
+        with pytest.raises(ValueError, match=cause):
+            chat(llm, tools=[WEATHER], chat_template_kwargs={"chat_template": template})
+    with pytest.raises(ValueError, match="must be a conversation"):
+        llm.stream("Hi", tools=[WEATHER])
+    with engine(scripted, tool_call_parser="hermes") as other:
+        (output,) = chat(other, tools=[WEATHER], chat_template_kwargs={"chat_template": unknown})
+        assert output["finish_reason"] == "tool_calls"
+
+
+def test_the_openai_package_makes_a_round_trip(client):
+    fields = {"model": "m", "temperature": 0, "tools": [WEATHER]}
+    (plain,) = client.chat.completions.create(messages=ASK, **fields).choices
+    with client.chat.completions.stream(messages=ASK, **fields) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    for choice in plain, streamed:
+        message, (call,) = choice.message, choice.message.tool_calls
+        assert (message.reasoning, message.reasoning_content) == ("Look it up.",) * 2
+        assert (message.content, call.function.arguments) == ("One moment.", CALL["arguments"])
+        assert choice.finish_reason == "tool_calls"
+        messages = [*ASK, message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "-3"}]
+        assert (
+            client.chat.completions.create(messages=messages, **fields).choices[0].message.content
+            == "It is cold."
+        )
+
+
+def test_the_openai_package_parses_a_schema(client, llm):
+    fields = {"model": "m", "messages": ASK, "seed": 0, "response_format": Verdict}
+    (choice,) = client.chat.completions.parse(**fields).choices
+    assert isinstance(choice.message.parsed, Verdict) and choice.message.reasoning == "Look it up."
+    with client.chat.completions.stream(**fields) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == choice.message.parsed
+    (choice,) = client.chat.completions.parse(**fields, reasoning_effort="none").choices
+    assert isinstance(choice.message.parsed, Verdict) and not hasattr(choice.message, "reasoning")
+    fields |= {"response_format": {"type": "json_object"}, "logit_bias": {llm.tokenizer.encode("}")[0]: 10}}
+    assert json.loads(client.chat.completions.create(**fields).choices[0].message.content) == {}
+    with pytest.raises(openai.BadRequestError, match="not both"):
+        client.chat.completions.create(**fields, extra_body={"structured_outputs": {"regex": "a"}})
+
+
+def test_a_plain_chat_keeps_its_reasoning_in_the_content(client):
+    (choice,) = client.chat.completions.create(model="m", messages=ASK, temperature=0).choices
+    assert choice.message.content == "".join(CALL_PIECES) and not hasattr(choice.message, "reasoning")
+
+
+def test_run_batch(scripted, tmp_path):
+    bodies = [{"tools": [WEATHER]}, {}, {"structured_outputs": {"regex": "a{3}"}}, {"tools": [{}]}]
+    lines = write_lines(tmp_path / "in", [{"messages": ASK, "temperature": 0, **each} for each in bodies])
+    flags = "-i", str(lines), "-o", str(tmp_path / "out"), "--reasoning-parser", "qwen3", *CPU
+    assert main(["run-batch", str(scripted), *flags]) == 1
+    *answered, failed = sorted(read_records(tmp_path / "out"), key=lambda record: record["custom_id"])
+    messages = [record["response"]["body"]["choices"][0]["message"] for record in answered]
+    assert [message["reasoning"] for message in messages] == ["Look it up."] * 3
+    assert messages[0]["tool_calls"][0]["function"] == CALL and messages[2]["content"] == "aaa"
+    assert "each of tools" in failed["error"]["message"]
+
+
+def test_the_terminal_chat_prints_reasoning_apart(scripted):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    process = start(
+        "chat", scripted, *CPU, "--reasoning-parser", "auto", "--temperature", 0, text=True, **pipes
+    )
+    out, err = process.communicate("Hi\n")
+    assert out.startswith("One moment.") and "Look it up." in err and process.returncode == 0
