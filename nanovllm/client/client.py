@@ -20,7 +20,7 @@ from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.sleep import read_tags
 from nanovllm.runtime.executor import Executor
 from nanovllm.start import start_speculating
-from nanovllm.text.constraints.constraint import Constraint
+from nanovllm.text.constraints.constraint import Guide
 from nanovllm.text.tokenizer import Tokenizer
 
 Handle: TypeAlias = Request | None  # a submitted request. Callers may only pass it to cancel()
@@ -139,5 +139,5 @@ class EngineClient:
             listener=reporter.report,
             streamed=to.stream,
             finds_stop_string=reporter.push if spec.params.stop else None,
-            constraint=Constraint(spec.rules) if spec.rules else None,
+            constraint=Guide(spec.rules, spec.stop_ids, spec.params.min_tokens) if spec.rules else None,
         )

@@ -2,13 +2,32 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any, Protocol
+
+import numpy as np
 
 from nanovllm.options.sampling_params import SamplingParams
-from nanovllm.step import Logprobs
-from nanovllm.text.constraints.constraint import Constraint
+from nanovllm.step import Logprobs, Masks
+
+
+class Constraint(Protocol):
+    """Says which tokens one request may sample, as for a JSON schema."""
+
+    def advance(self, token_id: int) -> None:
+        """The engine calls this for each generated token, in order, and for drafted ones."""
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens. This always works, even after a failure or a barred token."""
+
+    @staticmethod
+    def mask(constraints: Sequence[Any]) -> list[np.ndarray | str]:
+        """For each, its int32 bit mask for the next token, or the cause if it cannot go on.
+
+        It takes many at once, so that it can use several cores.
+        """
 
 
 class State(Enum):
@@ -86,6 +105,8 @@ class Request:
     def record(self, token_id: int, now: float) -> str | None:
         """Append a sampled token. Returns the finish reason if it is the request's last."""
         self.token_ids.append(token_id)
+        if self.constraint:
+            self.constraint.advance(token_id)
         num_generated = len(self.token_ids) - self.prompt_length
         if num_generated == 1:
             self.first_token_time = now
@@ -97,6 +118,19 @@ class Request:
             # A stop string cuts structured output short, and "stop" would promise that it is complete.
             return "length" if self.params.structured_outputs else "stop"
         return "length" if len(self.token_ids) == self.max_length else None
+
+
+def fill_masks(requests: Sequence[Request]) -> tuple[Masks | None, list[tuple[Request, str]]]:
+    """The masks for a step's samples, and the requests that cannot go on, each with the cause.
+
+    `requests` has an entry for each sample. The host must know all their earlier tokens.
+    """
+    active = {i: r.constraint for i, r in enumerate(requests) if r.constraint and not r.finish_reason}
+    constraints = list(active.values())
+    results = dict(zip(active, constraints[0].mask(constraints))) if active else {}
+    bits = {i: mask for i, mask in results.items() if not isinstance(mask, str)}
+    failures = [(requests[i], cause) for i, cause in results.items() if isinstance(cause, str)]
+    return Masks(list(bits), np.stack(list(bits.values()))) if bits else None, failures
 
 
 class WaitingQueue:

@@ -9,9 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from nanovllm.engine.caches.paged import BlockManager, extend_block_hashes
-from nanovllm.engine.request import Request, State, WaitingQueue
+from nanovllm.engine.request import Request, State, WaitingQueue, fill_masks
 from nanovllm.step import IN_FLIGHT, Admission, Limits, Masks, NewBlocks, ScoreSpan, StepPlan, StepResult
-from nanovllm.text.constraints.constraint import fill_masks
 
 # A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
 # less. Without this headroom, new requests fill the cache and are preempted as soon as they generate.

@@ -18,10 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanovllm.engine.request import Request
+from nanovllm.engine.request import Request, fill_masks
 from nanovllm.engine.scheduler import ScheduledStep
 from nanovllm.step import Masks
-from nanovllm.text.constraints.constraint import fill_masks
 
 
 class Draft(NamedTuple):
@@ -62,12 +61,11 @@ class Verification(ScheduledStep):
         failures = _fill(drafts, 0, bits)
         failed, depth = dict(failures), 0
         with ExitStack() as stack:
-            for request, *_ in drafts:
-                assert request.constraint
-                stack.enter_context(request.constraint.tentative(request))
             while drafts := [d for d in drafts if d.request not in failed and _continues(d, depth, bits)]:
                 for draft in drafts:
-                    draft.request.token_ids.append(draft.token_ids[depth])
+                    assert draft.request.constraint
+                    draft.request.constraint.advance(draft.token_ids[depth])
+                    stack.callback(draft.request.constraint.rollback, 1)
                 failed = dict(_fill(drafts, depth + 1, bits))
                 for draft in drafts:
                     # The failure counts only if this token is really sampled. The next step will find it.

@@ -3,19 +3,18 @@
 A *mask* has one bit for each token of the vocabulary, packed into int32 words. A set bit allows the token.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from array import array
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nanovllm.step import Masks
 from nanovllm.text.thinking import Phase, Thinking
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
-    from nanovllm.engine.request import Request
+QUICK_ROLLBACK = 64  # to take back more tokens than this, a Guide reads the whole reply again
 
 
 class Grammar(NamedTuple):
@@ -35,52 +34,75 @@ class Rules(NamedTuple):
     thinking: Thinking | None = None  # the state at the prompt's end; None if the answer starts there
 
 
-class Constraint:
-    """One request's progress through its rules. It follows only token ids, so preemption leaves it valid."""
+class Guide:
+    """One request's progress through its rules: the engine's `Constraint`.
 
-    __slots__ = "_matcher", "_num_matched", "_num_read", "_thinking", "rules"
+    It follows only token ids, so preemption leaves it valid. It reads them when a mask is next needed.
+    """
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    __slots__ = "_before", "_ids", "_matcher", "_min_tokens", "_num_read", "_rules", "_stop_ids", "_thinking"
+
+    def __init__(self, rules: Rules, stop_ids: frozenset[int], min_tokens: int) -> None:
+        self._rules, self._stop_ids, self._min_tokens = rules, stop_ids, min_tokens
+        self._ids = array("i")  # the generated tokens
         self._restart()
 
-    def _restart(self) -> None:
-        self._thinking = self.rules.thinking
-        self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
-        self._num_read = 0  # generated tokens
-        self._num_matched = 0  # those of them that the matcher was given
+    def advance(self, token_id: int) -> None:
+        self._ids.append(token_id)
 
-    def read(self, request: "Request") -> "LLMatcher | None":
-        """Catch up with the request's tokens. Returns the matcher, if a grammar binds the next token."""
-        if self._matcher is None and self.rules.grammar:
-            self._matcher = self.rules.grammar.start.deep_copy()
-        for token_id in request.token_ids[request.prompt_length + self._num_read :]:
-            self._num_read += 1
+    def rollback(self, count: int) -> None:
+        del self._ids[len(self._ids) - count :]
+        num_matched = 0
+        while self._num_read > len(self._ids) and self._before:
+            num_matched += self._thinking is None
+            self._thinking = self._before.pop()
+            self._num_read -= 1
+        # A matcher that has failed cannot go back, and some grammars never can.
+        is_stuck = self._matcher and num_matched and not self._matcher.rollback(num_matched)
+        if is_stuck or self._num_read > len(self._ids):
+            self._restart()
+
+    @staticmethod
+    def mask(constraints: Sequence["Guide"]) -> list[np.ndarray | str]:
+        """For each, its mask for the next token, or the cause if it cannot go on."""
+        if not constraints:
+            return []
+        matchers = [guide._read() for guide in constraints]
+        bits = np.empty((len(constraints), len(constraints[0]._rules.allowed)), np.int32)
+        if jobs := [(matcher, i) for i, matcher in enumerate(matchers) if matcher]:
+            from llguidance.numpy import fill_next_token_bitmask_par
+
+            # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
+            grammars = {i: grammar for _, i in jobs if (grammar := constraints[i]._rules.grammar)}
+            jobs.sort(key=lambda job: id(grammars[job[1]].start))
+            threads = grammars[jobs[0][1]].threads
+            fill_next_token_bitmask_par(threads, jobs, bits)  # on several cores, without the GIL
+        return [guide._narrow(mask, each) or mask for guide, each, mask in zip(constraints, matchers, bits)]
+
+    def _restart(self) -> None:
+        self._thinking = self._rules.thinking  # None once the answer has begun
+        self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
+        self._num_read = 0
+        self._before: list[Thinking | None] = []  # `_thinking` before each of the last tokens that were read
+
+    def _read(self) -> "LLMatcher | None":
+        """Catch up with the tokens. Returns the matcher, if a grammar binds the next token."""
+        if self._matcher is None and self._rules.grammar:
+            self._matcher = self._rules.grammar.start.deep_copy()
+        for token_id in self._ids[self._num_read :]:
+            self._before.append(self._thinking)
             if self._thinking:
                 thinking = self._thinking.after(token_id)
                 self._thinking = None if thinking.phase is Phase.ANSWER else thinking
             if self._matcher and not self._thinking:
                 self._matcher.consume_token(token_id)
-                self._num_matched += 1
+        self._num_read = len(self._ids)
+        del self._before[:-QUICK_ROLLBACK]
         return None if self._thinking and self._thinking.phase is Phase.REASONING else self._matcher
 
-    @contextmanager
-    def tentative(self, request: "Request") -> Iterator[None]:
-        """For drafts: tokens that are appended to the request inside this block are taken back at its end."""
-        length, before = len(request.token_ids), (self._thinking, self._num_read, self._num_matched)
-        try:
-            yield
-        finally:
-            del request.token_ids[length:]
-            count = self._num_matched - before[2]
-            self._thinking, self._num_read, self._num_matched = before
-            # A matcher that has failed cannot go back, and some grammars never can.
-            if self._matcher and count and not self._matcher.rollback(count):
-                self._restart()
-
-    def narrow(self, request: "Request", mask: np.ndarray, matcher: "LLMatcher | None") -> str | None:
+    def _narrow(self, mask: np.ndarray, matcher: "LLMatcher | None") -> str | None:
         """Apply the other rules to `mask`, which is the matcher's. Returns the cause if no token is left."""
-        rules, thinking, stop_ids = self.rules, self._thinking, request.stop_ids
+        rules, thinking, stop_ids = self._rules, self._thinking, self._stop_ids
         if matcher is None:
             mask[:] = rules.allowed
         elif matcher.is_error():  # its mask allows EOS, which would look like a complete reply
@@ -99,9 +121,9 @@ class Constraint:
             set_bits(mask, thinking.optional[:1], True)
         for length, endings in rules.bad_endings.items():
             if length <= self._num_read:
-                set_bits(mask, endings.get(tuple(request.token_ids[-length:]), ()), False)
+                set_bits(mask, endings.get(tuple(self._ids[-length:]), ()), False)
                 may_be_empty = True
-        if self._num_read < request.params.min_tokens:
+        if self._num_read < self._min_tokens:
             longer = mask.copy()
             set_bits(longer, stop_ids, False)
             if longer.any():  # otherwise the reply cannot go on, and ends before min_tokens
@@ -111,36 +133,6 @@ class Constraint:
                 "no token passes all of structured_outputs, allowed_token_ids, bad_words and stop_token_ids"
             )
         return None
-
-
-def fill_masks(requests: Sequence["Request"]) -> tuple[Masks | None, list[tuple["Request", str]]]:
-    """The masks for a step's samples, and the requests that cannot go on, each with the cause.
-
-    `requests` has an entry for each sample. The host must know all their earlier tokens.
-    """
-    active = [
-        (sample, request, request.constraint, request.constraint.read(request))
-        for sample, request in enumerate(requests)
-        if request.constraint and not request.finish_reason
-    ]
-    if not active:
-        return None, []
-    bits = np.empty((len(active), len(active[0][2].rules.allowed)), np.int32)
-    if jobs := [(matcher, i) for i, (*_, matcher) in enumerate(active) if matcher]:
-        from llguidance.numpy import fill_next_token_bitmask_par
-
-        # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
-        starts = [id(each.rules.grammar and each.rules.grammar.start) for _, _, each, _ in active]
-        jobs.sort(key=lambda job: starts[job[1]])
-        grammar = active[jobs[0][1]][2].rules.grammar
-        assert grammar
-        fill_next_token_bitmask_par(grammar.threads, jobs, bits)  # on several cores, without the GIL
-    failures = [
-        (request, cause)
-        for (_, request, constraint, matcher), mask in zip(active, bits)
-        if (cause := constraint.narrow(request, mask, matcher))
-    ]
-    return Masks([sample for sample, *_ in active], bits), failures
 
 
 def set_bits(mask: np.ndarray, token_ids: Collection[int], allow: bool) -> None:
