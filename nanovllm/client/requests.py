@@ -151,7 +151,7 @@ class RequestFactory:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
         ids = self.token_ids(prompt)
         if params.truncate_prompt_tokens:
-            ids = ids[-params.truncate_prompt_tokens :]
+            ids = ids[-params.prompt_tokens_kept(self.max_model_len) :]
         room = self.max_model_len - len(ids)
         if room < (0 if params.max_tokens == 0 else 1):
             raise ValueError(

@@ -19,8 +19,10 @@ def add_engine_flags(parser: argparse.ArgumentParser, omit: Collection[str] = ()
         if option.name in omit:
             continue
         kind = (get_args(types[option.name]) or [types[option.name]])[0]  # int, of `int | None`
-        how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
-        if get_origin(kind) is dict:
+        how: dict[str, Any] = {"metavar": "NAME"}
+        if kind in (int, float):
+            how = {"type": kind, "metavar": "N" if kind is int else "X"}
+        elif get_origin(kind) is dict:
             how = {"type": _json, "metavar": "JSON"}
         group.add_argument(
             "--" + option.name.replace("_", "-"),

@@ -75,7 +75,7 @@ def test_joined_files_may_each_have_a_bom(tmp_path):
         (b"[1, 2]", "one JSON object"),
         (b'{"text": null, "txet": "a"}', "value for 'text', and has only .'txet'"),
         (b'{"text": 5}', "'text' must be text"),
-        (b'{"text": "\\ud800"}', "'text' has a lone surrogate"),
+        (b'{"text": "\\ud800"}', "'text' must be text with no lone surrogate"),
         (b'{"text": "caf\xe9"}', "save it as UTF-8"),
         pytest.param(b"[" * 1_000_000, "nested too deeply", id="nested"),
     ],

@@ -172,3 +172,12 @@ def test_random_calls_among_abandoned_streams_match_transformers(qwen3, seed):
             for output in outputs:
                 stops = torch.isin(torch.tensor(output["token_ids"]), torch.tensor(stop_ids)).tolist()
                 assert not any(stops[:-1]) and stops[-1] == (output["finish_reason"] == "stop")
+
+
+@pytest.mark.parametrize(("max_tokens", "kept", "generated"), [(8, 56, 8), (None, 63, 1), (100, 32, 32)])
+def test_a_prompt_is_cut_to_what_fits(llama, max_tokens, kept, generated):
+    prompts = random_prompts(100, 20)
+    with engine(llama.folder, max_model_len=64) as llm:
+        long, short = run(llm, prompts, greedy(max_tokens, truncate_prompt_tokens=-1))
+    assert [long["prompt_token_ids"], short["prompt_token_ids"]] == [prompts[0][-kept:], prompts[1]]
+    assert len(long["token_ids"]) == generated
