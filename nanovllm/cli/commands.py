@@ -17,9 +17,10 @@ from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.flags import add_engine_flags, engine_options
 from nanovllm.options.sampling_params import SamplingParams
-from nanovllm.serving.apis.bodies import Defaults, without_nulls
+from nanovllm.serving.apis.bodies import Defaults
 
 _PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
+_SAMPLING_FLAGS = "temperature", "top_p", "max_tokens"
 _VLLM_FLAGS = [
     ("--kv-cache-dtype", "kv_cache_quant", str),
     ("--block-size", "kvcache_block_size", int),
@@ -112,7 +113,7 @@ def _bench_serve(args: argparse.Namespace) -> int:
 
 def _chat(args: argparse.Namespace) -> int:
     config, defaults = _config(args), _defaults(args)
-    from nanovllm.cli.chat import chat
+    from nanovllm.cli.terminal import chat
 
     return chat(config, defaults)
 
@@ -122,7 +123,7 @@ def _config(args: argparse.Namespace) -> EngineConfig:
 
 
 def _defaults(args: argparse.Namespace) -> Defaults:
-    sampling = without_nulls({name: getattr(args, name) for name in ("temperature", "top_p", "max_tokens")})
+    sampling = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     SamplingParams(**sampling)  # a bad value is one error now, and not one for each request
     return Defaults(sampling, args.system)
 

@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASED = ROOT / "tests" / "released"  # files as version 0.1.0 wrote them: add to these, but change none
+RELEASED = ROOT / "tests" / "released"  # files as releases wrote them: add to these, but change none
 CPU = ["--device", "cpu", "--num-kvcache-blocks", "256"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -173,6 +173,16 @@ def test_a_released_output_resumes_and_its_new_records_are_checked(run, refused,
     assert "other defaults" in refused(source, "--max-tokens", 9)
 
 
+def test_a_released_output_with_fingerprints_is_recognised_and_resumes(run, refused, out):
+    *kept, _ = (RELEASED / "batch_output_fingerprints.jsonl").read_bytes().splitlines(keepends=True)
+    source, model = RELEASED / "batch_input_fingerprints.jsonl", RELEASED / "batch_model"
+    flags = ["--seed", 1, "--reasoning-parser", "qwen3", "--logprobs-mode", "processed_logprobs"]
+    out.write_bytes(b"".join(kept))
+    assert "another model" in refused(source, *flags, model=model)
+    assert run(source, *flags, "--kv-cache-quant", "int8", model=model) == 1  # some of its lines had failed
+    assert json.loads(out.read_bytes().removeprefix(b"".join(kept)))["custom_id"] == "schema"
+
+
 def test_fingerprints_keep_their_values_since_records_store_them(tmp_path):
     sizes = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **dict.fromkeys(sizes, 64)}

@@ -64,6 +64,11 @@ def test_a_chat_has_one_bos_and_runs_to_eos(server):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("abcdefgh", "stop")
     assert choice["token_ids"] == scripted.ids("ab", "cd", "ef", "gh", "</s>")
     assert answer["model"] == "m"
+    prompt_ids = scripted.ids("<s>", "user:", "▁", "hi\n>")
+    assert answer["prompt_token_ids"] == prompt_ids
+    assert events(server, CHAT, messages=HI, return_token_ids=True)[0]["prompt_token_ids"] == prompt_ids
+    choices = reply(server, COMPLETIONS, prompt=[">", "2"], return_token_ids=True)["choices"]
+    assert [each["prompt_token_ids"] for each in choices] == [scripted.ids("<s>", each) for each in ">2"]
     assert answer["usage"]["prompt_tokens"] == 1 + len("user: hi\n>")
 
 
@@ -175,6 +180,7 @@ def test_a_default_does_not_double_max_completion_tokens():
 
 def test_fields_that_change_nothing_are_taken(server):
     extras = {"user": "u", "logit_bias": {}, "tools": [], "response_format": {"type": "text"}, "audio": None}
+    extras |= {"verbosity": "low", "priority": 0, "request_id": "r", "include_reasoning": True}
     messages = [{"role": "developer", "content": "hi"}]
     answer = reply(server, CHAT, messages=messages, stop=[], logprobs=False, **extras)
     assert answer["usage"]["prompt_tokens"] == 1 + len("system: hi\n>")
@@ -187,21 +193,23 @@ REFUSED = {
     "characters": (CHAT, {"messages": [{"role": "user", "content": "x" * 300_000}], "stream": True}),
     "must be text": (CHAT, {"messages": IMAGE}),
     "surrogate": (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}),
-    "messages": (CHAT, {"prompt": "x"}),
+    "messages": (CHAT, {}),
+    "'prompt' is not supported at this URL": (CHAT, {"prompt": "x"}),
     "prompt 1": (COMPLETIONS, {"prompt": [[1], [scripted.VOCAB]]}),
     "no tokens": (COMPLETIONS, {"prompt": []}),
     "temperature": (COMPLETIONS, {"prompt": "x", "temperature": math.nan}),
-    "n must be at most 128": (COMPLETIONS, {"prompt": "x", "n": 129}),
+    "n: Input should be less than or equal to 128": (COMPLETIONS, {"prompt": "x", "n": 129}),
     "times n": (COMPLETIONS, {"prompt": ["x"] * 9, "n": 128}),
     "max-queue": (COMPLETIONS, {"prompt": "x", "n": 9}),
-    "entries in stop": (COMPLETIONS, {"prompt": "x", "stop": ["x"] * 65}),
-    "length of a stop": (COMPLETIONS, {"prompt": "x", "stop": "x" * 1025}),
+    "stop: Value should have at most 64": (COMPLETIONS, {"prompt": "x", "stop": ["x"] * 65}),
+    "stop.0: String should have at most 1024": (COMPLETIONS, {"prompt": "x", "stop": "x" * 1025}),
     "logprobs must be at most 20": (COMPLETIONS, {"prompt": "x", "logprobs": 21}),
     "log-probabilities": (COMPLETIONS, {"prompt": ["x" * 999] * 2, "n": 128, "prompt_logprobs": 20}),
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}),
     "logit_bias": (CHAT, {"messages": HI, "logit_bias": {"five": 1}}),
     "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}),
     "response_format": (CHAT, {"messages": HI, "response_format": {"type": "json_schema"}}),
+    "priority": (CHAT, {"messages": HI, "priority": 1}),
     "temprature": (CHAT, {"messages": HI, "temprature": 0}),
     "chat_template": (CHAT, {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}),
     "not valid JSON": (CHAT, b"{"),

@@ -281,9 +281,12 @@ def test_the_openai_package_parses_a_schema(client, llm):
         client.chat.completions.create(**fields, extra_body={"structured_outputs": {"regex": "a"}})
 
 
-def test_a_plain_chat_keeps_its_reasoning_in_the_content(client):
-    (choice,) = client.chat.completions.create(model="m", messages=ASK, temperature=0).choices
-    assert choice.message.content == "".join(CALL_PIECES) and not hasattr(choice.message, "reasoning")
+def test_a_plain_chat_has_its_reasoning_apart_or_not_at_all(client):
+    fields = {"model": "m", "messages": ASK, "temperature": 0}
+    (shown,) = client.chat.completions.create(**fields).choices
+    (hidden,) = client.chat.completions.create(**fields, extra_body={"include_reasoning": False}).choices
+    assert shown.message.reasoning == "Look it up." and not hasattr(hidden.message, "reasoning")
+    assert shown.message.content == hidden.message.content == "".join(CALL_PIECES[3:]).lstrip()
 
 
 def test_run_batch(scripted, tmp_path):
@@ -300,8 +303,6 @@ def test_run_batch(scripted, tmp_path):
 
 def test_the_terminal_chat_prints_reasoning_apart(scripted):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    process = start(
-        "chat", scripted, *CPU, "--reasoning-parser", "auto", "--temperature", 0, text=True, **pipes
-    )
+    process = start("chat", scripted, *CPU, "--temperature", 0, text=True, **pipes)
     out, err = process.communicate("Hi\n")
     assert out.startswith("One moment.") and "Look it up." in err and process.returncode == 0

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from nanovllm.cli.load_client.monitor import sampling
 from nanovllm.cli.load_client.sender import Target, run_load, summarize
 from nanovllm.options import checks
-from nanovllm.serving.apis.bodies import Defaults, Json, parse_object, without_nulls
+from nanovllm.serving.apis.bodies import Defaults, Json, parse_object, plain_fields
 from nanovllm.serving.batch.input_file import check_line, read_lines, request_of
 
 # People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
@@ -39,7 +39,7 @@ def read_prompts(path: Path) -> list[Json]:
             if not bodies and path.suffix.lower() in (".json", ".jsonl") and line.startswith("["):
                 raise ValueError("this is a JSON array, and there must be one prompt on each line")
             is_json = check_line(line).startswith("{")
-            bodies.append(without_nulls(request_of(parse_object(line))[1]) if is_json else _user_says(line))
+            bodies.append(plain_fields(request_of(parse_object(line))[1]) if is_json else _user_says(line))
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
     if not bodies:

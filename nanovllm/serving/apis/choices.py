@@ -7,7 +7,8 @@ from dataclasses import replace
 from nanovllm.client.outputs import alternatives, make_message, make_message_delta
 from nanovllm.client.requests import RequestSpec
 from nanovllm.client.updates import Update, merge
-from nanovllm.serving.apis.bodies import Json, ParsedBody
+from nanovllm.serving.apis.bodies import Json
+from nanovllm.serving.apis.openai_bodies import ChatBody, TextBody
 from nanovllm.step import Logprobs
 from nanovllm.text.parser import Parsed
 from nanovllm.text.spelling import Spelling
@@ -20,7 +21,12 @@ class Choice:
     """`receive` is called by the thread that steps the engine, and `take` by the one that replies."""
 
     def __init__(
-        self, index: int, spec: RequestSpec, body: ParsedBody, tokenizer: Tokenizer, spelling: Spelling
+        self,
+        index: int,
+        spec: RequestSpec,
+        body: ChatBody | TextBody,
+        tokenizer: Tokenizer,
+        spelling: Spelling,
     ) -> None:
         self.index, self.spec = index, spec
         self.latest = Update(index)
@@ -54,19 +60,22 @@ class Choice:
         choice: Json = {"index": self.index, "finish_reason": update.finish_reason, "logprobs": None}
         if body.return_token_ids:
             choice["token_ids"] = list(update.token_ids)
+            if is_first and not body.is_chat:  # a chat has one prompt, whose ids are at the reply's top
+                choice["prompt_token_ids"] = list(self.spec.prompt_ids)
         if body.prompt_logprobs is not None and is_first:
             choice["prompt_logprobs"] = self._prompt_logprobs(update)
-        if body.is_chat:
-            return choice | self._chat_fields(update, streamed)
-        return choice | self._completion_fields(update, is_first)
+        if isinstance(body, ChatBody):
+            return choice | self._chat_fields(body, update, streamed)
+        return choice | self._completion_fields(body, update, is_first)
 
-    def opening(self) -> Json:
-        """A chat's first chunk. The openai package would count log-probabilities in it twice."""
-        delta = {"role": "assistant", "content": "", "refusal": None}
-        return {"index": self.index, "finish_reason": None, "logprobs": None, "delta": delta}
+    def empty_piece(self, **delta: str | None) -> Json:
+        nothing = {"delta": {"content": "", **delta}} if self._body.is_chat else {"text": ""}
+        return {"index": self.index, "finish_reason": None, "logprobs": None, **nothing}
 
-    def _chat_fields(self, update: Update, streamed: bool) -> Json:
+    def _chat_fields(self, body: ChatBody, update: Update, streamed: bool) -> Json:
         parsed, ids, scores = update.parsed or Parsed(), update.token_ids, update.logprobs
+        if not body.include_reasoning:
+            parsed = parsed._replace(reasoning="")
         message = make_message_delta(parsed) if streamed else {**make_message(parsed), "refusal": None}
         if parsed.reasoning:  # vLLM's clients read "reasoning", and DeepSeek's and SGLang's read this
             message["reasoning_content"] = parsed.reasoning
@@ -75,10 +84,10 @@ class Choice:
             fields["logprobs"] = {"content": list(map(self._chat_entry, ids, scores)), "refusal": None}
         return fields
 
-    def _completion_fields(self, update: Update, is_first: bool) -> Json:
+    def _completion_fields(self, body: TextBody, update: Update, is_first: bool) -> Json:
         ids = update.token_ids
         scores: Sequence[Logprobs | None] = update.logprobs
-        echo, echo_offsets = self._echo() if self._body.echo and is_first else ("", [])
+        echo, echo_offsets = self._echo(body) if body.echo and is_first else ("", [])
         fields: Json = {"text": echo + update.text}
         if self._body.params.logprobs is not None:
             if echo_offsets:
@@ -92,10 +101,10 @@ class Choice:
             }
         return fields
 
-    def _echo(self) -> tuple[str, list[int]]:
+    def _echo(self, body: TextBody) -> tuple[str, list[int]]:
         """The prompt as text, and where each of its tokens starts if log-probabilities need that."""
-        params = self._body.params
-        typed = self._body.prompts[self.index // params.n]
+        params = body.params
+        typed = body.prompts[self.index // params.n]
         as_typed = isinstance(typed, str) and not params.truncate_prompt_tokens
         hide = params.skip_special_tokens and isinstance(typed, str) and not as_typed
         detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None, skip_special_tokens=hide))
@@ -117,10 +126,8 @@ class Choice:
 
     def _by_name(self, own_id: int, score: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
-        for id_, value in {
-            **self._top(score, self._body.params.logprobs),
-            own_id: _finite(score.own),
-        }.items():
+        values = {**self._top(score, self._body.params.logprobs), own_id: _finite(score.own)}
+        for id_, value in values.items():
             named.setdefault(self._spelling[id_][0], value)  # of two that are spelt alike, the likelier
         return named
 
@@ -139,16 +146,11 @@ class Choice:
             top = self._top(score, self._body.prompt_logprobs)
             values = {own_id: _finite(score.own), **top}
             ranks = {own_id: score.rank, **{id_: rank for rank, id_ in enumerate(top, 1)}}
-            entries.append(
-                {
-                    str(id_): {
-                        "logprob": values[id_],
-                        "rank": ranks[id_],
-                        "decoded_token": self._spelling[id_][0],
-                    }
-                    for id_ in values
-                }
-            )
+            entry = {
+                str(id_): {"logprob": value, "rank": ranks[id_], "decoded_token": self._spelling[id_][0]}
+                for id_, value in values.items()
+            }
+            entries.append(entry)
         return entries
 
 

@@ -1,22 +1,18 @@
-"""A request's body becomes a Completion: the requests to submit, and the reply that their updates make."""
+"""A Completion: the requests that one body asks for, and the reply or the events that their updates make."""
 
 import secrets
 import time
-from collections.abc import Callable
-from typing import Any
 
-from nanovllm.client.client import EngineClient
 from nanovllm.client.requests import RequestSpec
 from nanovllm.client.updates import Subscription, Update
-from nanovllm.serving.apis.bodies import Json, ParsedBody, read_body
+from nanovllm.serving.apis.bodies import Json
 from nanovllm.serving.apis.choices import Choice
-from nanovllm.text.chat import Chat, ChatOptions
-from nanovllm.text.spelling import Spelling
-from nanovllm.text.tokenizer import check_length
+from nanovllm.serving.apis.openai_bodies import GenerationBody
 
-# A text is refused without being tokenized if it has more characters than this for each token that fits.
-MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT = 32, 1 << 18
-MAX_LOGPROBS = 1 << 22  # values in one reply
+# A tool call is sent once it is whole, which may take minutes, and clients give up on a silent stream.
+# Some count only events, so a comment line would not do.
+KEEP_ALIVE_SECONDS = 2.0
+_ERROR_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
 
 
 def most_logprobs(spec: RequestSpec) -> int:
@@ -26,19 +22,25 @@ def most_logprobs(spec: RequestSpec) -> int:
     return sum(tokens * (alternatives + 1) for tokens, alternatives in parts if alternatives is not None)
 
 
+def openai_error(status: int, message: str) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status)}}
+
+
 class Completion:
     """One thread may deliver its updates while another builds its reply."""
 
-    def __init__(self, body: ParsedBody, model: str, choices: list[Choice]) -> None:
+    names_events = False  # True: each event is sent under its "type", and no [DONE] follows the last
+
+    def __init__(self, body: GenerationBody, model: str, choices: list[Choice]) -> None:
         self.body, self.choices = body, choices
         self.specs = [choice.spec for choice in choices]
         self.error: str | None = None  # one failed choice fails the whole completion
+        self.is_closed = False  # its last event has been taken
         self._num_unfinished = len(choices)
-        self._head = {
-            "id": ("chatcmpl-" if body.is_chat else "cmpl-") + secrets.token_hex(16),
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._last_event_time = time.monotonic()
+        reply_id = ("chatcmpl-" if body.is_chat else "cmpl-") + secrets.token_hex(16)
+        self._head: Json = {"id": reply_id, "created": int(time.time()), "model": model}
 
     def subscription(self) -> Subscription:
         """To submit `specs` with. Only a text completion's log-probabilities have offsets."""
@@ -60,23 +62,28 @@ class Completion:
         reply = {**self._head, "object": kind, "choices": choices, "usage": self.usage()}
         if self.body.is_chat and choices[0] and "prompt_logprobs" in choices[0]:  # where vLLM has them
             reply["prompt_logprobs"] = choices[0]["prompt_logprobs"]
-        return reply
+        return reply | self._prompt_ids()
 
-    def chunks(self) -> list[Json]:
-        """What is new since the last call, as one chunk for each choice that has something to show."""
-        news = []
-        for choice in filter(Choice.has_news, self.choices):
-            opening = [choice.opening()] if self.body.is_chat and not choice.has_begun else []
-            if piece := choice.take(streamed=True):
-                news += [*opening, piece]
-        usage = self.usage() if self.body.continuous_usage else None
-        return [self._chunk([each], usage) for each in news]
+    def events(self) -> list[Json]:
+        """What is new in the stream since the last call."""
+        events, now = self._news(), time.monotonic()
+        self.is_closed = all(choice.is_closed for choice in self.choices)
+        if error := self.error:
+            self.is_closed = True
+            events.append(self.error_event(500, error))
+        elif self.is_closed:
+            events += self._ending()
+        elif not events and now - self._last_event_time >= KEEP_ALIVE_SECONDS:
+            events = self._keep_alive()
+        if events:
+            self._last_event_time = now
+        return events
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([], self.usage())
+    def error_event(self, status: int, message: str) -> Json:
+        return openai_error(status, message)
 
     def usage(self) -> Json:
-        firsts = self.choices[:: self.body.params.n]  # a prompt counts once
+        firsts = self.choices[:: self.body.n]  # a prompt counts once
         prompt = sum(len(choice.spec.prompt_ids) for choice in firsts)
         cached = sum(choice.latest.num_cached_tokens for choice in firsts)
         completion = sum(choice.num_tokens for choice in self.choices)
@@ -87,57 +94,38 @@ class Completion:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        kind = "chat.completion.chunk" if self.body.is_chat else "text_completion"
-        tail = {"usage": usage} if usage or self.body.include_usage else {}
-        return {**self._head, "object": kind, "choices": choices, **tail}
-
-
-class Api:
-    """Turns bodies into Completions. Any thread may call it."""
-
-    def __init__(self, client: EngineClient, model_name: str) -> None:
-        self.model_name = model_name
-        self._factory, self._tokenizer = client.factory, client.tokenizer
-        self._spelling = Spelling(client.tokenizer)
-        self._sampling_defaults = client.checkpoint.sampling_defaults
-        self._config = client.config
-        self.max_chars = max(MAX_CHARS_PER_TOKEN * client.limits.max_model_len, MIN_CHAR_LIMIT)
-
-    def prepare(
-        self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
-    ) -> Completion:
-        """Check and tokenize. Whatever is wrong with the body is a ValueError."""
-        body = read_body(url, fields, self._sampling_defaults)
-        # Clients of a plain chat expect the reasoning in the content. With tools or a schema, none does.
-        splits = bool(
-            self._config.reasoning_parser or body.chat_options.tools or body.params.structured_outputs
-        )
-        chat = self.chat(body.chat_options, splits) if body.is_chat else None
-        choices: list[Choice] = []
-        num_scores = 0
-        for index, prompt in enumerate(body.prompts):
-            check_cancelled()
-            try:
-                if chat:
-                    specs = self._factory.chat_requests(prompt, body.params, chat)
-                else:
-                    specs = self._factory.requests(self._encode(prompt, body), body.params)
-            except ValueError as error:
-                raise ValueError(f"{'messages' if body.is_chat else f'prompt {index}'}: {error}") from None
-            if (num_scores := num_scores + most_logprobs(specs[0]) * len(specs)) > MAX_LOGPROBS:
-                raise ValueError(
-                    f"the reply could hold more than {MAX_LOGPROBS} log-probabilities: "
-                    "lower max_tokens, n, the number of prompts or the number of alternatives"
+    def _news(self) -> list[Json]:
+        """One chunk for each choice that has something to show."""
+        pieces = []
+        is_first = not any(choice.has_begun for choice in self.choices)
+        for choice in filter(Choice.has_news, self.choices):
+            # The role has a chunk of its own: the openai package would count log-probabilities in it twice.
+            needs_role = self.body.is_chat and not choice.has_begun
+            if piece := choice.take(streamed=True):
+                pieces += (
+                    [choice.empty_piece(role="assistant", refusal=None), piece] if needs_role else [piece]
                 )
-            for spec in specs:
-                choices.append(Choice(len(choices), spec, body, self._tokenizer, self._spelling))
-        return Completion(body, self.model_name, choices)
+        chunks = self._chunks(pieces)
+        if chunks and is_first:
+            chunks[0] |= self._prompt_ids()
+        return chunks
 
-    def chat(self, options: ChatOptions, splits_reasoning: bool = False) -> Chat:
-        return Chat(self._tokenizer, options, self._config.tool_call_parser, splits_reasoning, self.max_chars)
+    def _ending(self) -> list[Json]:
+        return [self._chunk([], self.usage())] if self.body.stream_options.include_usage else []
 
-    def _encode(self, prompt: Any, body: ParsedBody) -> Any:
-        if not isinstance(prompt, str):
-            return prompt
-        return self._tokenizer.encode(check_length(prompt, self.max_chars), body.add_special_tokens)
+    def _keep_alive(self) -> list[Json]:
+        running = (choice for choice in self.choices if choice.has_begun and not choice.is_closed)
+        return self._chunks([choice.empty_piece() for choice in running][:1])
+
+    def _prompt_ids(self) -> Json:
+        is_wanted = self.body.is_chat and self.body.return_token_ids
+        return {"prompt_token_ids": list(self.specs[0].prompt_ids)} if is_wanted else {}
+
+    def _chunks(self, pieces: list[Json]) -> list[Json]:
+        usage = self.usage() if self.body.stream_options.continuous_usage_stats else None
+        return [self._chunk([piece], usage) for piece in pieces]
+
+    def _chunk(self, pieces: list[Json], usage: Json | None) -> Json:
+        kind = "chat.completion.chunk" if self.body.is_chat else "text_completion"
+        tail = {"usage": usage} if usage or self.body.stream_options.include_usage else {}
+        return {**self._head, "object": kind, "choices": pieces, **tail}

@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.serving.apis.bodies import Defaults, Json, without_nulls
+from nanovllm.serving.apis.bodies import Defaults, Json, plain_fields
 
 _IGNORED_FIELDS = "model", "stream", "stream_options"
 _MODEL_FILES = (
@@ -25,16 +25,13 @@ _MODEL_OPTIONS = "quantization", "kv_cache_quant", "tool_call_parser", "reasonin
 
 def request_fingerprint(url: str, body: Json) -> str:
     """Spacing, the order of keys, nulls and 8.0 for 8 make no difference."""
-    fields = {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in without_nulls(body).items()
-        if name not in _IGNORED_FIELDS
-    }
+    fields = {name: value for name, value in plain_fields(body).items() if name not in _IGNORED_FIELDS}
     return _hash_json([url, fields])
 
 
 def defaults_fingerprint(defaults: Defaults, seed: int | None) -> str:
-    return _hash_json(without_nulls({**defaults.sampling, "system": defaults.system, "seed": seed}))
+    values = {**defaults.sampling, "system": defaults.system, "seed": seed}
+    return _hash_json({name: value for name, value in values.items() if value is not None})
 
 
 def model_fingerprint(config: EngineConfig) -> str:

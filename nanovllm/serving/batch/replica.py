@@ -47,7 +47,7 @@ class _Line:
 
 class Replica:
     def __init__(self, client: "EngineClient", model_name: str) -> None:
-        from nanovllm.serving.apis.completion import Api
+        from nanovllm.serving.apis.api import Api
 
         self._client, self._api = client, Api(client, model_name)
         self._unread: deque[Task] = deque()

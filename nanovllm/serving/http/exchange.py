@@ -10,8 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nanovllm.serving.apis.bodies import MAX_BODY_BYTES
+from nanovllm.serving.apis.completion import openai_error
 from nanovllm.serving.http.admission import Admission, Ticket
-from nanovllm.serving.http.replies import DONE, error_body, event
+from nanovllm.serving.http.replies import DONE, event
 
 BODY_SECONDS = 60  # for a body to arrive
 _PIECE_BYTES = 1 << 16  # of a reply, sent at once: a client that reads slowly then shows its progress
@@ -78,7 +79,7 @@ class Exchange(Response):
     async def _fail(self, error: HTTPException) -> None:
         if not self._is_streaming:
             raise error
-        last = event(error_body(error.status_code, error.detail)) + DONE
+        last = event(openai_error(error.status_code, error.detail)) + DONE
         await self._send({"type": "http.response.body", "body": last})
 
     async def _run(self, receive: Receive) -> None:

@@ -10,7 +10,6 @@ from nanovllm.serving.apis.completion import Completion, most_logprobs
 Encoder = Callable[[Json], bytes]
 
 DONE = b"data: [DONE]\n\n"
-_ERROR_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
 _CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 128, 8, 64  # typical sizes as JSON
 _SLICE = 64  # entries of a list that are encoded at once
 
@@ -23,16 +22,11 @@ def expected_bytes(completion: Completion) -> int:
 def update_bytes(completion: Completion, update: Update) -> int:
     params, choice = completion.body.params, completion.choices[update.number]
     num_tokens = len(update.token_ids)
-    if completion.body.echo and not choice.num_tokens:
+    if (completion.body.echo or completion.body.return_token_ids) and not choice.num_tokens:
         num_tokens += len(choice.spec.prompt_ids)
     num_values = len(update.logprobs) * (1 + (params.logprobs or 0))
     num_values += len(update.prompt_logprobs) * (1 + (params.prompt_logprobs or 0))
     return _CHOICE_BYTES + _TOKEN_BYTES * num_tokens + _LOGPROB_BYTES * num_values
-
-
-def error_body(status: int, message: str) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status)}}
 
 
 def encode(value: Json) -> bytes:
@@ -58,14 +52,8 @@ def whole(completion: Completion, encoder: Encoder) -> bytes:
 
 def events(completion: Completion, encoder: Encoder) -> tuple[bytes, bool]:
     """The stream's new events, and whether more will follow."""
-    lines = [event(chunk, encoder) for chunk in completion.chunks()]
-    has_ended = all(choice.is_closed for choice in completion.choices)
-    if has_ended and completion.body.include_usage:
-        lines.append(event(completion.usage_chunk()))
-    if error := completion.error:
-        lines.append(event(error_body(500, error)))
-    more = not (has_ended or error)
-    return b"".join(lines if more else [*lines, DONE]), more
+    lines = [event(each, encoder) for each in completion.events()]
+    return b"".join([*lines, DONE] if completion.is_closed else lines), not completion.is_closed
 
 
 def _pieces(value: Any, name: str = "") -> Iterator[str]:

@@ -17,16 +17,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from nanovllm.client.client import EngineClient
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, Json, parse_object, to_json
-from nanovllm.serving.apis.completion import Api, Completion
-from nanovllm.serving.apis.tokens import Tokens
+from nanovllm.serving.apis.api import Api
+from nanovllm.serving.apis.bodies import Json, parse_object, to_json
+from nanovllm.serving.apis.completion import Completion, openai_error
 from nanovllm.serving.http import replies
 from nanovllm.serving.http.admission import Admission
 from nanovllm.serving.http.engine_thread import EngineThread, Run
 from nanovllm.serving.http.exchange import Exchange
 from nanovllm.serving.http.lanes import SMALL_BYTES, Lanes
 from nanovllm.serving.http.metrics import Metrics
-from nanovllm.serving.http.replies import error_body
 
 T = TypeVar("T")
 
@@ -65,10 +64,10 @@ class Service:
         app.add_route("/metrics", self._show_metrics)
         app.add_route("/v1/models", self._models)
         app.add_route("/v1/models/{name:path}", self._models)
-        for url in CHAT, COMPLETIONS:
+        for url in Api.GENERATING:
             app.add_route(url, partial(self._post, partial(self._generate, url)), ["POST"])
-        tokens = Tokens(self._client, self._api)
-        for url, convert in ("/tokenize", tokens.tokenize), ("/detokenize", tokens.detokenize):
+        for url in Api.CONVERTING:
+            convert = partial(self._api.convert, url)
             app.add_route(url, partial(self._post, partial(self._convert, convert)), ["POST"])
         for kind in HTTPException, Exception:
             app.add_exception_handler(kind, self._refuse)
@@ -86,7 +85,7 @@ class Service:
 
     async def _health(self, http: Request) -> Response:
         if failure := self.thread.failure:
-            return _json({"status": "error", **error_body(503, failure)}, 503)
+            return _json({"status": "error", **openai_error(503, failure)}, 503)
         return _json({"status": "ok", "model": self._settings.model_name, **self._client.peek_stats()})
 
     async def _show_metrics(self, http: Request) -> Response:
@@ -183,7 +182,7 @@ class Service:
         if error.status_code == 405 and "access-control-request-method" in http.headers:
             message = "for requests from a browser, start the server with --allowed-origins"
         self._metrics.refused.labels(error.status_code).inc()
-        return _json(error_body(error.status_code, message), error.status_code, error.headers)
+        return _json(openai_error(error.status_code, message), error.status_code, error.headers)
 
 
 def _json(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

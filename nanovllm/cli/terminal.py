@@ -8,8 +8,9 @@ from typing import TextIO
 
 from nanovllm.client.client import EngineClient
 from nanovllm.options.engine_config import EngineConfig
+from nanovllm.serving.apis.api import Api
 from nanovllm.serving.apis.bodies import CHAT, Defaults, Json
-from nanovllm.serving.apis.completion import Api, Completion
+from nanovllm.serving.apis.completion import Completion
 
 # A model's text must not send control codes to the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})
@@ -52,7 +53,7 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(client: EngineClient, completion: Completion) -> Json:
-    """Print the reply as it comes, and return its message. Reasoning that is split off goes to stderr."""
+    """Print the reply as it comes, and return its message. Reasoning goes to stderr."""
     content, reasoning, start, (choice,) = "", "", time.perf_counter(), completion.choices
     handles = client.submit(completion.specs, completion.subscription()._replace(stream=True))
     try:
