@@ -17,7 +17,7 @@ from nanovllm.engine.request import WaitingQueue
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.speculative_config import SpeculativeConfig, read_speculative_config
-from nanovllm.runtime.devices import choose_device, choose_dtype, choose_ops, uses_triton
+from nanovllm.runtime.devices import choose_device, choose_dtype, choose_ops
 from nanovllm.runtime.executor import Executor
 from nanovllm.runtime.memory import GIB, cpu_cache_bytes
 
@@ -182,7 +182,7 @@ def _check_vocabulary(draft: Checkpoint, main: Checkpoint) -> None:
 def _step_cost(config: EngineConfig, checkpoint: Checkpoint, executor: Executor) -> costs.StepCost:
     model, machine = checkpoint.model, costs.CPU
     if executor.device.type == "cuda":
-        has_graphs = not config.enforce_eager and uses_triton(choose_ops(config, model, executor.device))
+        has_graphs = not config.enforce_eager and choose_ops(config, model, executor.device).is_capturable
         machine = costs.GPU if has_graphs else costs.EAGER_GPU
     if config.batch_invariant:  # each token reads its context by itself, and one token has no quicker kernels
         machine = machine._replace(tile_rows=1, layer_alone=machine.layer)

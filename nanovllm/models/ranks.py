@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops.int4 import RUN
-from nanovllm.ops.types import FP8_BLOCK, Experts, Ops, Residual, Weight
+from nanovllm.ops.quantize import FP8_BLOCK
+from nanovllm.ops.types import Experts, Ops, Residual, Weight
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Ranks:
 
     def with_all_reduce(self, ops: Ops) -> Ops:
         """`ops`, changed so that whatever is added to the residual stream is first summed over the ranks."""
-        return ops if self.group is None else cast(Ops, _AllReduceOps(ops, self))
+        return ops if self.group is None else AllReduceOps(ops, self)
 
     def look_up(self, embedding: Tensor, token_ids: Tensor, out: Tensor) -> None:
         """out[:] = the whole embedding's rows for `token_ids`. `embedding` is this rank's part of it."""
@@ -105,14 +106,17 @@ class Ranks:
             work.wait()
 
 
-class _AllReduceOps:
-    """A rank has only some attention heads and MLP channels, so its output is one term of a sum."""
+class AllReduceOps:
+    """A rank has only some attention heads and MLP channels, so what it adds is one term of a sum."""
 
     def __init__(self, ops: Ops, ranks: Ranks) -> None:
-        self._ops, self._ranks = ops, ranks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+        self._ops, self._ranks, self.is_capturable = ops, ranks, ops.is_capturable
+        # These add nothing to the residual stream, so they stay as they are.
+        self.normalize, self.flush = ops.normalize, ops.flush
+        self.linear, self.norm_linear, self.sigmoid_gate = ops.linear, ops.norm_linear, ops.sigmoid_gate
+        self.rope_and_store, self.attention = ops.rope_and_store, ops.attention
+        self.gated_delta_rule = ops.gated_delta_rule
+        self.edit_logits, self.sample, self.logprobs = ops.edit_logits, ops.sample, ops.logprobs
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         self._add(x, self._ops.add_linear, inputs, weight, scale)

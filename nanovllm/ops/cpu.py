@@ -1,4 +1,4 @@
-"""The ops that a CPU runs: those of reference.py, with two changes for speed.
+"""The ops that a CPU runs: the PyTorch ops, with two changes for speed.
 
 Attention takes many decodes at once. One decode is so little work that calling torch for it costs more than
 its arithmetic, and it cannot be spread over the cores.
@@ -6,40 +6,27 @@ its arithmetic, and it cannot be spread over the cores.
 fp32 matmuls go to oneDNN ("mkldnn" in torch). For a few tokens, torch's default library may use one core.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops import reference
-from nanovllm.ops.types import Batch, KVCache, Norm, Residual, Weight
+from nanovllm.ops.torch_ops import TorchOps
+from nanovllm.ops.types import Batch, KVCache, Weight
 
 GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
 
 
-class CpuOps:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(reference, name)
-
-    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
+class CpuOps(TorchOps):
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         if weight.data.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-            return reference.linear(x, weight, norm, gated)
-        x = reference.rms_norm(x, norm) if norm else x
-        y = F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
-        return reference.silu_product(y) if gated else y
-
-    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-        return self.linear(x.hidden, weight, norm, gated)
-
-    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
-        x.hidden.add_(self.linear(inputs, weight), alpha=scale)
+            return super().matmul(x, weight)
+        return F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         if cache.value_scales is not None:
-            return reference.attention(q, cache, batch)
+            return super().attention(q, cache, batch)
         is_decode = batch.chunks[:, 2] == 1
-        out = reference.attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
+        out = super().attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
         # A group is padded to its longest context, so contexts of similar length go together.
         decodes = batch.chunks[is_decode].long()
         decodes = decodes[decodes[:, 3].argsort(descending=True)]

@@ -1,6 +1,6 @@
 """What may happen to logits around the sampler: edits before it, and log-probabilities after it.
 
-These are the plain PyTorch versions. kernels/logits.py has the same two functions in Triton.
+These are the plain PyTorch versions. kernels/sampling/logprobs.py has the same two functions in Triton.
 """
 
 from typing import NamedTuple
@@ -29,9 +29,7 @@ class Edits(NamedTuple):
 
 
 class EditTables(NamedTuple):
-    biases: (
-        Tensor  # [entries, 2] int32: a token id, and the bits of an fp32. A sample has each id at most once
-    )
+    biases: Tensor  # [entries, 2] int32: a token id (at most once for a sample), and the bits of an fp32
     masks: Tensor  # [masks, ceil(vocab_size / 32)] int32: a set bit allows a token
     block_tables: Tensor  # as in Batch
     token_ids: Tensor  # [blocks, block_size]: the token in each slot of the KV cache
@@ -44,8 +42,7 @@ class LogprobTensors(NamedTuple):
     ids: Tensor  # [samples, 1 + width] int32. Column 0 holds the token's rank, since its id is known
 
 
-def edit(logits: Tensor, edits: Edits, tables: EditTables) -> Tensor:
-    """The logits in fp32, after biases, then penalties, then masks."""
+def edit_logits(logits: Tensor, edits: Edits, tables: EditTables) -> Tensor:
     out, vocab_size = logits.to(torch.float32, copy=True), logits.shape[1]
     block_size, bits = tables.token_ids.shape[1], torch.arange(32, device=out.device)
     for x, sample in zip(out, map(Edits._make, zip(*(field.tolist() for field in edits)))):

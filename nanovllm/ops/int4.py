@@ -21,25 +21,39 @@ RUN = 32
 LARGEST_GROUP = 128
 
 
+class Int4Format:
+    codes_per_element = 4
+
+    def dequantize(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        assert weight.scales is not None
+        low, high = weight.data.view(torch.uint8).unflatten(1, (-1, 8, 2)).unbind(-1)
+        codes = torch.stack([low & 15, low >> 4, high & 15, high >> 4], 2)
+        bits = weight.scales.view(torch.int32)[..., None]
+        groups = codes.view(*weight.scales.shape, -1).float()
+        return groups.sub_(bits & 15).mul_((bits & ~15).view(torch.float32)).flatten(1).to(dtype)
+
+    def round_inputs(self, x: Tensor) -> Tensor:
+        return x
+
+
+INT4 = Int4Format()
+
+
+def group_size(weight: Weight) -> int:
+    assert weight.scales is not None
+    return weight.shape[-1] // weight.scales.shape[-1]
+
+
 def pack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Weight:
     """`codes` is uint8 [out, in]. `zeros` and `scales` are [out, groups]."""
     runs = codes.unflatten(1, (-1, 4, 8))
     low, high = runs[:, :, 0] | runs[:, :, 1] << 4, runs[:, :, 2] | runs[:, :, 3] << 4
     data = torch.stack([low, high], -1).flatten(1).view(torch.int16)
     bits = scales.float().view(torch.int32) & ~15 | zeros
-    return Weight(data, bits.contiguous().view(torch.float32))
+    return Weight(data, INT4, bits.contiguous().view(torch.float32))
 
 
 def pad_rows(weight: Weight, count: int) -> Weight:
     """Add rows of zeros."""
     assert weight.scales is not None
-    return Weight(pad(weight.data, (0, 0, 0, count)), pad(weight.scales, (0, 0, 0, count)))
-
-
-def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    assert weight.scales is not None
-    low, high = weight.data.view(torch.uint8).unflatten(1, (-1, 8, 2)).unbind(-1)
-    codes = torch.stack([low & 15, low >> 4, high & 15, high >> 4], 2)
-    bits = weight.scales.view(torch.int32)[..., None]
-    groups = codes.view(*weight.scales.shape, -1).float()
-    return groups.sub_(bits & 15).mul_((bits & ~15).view(torch.float32)).flatten(1).to(dtype)
+    return Weight(pad(weight.data, (0, 0, 0, count)), INT4, pad(weight.scales, (0, 0, 0, count)))

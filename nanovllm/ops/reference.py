@@ -1,99 +1,128 @@
-"""Each op in plain PyTorch. A CPU runs these (see cpu.py), and the kernels are tested against them."""
+"""The ops of a transformer in plain PyTorch. Every other implementation is tested against these."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.deltanet import gated_delta_rule as gated_delta_rule
-from nanovllm.ops.quantize import as_input_of, dequantize, quantize_heads
 from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 
 SLICE_ELEMENTS = 1 << 22  # to bound memory, large temporaries are computed in slices of about this size
+
+
+class ReferenceOps:
+    """`Ops` says what each method computes. A subclass adds the ops that only some steps use."""
+
+    is_capturable = False
+
+    def normalize(self, x: Residual, norm: Norm) -> Tensor:
+        return rms_norm(x.hidden, norm)
+
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+        x = weight.format.round_inputs(x) if weight.format else x
+        return F.linear(x, weight.values(x.dtype), weight.bias)
+
+    def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
+        y = self.matmul(x, weight)
+        if not gated:
+            return y
+        gate, up = y.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
+        return self.linear(self.normalize(x, norm), weight, gated=gated)
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        x.hidden.add_(self.linear(inputs, weight), alpha=scale)
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router).float()
+        bias = experts.choice_bias
+        scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+        chosen = (scores if bias is None else scores + bias).topk(experts.top_k).indices  # [tokens, top_k]
+        shares = scores.gather(1, chosen)
+        if experts.renormalize:
+            shares /= shares.sum(-1, keepdim=True)
+        total = torch.zeros_like(inputs, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, picks = torch.where(chosen == expert)
+            inner = self.linear(inputs[tokens], experts.gate_up.of_expert(expert), gated=True)
+            total[tokens] += shares[tokens, picks, None] * self.linear(inner, experts.down.of_expert(expert))
+        x.hidden.add_(total, alpha=scale)
+
+    def flush(self, x: Residual) -> None:
+        """These ops add at once, so nothing is ever pending."""
+
+    def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
+        _, kv_heads, block_size, head_dim = cache.keys.shape
+        heads = qkv.unflatten(1, (-1, head_dim)).float()  # [tokens, query + key + value heads, head_dim]
+        q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
+        cos, sin = rotary.table[batch.positions, None].chunk(2, -1)
+        q, k = _rotate(q, rotary.q_norm, cos, sin), _rotate(k, rotary.k_norm, cos, sin)
+        if rotary.balance is not None:
+            q, k = q * rotary.balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / rotary.balance
+        blocks, offsets = batch.slots // block_size, batch.slots % block_size
+        self.write_cache(cache.keys, cache.key_scales, blocks, offsets, k)
+        self.write_cache(cache.values, cache.value_scales, blocks, offsets, v)
+        return q.to(qkv.dtype)
+
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        """Paged attention, one request at a time. The step's own keys and values are in the cache already."""
+        block_size = cache.keys.shape[2]
+        out = torch.zeros_like(q)
+        for row, first, count, length in batch.chunks.tolist():
+            if count == 0:  # padding
+                continue
+            positions = torch.arange(length, device=q.device)
+            blocks, offsets = batch.block_tables[row, positions // block_size], positions % block_size
+            keys = self.read_cache(cache.keys, cache.key_scales, blocks, offsets)
+            values = self.read_cache(cache.values, cache.value_scales, blocks, offsets)
+            # The chunk is the last `count` positions. Each of them sees itself and the positions before it.
+            visible = positions <= positions[-count:, None]
+            out[first : first + count] = _attend(q[first : first + count].float(), keys, values, visible)
+        return out.flatten(1)
+
+    def write_cache(
+        self, stored: Tensor, scales: Tensor | None, blocks: Tensor, offsets: Tensor, x: Tensor
+    ) -> None:
+        """Store token i's keys, or its values, at offsets[i] of blocks[i]. Only a subclass uses `scales`."""
+        stored[blocks, :, offsets] = x.to(stored.dtype)
+
+    def read_cache(self, stored: Tensor, scales: Tensor | None, blocks: Tensor, offsets: Tensor) -> Tensor:
+        """The reverse of write_cache: [tokens, kv_heads, head_dim] in fp32."""
+        return stored[blocks, :, offsets].float()
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
+        """The Gumbel-max trick: argmax(logits / T + Gumbel noise) is a draw from softmax(logits / T).
+
+        We take argmax(logits + T * noise), which is the same token. Then a small temperature T cannot
+        overflow, and T = 0 is greedy decoding.
+        """
+        ids = []
+        size = max(1, SLICE_ELEMENTS // logits.shape[1])
+        for start in range(0, len(logits), size):
+            x = logits[start : start + size].float()
+            params = SamplingTensors(*(field[start : start + size, None] for field in sampling))
+            not_finite = ~(x.amax(-1) < torch.inf)
+            if params.temperature.any():
+                if filtered:
+                    x = x.masked_fill(x < filter_cutoff(x, params), -torch.inf)
+                x = x + params.temperature * _gumbel_noise(params, x.shape[1])
+            ids.append(x.argmax(-1).masked_fill(not_finite, -1))
+        return torch.cat(ids).int()
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
 
 
-def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    x = as_input_of(weight, rms_norm(x, norm) if norm else x)  # only W8A8 changes x: it rounds it to FP8
-    y = F.linear(x, dequantize(weight, x.dtype), weight.bias)
-    return silu_product(y) if gated else y
-
-
-def silu_product(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
-
-
-def normalize(x: Residual, norm: Norm) -> Tensor:
-    return rms_norm(x.hidden, norm)
-
-
-def norm_linear(x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-    return linear(x.hidden, weight, norm, gated)
-
-
-def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
-    x.hidden.add_(linear(inputs, weight), alpha=scale)
-
-
-def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-    logits, bias = linear(inputs.to(experts.router.data.dtype), experts.router).float(), experts.choice_bias
-    scores = logits.softmax(-1) if bias is None else logits.sigmoid()
-    chosen = (scores if bias is None else scores + bias).topk(experts.top_k).indices  # [tokens, top_k]
-    shares = scores.gather(1, chosen)
-    if experts.renormalize:
-        shares /= shares.sum(-1, keepdim=True)
-    total = torch.zeros_like(inputs, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
-        gate_up, down = (
-            w._replace(data=w.data[expert], scales=None if w.scales is None else w.scales[expert])
-            for w in (experts.gate_up, experts.down)
-        )
-        tokens, picks = torch.where(chosen == expert)
-        outputs = linear(linear(inputs[tokens], gate_up, gated=True), down)
-        total[tokens] += shares[tokens, picks, None] * outputs
-    x.hidden.add_(total, alpha=scale)
-
-
-def flush(x: Residual) -> None:
-    """The ops in this file add at once, so nothing is ever pending."""
-
-
-def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
-    _, kv_heads, block_size, head_dim = cache.keys.shape
-    heads = qkv.unflatten(1, (-1, head_dim)).float()  # [tokens, query + key + value heads, head_dim]
-    q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
-    cos, sin = rotary.table[batch.positions, None].chunk(2, -1)
-
-    def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        """RoPE: rotate each pair of channels (i, i + half) by an angle that the position sets."""
-        half = cos.shape[-1]  # usually head_dim / 2, so that `rest` is empty
-        a, b, rest = (rms_norm(x, norm) if norm else x).tensor_split([half, 2 * half], -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
-
-    q, k = rotate(q, rotary.q_norm), rotate(k, rotary.k_norm)
-    if rotary.balance is not None:
-        q, k = q * rotary.balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / rotary.balance
-    write_cache(cache, batch.slots // block_size, batch.slots % block_size, k, v)
-    return q.to(qkv.dtype)
-
-
-def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-    """Paged attention, one request at a time. The step's own keys and values are in the cache already."""
-    block_size = cache.keys.shape[2]
-    out = torch.zeros_like(q)
-    for row, first, count, length in batch.chunks.tolist():
-        if count == 0:  # padding
-            continue
-        positions = torch.arange(length, device=q.device)
-        blocks = batch.block_tables[row, positions // block_size]
-        keys, values = read_cache(cache, blocks, positions % block_size)
-        # The chunk is the last `count` positions. Each of them sees itself and the positions before it.
-        visible = positions <= positions[-count:, None]
-        out[first : first + count] = _attend(q[first : first + count].float(), keys, values, visible)
-    return out.flatten(1)
+def _rotate(x: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: rotate each pair of channels (i, i + half) by an angle that the position sets."""
+    half = cos.shape[-1]  # usually head_dim / 2, so that `rest` is empty
+    a, b, rest = (rms_norm(x, norm) if norm else x).tensor_split([half, 2 * half], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -103,52 +132,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # torch wants [1, heads, tokens, head_dim]
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return x * gate.sigmoid()
-
-
-def write_cache(cache: KVCache, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Store token i's key and value at offsets[i] of blocks[i]."""
-    for x, stored, scales in (keys, cache.keys, cache.key_scales), (values, cache.values, cache.value_scales):
-        if scales is None:
-            stored[blocks, :, offsets] = x.to(stored.dtype)
-        else:  # a quantized cache; torch cannot index FP8 tensors on every device, so they go as bytes
-            quantized, scales[blocks, :, offsets] = quantize_heads(x, stored.dtype)
-            stored.view(torch.uint8)[blocks, :, offsets] = quantized.view(torch.uint8)
-
-
-def read_cache(cache: KVCache, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """The reverse of write_cache. Returns keys and values as [tokens, kv_heads, head_dim] in fp32."""
-
-    def read(stored: Tensor, scales: Tensor | None) -> Tensor:
-        if scales is None:
-            return stored[blocks, :, offsets].float()
-        quantized = stored.view(torch.uint8)[blocks, :, offsets].view(stored.dtype)
-        return quantized.float() * scales[blocks, :, offsets][..., None]
-
-    return read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
-
-
-def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
-    """The Gumbel-max trick: argmax(logits / T + Gumbel noise) is a draw from softmax(logits / T).
-
-    We take argmax(logits + T * noise), which is the same token. Then a small temperature T cannot
-    overflow, and T = 0 is greedy decoding.
-    """
-    ids = []
-    size = max(1, SLICE_ELEMENTS // logits.shape[1])
-    for start in range(0, len(logits), size):
-        x = logits[start : start + size].float()
-        params = SamplingTensors(*(field[start : start + size, None] for field in sampling))
-        not_finite = ~(x.amax(-1) < torch.inf)
-        if params.temperature.any():
-            if filtered:
-                x = x.masked_fill(x < filter_cutoff(x, params), -torch.inf)
-            x = x + params.temperature * _gumbel_noise(params, x.shape[1])
-        ids.append(x.argmax(-1).masked_fill(not_finite, -1))
-    return torch.cat(ids).int()
 
 
 def filter_cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:

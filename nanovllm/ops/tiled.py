@@ -3,8 +3,7 @@
 A GPU needs many independent pieces of work of similar size, and a step's chunks are too few and too
 uneven. So the runtime cuts them into tiles. A tile is some queries and a range of one request's context.
 
-The other ops are those of reference.py, which makes this module a complete `Ops`. A GPU uses it when it
-cannot run Triton: it computes many requests at once, and its temporaries have a bounded size.
+A GPU uses `TiledOps` when it cannot run Triton: it computes many requests at once, in bounded memory.
 """
 
 from typing import NamedTuple
@@ -13,26 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.reference import (
-    SLICE_ELEMENTS,
-    add_experts,
-    add_linear,
-    flush,
-    gated_delta_rule,
-    linear,
-    norm_linear,
-    normalize,
-    read_cache,
-    rope_and_store,
-    sample,
-    sigmoid_gate,
-)
+from nanovllm.ops.reference import SLICE_ELEMENTS
+from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.ops.types import Array, Batch, KVCache
-
-__all__ = [
-    "add_experts", "add_linear", "attention", "flush", "gated_delta_rule", "linear", "norm_linear",
-    "normalize", "rope_and_store", "sample", "sigmoid_gate",
-]  # fmt: skip
 
 # The most query vectors in a tile. A token has one for each query head that reads the tile's KV head.
 PREFILL_ROWS = 128
@@ -66,38 +48,52 @@ class Tiles(NamedTuple):
     merges: Array  # [n, 3]: a token with several parts, the index of its first partial result, their count
 
 
-def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-    out = torch.zeros_like(q)
-    for tiles in _slices(batch.tiles.prefill, q):
-        tokens, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
-        q_positions = tokens + (tiles[:, 2] - tiles[:, 3] - tiles[:, 4])[:, None]
-        visible = kv_positions[:, None, None, :] <= q_positions[:, None, :, None]
-        result = F.scaled_dot_product_attention(
-            q[tokens].transpose(1, 2).float(), keys, values, visible, enable_gqa=True
-        )
-        out[tokens[real]] = result.transpose(1, 2)[real].to(q.dtype)
+class TiledOps(TorchOps):
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        out = torch.zeros_like(q)
+        for tiles in _slices(batch.tiles.prefill, q):
+            tokens, real, keys, values, kv_positions = self._gather(tiles, cache, batch)
+            q_positions = tokens + (tiles[:, 2] - tiles[:, 3] - tiles[:, 4])[:, None]
+            visible = kv_positions[:, None, None, :] <= q_positions[:, None, :, None]
+            result = F.scaled_dot_product_attention(
+                q[tokens].transpose(1, 2).float(), keys, values, visible, enable_gqa=True
+            )
+            out[tokens[real]] = result.transpose(1, 2)[real].to(q.dtype)
 
-    # Each part attends as if its range were the whole context. The log-sum-exp (lse) of its scores then
-    # gives its weight in the merge.
-    partial = q.new_zeros(len(batch.tiles.parts), *q.shape[1:], dtype=torch.float32)
-    lse = partial.new_zeros(partial.shape[:2])
-    for tiles in _slices(batch.tiles.decode, q) + _slices(batch.tiles.shared, q):
-        parts, real, keys, values, kv_positions = _gather(tiles, cache, batch.block_tables)
-        tokens, places = batch.tiles.parts[parts].unbind(-1)
-        queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, KV head, group, dim
-        scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
-        last_visible = torch.minimum(batch.positions[tokens], tiles[:, 2:3] - 1)
-        hidden = (kv_positions[:, None] > last_visible[..., None])[:, :, None, None]
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
-        result = torch.einsum("tqhgk,thkd->tqhgd", weights, values).flatten(2, 3)
-        final, split = real & (places == UNSPLIT), real & (places != UNSPLIT)
-        out[tokens[final]] = result[final].to(q.dtype)
-        partial[places[split]], lse[places[split]] = result[split], scores.logsumexp(-1).flatten(2)[split]
-    if len(merges := batch.tiles.merges[batch.tiles.merges[:, 2] > 0]):
-        places, real = _ranges(merges[:, 1], merges[:, 2])
-        weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
-        out[merges[:, 0]] = (weights[..., None] * partial[places]).sum(1).to(q.dtype)
-    return out.flatten(1)
+        # Each part attends as if its range were the whole context. The log-sum-exp (lse) of its scores then
+        # gives its weight in the merge.
+        partial = q.new_zeros(len(batch.tiles.parts), *q.shape[1:], dtype=torch.float32)
+        lse = partial.new_zeros(partial.shape[:2])
+        for tiles in _slices(batch.tiles.decode, q) + _slices(batch.tiles.shared, q):
+            parts, real, keys, values, kv_positions = self._gather(tiles, cache, batch)
+            tokens, places = batch.tiles.parts[parts].unbind(-1)
+            queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, head, group, dim
+            scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
+            last_visible = torch.minimum(batch.positions[tokens], tiles[:, 2:3] - 1)
+            hidden = (kv_positions[:, None] > last_visible[..., None])[:, :, None, None]
+            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
+            result = torch.einsum("tqhgk,thkd->tqhgd", weights, values).flatten(2, 3)
+            final, split = real & (places == UNSPLIT), real & (places != UNSPLIT)
+            out[tokens[final]] = result[final].to(q.dtype)
+            partial[places[split]], lse[places[split]] = result[split], scores.logsumexp(-1).flatten(2)[split]
+        if len(merges := batch.tiles.merges[batch.tiles.merges[:, 2] > 0]):
+            places, real = _ranges(merges[:, 1], merges[:, 2])
+            weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
+            out[merges[:, 0]] = (weights[..., None] * partial[places]).sum(1).to(q.dtype)
+        return out.flatten(1)
+
+    def _gather(self, tiles: Tensor, cache: KVCache, batch: Batch) -> tuple[Tensor, ...]:
+        """The tiles' query indices, which of those are not padding, the keys, the values and their positions.
+
+        Keys and values are [tile, KV head, position, dim] in fp32. A padding key's position is kv_end.
+        """
+        rows, kv_start, kv_end, first, count = tiles.unbind(1)
+        positions, written = _ranges(kv_start, kv_end - kv_start)  # a slot beyond kv_end might hold NaN
+        block_size = cache.keys.shape[2]
+        places = batch.block_tables[rows[:, None], positions // block_size], positions % block_size
+        keys = self.read_cache(cache.keys, cache.key_scales, *places).transpose(1, 2)
+        values = self.read_cache(cache.values, cache.value_scales, *places).transpose(1, 2)
+        return *_ranges(first, count), keys, values, positions + ~written
 
 
 def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
@@ -119,16 +115,3 @@ def _ranges(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """Rows of first, first + 1, ..., each padded with its last value; and which entries are not padding."""
     steps = torch.arange(int(count.max()), device=first.device)
     return first[:, None] + torch.minimum(steps, count[:, None] - 1), steps < count[:, None]
-
-
-def _gather(tiles: Tensor, cache: KVCache, block_tables: Tensor) -> tuple[Tensor, ...]:
-    """The tiles' query indices, which of those are not padding, the keys, the values and their positions.
-
-    Keys and values are [tile, KV head, position, dim] in fp32. A padding key's position is kv_end.
-    """
-    rows, kv_start, kv_end, first, count = tiles.unbind(1)
-    positions, written = _ranges(kv_start, kv_end - kv_start)  # a slot beyond kv_end might hold NaN
-    block_size = cache.keys.shape[2]
-    blocks = block_tables[rows[:, None], positions // block_size]
-    keys, values = read_cache(cache, blocks, positions % block_size)
-    return *_ranges(first, count), keys.transpose(1, 2), values.transpose(1, 2), positions + ~written

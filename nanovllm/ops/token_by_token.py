@@ -5,42 +5,35 @@ Here every call has the shapes that it would have if its token were alone, so th
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanovllm.ops import reference
-from nanovllm.ops.quantize import dequantize
+from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 
+_PLAIN = TorchOps()
 
-class TokenByToken:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(reference, name)
 
+class TokenByTokenOps(TorchOps):
     def normalize(self, x: Residual, norm: Norm) -> Tensor:
-        return torch.cat([reference.rms_norm(token, norm) for token in _each(x.hidden)])
+        return torch.cat([_PLAIN.normalize(Residual(token), norm) for token in _each(x.hidden)])
 
-    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-        weight = _unquantized(weight, x.dtype)
-        return torch.cat([reference.linear(token, weight, norm, gated) for token in _each(x)])
-
-    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-        return self.linear(x.hidden, weight, norm, gated)
+    def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
+        weight = Weight(weight.values(x.dtype), bias=weight.bias)  # dequantize once for all tokens
+        return torch.cat([_PLAIN.linear(token, weight, gated=gated) for token in _each(x)])
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
-        weight = _unquantized(weight, inputs.dtype)
-        for hidden, token in zip(x.hidden.split(1), _each(inputs)):
-            reference.add_linear(Residual(hidden), token, weight, scale)
+        for hidden, term in zip(x.hidden.split(1), _each(self.linear(inputs, weight))):
+            hidden.add_(term, alpha=scale)
 
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
         for hidden, token in zip(x.hidden.split(1), _each(inputs)):
-            reference.add_experts(Residual(hidden), token, experts, scale)
+            _PLAIN.add_experts(Residual(hidden), token, experts, scale)
 
     def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
         queries = [
-            reference.rope_and_store(token, rotary, cache, batch._replace(positions=position, slots=slot))
+            _PLAIN.rope_and_store(token, rotary, cache, batch._replace(positions=position, slots=slot))
             for token, position, slot in zip(_each(qkv), batch.positions.split(1), batch.slots.split(1))
         ]
         return torch.cat(queries)
@@ -52,18 +45,13 @@ class TokenByToken:
             for row, first, count, length in batch.chunks.tolist()
             for i in range(count)
         ]
-        return reference.attention(q, cache, batch._replace(chunks=torch.tensor(chunks)))
+        return _PLAIN.attention(q, cache, batch._replace(chunks=torch.tensor(chunks)))
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         rows = zip(_each(logits), *(field.split(1) for field in sampling))
-        return torch.cat([reference.sample(row, SamplingTensors(*params), filtered) for row, *params in rows])
+        return torch.cat([_PLAIN.sample(row, SamplingTensors(*params), filtered) for row, *params in rows])
 
 
 def _each(x: Tensor) -> Iterator[Tensor]:
     """Each row as a new [1, ...] tensor. A view would not do: its alignment can change a sum's order too."""
     return (row.clone() for row in x.split(1))
-
-
-def _unquantized(weight: Weight, dtype: torch.dtype) -> Weight:
-    """Dequantize once for all tokens."""
-    return Weight(dequantize(weight, dtype), bias=weight.bias)

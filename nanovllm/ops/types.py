@@ -11,53 +11,45 @@ The KV cache holds the key and the value of every token that the model has seen.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from torch import Tensor
-
-if TYPE_CHECKING:
-    from nanovllm.ops.deltanet import DeltaRule, Segments, States
-    from nanovllm.ops.tiled import Tiles
+from torch import Tensor, dtype
 
 # An input of a step: a NumPy array while the host prepares it, and a Tensor once it is on the device.
 Array: TypeAlias = Any
 
-FP8_BLOCK = 128  # in an FP8 weight, this many input channels share a scale
+
+class WeightFormat(Protocol):
+    """A way to store a matrix in fewer bits. It is then *quantized*: small codes, and scales for them."""
+
+    codes_per_element: int
+
+    def dequantize(self, weight: "Weight", dtype: dtype) -> Tensor:
+        """The values of the matrix."""
+
+    def round_inputs(self, x: Tensor) -> Tensor:
+        """x as a matmul with such a matrix sees it. Most formats leave it as it is."""
 
 
 class Weight(NamedTuple):
-    """The matrix of a linear layer: [out, in], or [experts, out, in].
+    """The matrix of a linear layer: [out, in], or [experts, out, in]."""
 
-    If it is quantized, `data` holds codes, and `quantize.dequantize` gives its true values. On a first
-    reading, `data` and `bias` are all that you need.
-    """
-
-    data: Tensor  # in the model's dtype; or float8_e4m3fn; or int16, packed as int4.py describes
-    # If quantized, fp32. For FP8: [..., out / rows_per_scale, in / FP8_BLOCK], or [..., out, 1].
-    scales: Tensor | None = None
-    bias: Tensor | None = None  # [out]
-    is_w8a8: bool = False  # an FP8 weight whose inputs are rounded to FP8 too, in large matmuls
-
-    @property
-    def format(self) -> Literal["unquantized", "fp8", "int4"]:
-        if self.scales is None:
-            return "unquantized"
-        return "fp8" if self.data.is_floating_point() else "int4"
+    data: Tensor  # the values, or the codes if it has a format
+    format: WeightFormat | None = None
+    scales: Tensor | None = None  # only with a format, which defines their shape
+    bias: Tensor | None = None  # [out], or [experts, out]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the matrix, which differs from that of `data` if an element holds several codes."""
         *rows, columns = self.data.shape
-        return *rows, columns * (4 if self.format == "int4" else 1)
+        return *rows, columns * (self.format.codes_per_element if self.format else 1)
 
-    @property
-    def rows_per_scale(self) -> int:
-        """How many output channels share a scale: 1 or FP8_BLOCK."""
-        return 1 if self.scales is None else self.data.shape[-2] // self.scales.shape[-2]
+    def values(self, dtype: dtype) -> Tensor:
+        return self.format.dequantize(self, dtype) if self.format else self.data.to(dtype)
 
-    @property
-    def scales_per_row(self) -> int:
-        return 1 if self.scales is None else self.scales.shape[-1]
+    def of_expert(self, index: int) -> "Weight":
+        scales, bias = (None if x is None else x[index] for x in (self.scales, self.bias))
+        return Weight(self.data[index], self.format, scales, bias)
 
 
 class Norm(NamedTuple):
@@ -116,8 +108,9 @@ class Batch(NamedTuple):
     # and its context length (the request's tokens up to the end of this chunk).
     chunks: Array
     block_tables: Array  # [rows, blocks of the longest possible request]
-    tiles: "Tiles"  # the same attention work as `chunks`, cut up to fill a GPU; plain attention ignores it
-    segments: "Segments | None" = None  # likewise for recurrent layers, if the model has any
+    # The same work as `chunks`, cut into the pieces that a GPU computes in parallel.
+    tiles: Any  # for attention
+    segments: Any = None  # for recurrent layers, if the model has any
 
 
 class SamplingTensors(NamedTuple):
@@ -144,10 +137,9 @@ class Residual:
 
 
 class Ops(Protocol):
-    """Implemented in PyTorch by reference.py, and in Triton by kernels/.
+    """Some ops do two things, such as a norm and a matmul, because one GPU kernel can do both."""
 
-    Some ops do two things, such as a norm and a matmul, because one GPU kernel can do both.
-    """
+    is_capturable: bool  # a CUDA graph can record these ops, since they read no tensor's values on the host
 
     def normalize(self, x: Residual, norm: Norm) -> Tensor:
         """norm(x)."""
@@ -176,13 +168,19 @@ class Ops(Protocol):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate). `gate` has the width of `x`, or a width of 1."""
 
-    def gated_delta_rule(
-        self, qkvz: Tensor, ba: Tensor, rule: "DeltaRule", states: "States", batch: Batch
-    ) -> Tensor:
-        """What a recurrent layer does in place of attention: see deltanet.py."""
+    def gated_delta_rule(self, qkvz: Tensor, ba: Tensor, rule: Any, states: Any, batch: Batch) -> Tensor:
+        """What a recurrent layer does in place of attention. It updates one state for each request."""
+
+    def edit_logits(self, logits: Tensor, edits: Any, tables: Any) -> Tensor:
+        """The logits in fp32, after each request's biases, then its penalties, then its mask of tokens."""
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         """[samples] int32: a token id, or -1 where the logits hold NaN or +infinity.
 
         Top-k, top-p and min-p apply only if `filtered`.
         """
+
+    def logprobs(
+        self, logits: Tensor, ids: Tensor, counts: Tensor, sampling: SamplingTensors | None, out: Any
+    ) -> None:
+        """Write to `out` the log-probability of token ids[i], and of the counts[i] - 1 likeliest tokens."""

@@ -21,7 +21,7 @@ from nanovllm.runtime.caches import states
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from nanovllm.runtime.caches.storage import CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.devices import choose_dtype, choose_ops, uses_triton
+from nanovllm.runtime.devices import choose_dtype, choose_ops
 from nanovllm.runtime.memory import GIB, GpuBudget
 from nanovllm.runtime.runner import Runner
 from nanovllm.step import Limits
@@ -69,7 +69,7 @@ def build_runner(
 
             needed += ", one step's activations and a KV cache"
             limits = step_limits(config, decoder, gpu_steps(room), room)
-            use_graphs = not config.enforce_eager and uses_triton(decoder.ops)
+            use_graphs = not config.enforce_eager and decoder.ops.is_capturable
             if use_graphs:
                 _warm_up(config, decoder, limits)
             room = _room_after_a_step(config, decoder, limits, use_graphs, budget.left)
@@ -92,7 +92,7 @@ def build_runner(
 def restart_runner(config: EngineConfig, decoder: Decoder, limits: Limits) -> Runner:
     """A runner like the one that `build_runner` made, with an empty KV cache. Nothing is measured again."""
     runner = _runner(config, decoder, limits)
-    if runner.device.type == "cuda" and not config.enforce_eager and uses_triton(decoder.ops):
+    if runner.device.type == "cuda" and not config.enforce_eager and decoder.ops.is_capturable:
         with graphs.on_capture_stream(runner.device):  # cuBLAS sets itself up once for each thread
             square = decoder.embedding.new_zeros(16, 16)
             torch.addmm(square[0], square @ square, square)

@@ -10,10 +10,10 @@ import torch
 
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops import flash, reference, tiled
+from nanovllm.ops import flash
 from nanovllm.ops.cpu import CpuOps
-from nanovllm.ops.tiled import SHARED_ROWS
-from nanovllm.ops.token_by_token import TokenByToken
+from nanovllm.ops.tiled import SHARED_ROWS, TiledOps
+from nanovllm.ops.token_by_token import TokenByTokenOps
 from nanovllm.ops.types import Ops
 from nanovllm.options.engine_config import EngineConfig
 
@@ -63,9 +63,9 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
     pytorch_ops: Ops = CpuOps()
     if config.batch_invariant:
         _check_invariant_model(model)
-        pytorch_ops = TokenByToken()
+        pytorch_ops = TokenByTokenOps()
     elif device.type == "cuda":  # one request at a time would leave a GPU idle, and need much more memory
-        pytorch_ops = tiled
+        pytorch_ops = TiledOps()
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return pytorch_ops
     if obstacle := _obstacle_to_triton(model, device, choose_dtype(config.dtype, model, device)):
@@ -73,10 +73,10 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
             raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
         return pytorch_ops
-    from nanovllm.ops import kernels
-    from nanovllm.ops.kernels.invariant import InvariantKernels
+    from nanovllm.ops.kernels.invariant import InvariantOps
+    from nanovllm.ops.kernels.triton_ops import TritonOps
 
-    return InvariantKernels() if config.batch_invariant else kernels
+    return InvariantOps() if config.batch_invariant else TritonOps()
 
 
 def _check_fp8_arithmetic(device: torch.device) -> None:
@@ -85,11 +85,6 @@ def _check_fp8_arithmetic(device: torch.device) -> None:
         raise ValueError(
             f"quantization='fp8_w8a8' needs SM89 (Ada) or later, and this GPU is SM{major}{minor}: use 'fp8'"
         )
-
-
-def uses_triton(ops: Ops) -> bool:
-    """Only the Triton ops can be recorded in a CUDA graph: the PyTorch ones read values on the host."""
-    return ops not in (reference, tiled) and not isinstance(ops, CpuOps | TokenByToken)
 
 
 def _check_invariant_model(model: ModelConfig) -> None:

@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from nanovllm import LLM
 from nanovllm.cli import main
-from nanovllm.ops.quantize import dequantize, quantize_matrix
-from nanovllm.ops.types import Weight
+from nanovllm.ops.quantize import quantize_matrix
 from tests.models.hybrid_models import tiny_hybrid
 from tests.runtime import test_graphs
 from tests.support import assert_matches, engine, greedy, ids_of, oracle_logprobs, random_prompts, run
@@ -204,7 +203,7 @@ def test_an_fp8_checkpoint_and_quantizing_at_load(tmp_path):
     for name in [name for name in tensors if name.endswith(("proj.weight", "_qkv.weight", "_z.weight"))]:
         weight = quantize_matrix(tensors[name])
         tensors[name], tensors[f"{name}_scale_inv"] = weight.data, weight.scales[::128].contiguous()
-        parameters[name.replace("language_model.", "")].copy_(dequantize(Weight(*weight), torch.float32))
+        parameters[name.replace("language_model.", "")].copy_(weight.values(torch.float32))
     save_file(tensors, tmp_path / "model.safetensors")
     edit_config(
         source, tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}

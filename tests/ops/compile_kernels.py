@@ -12,19 +12,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nanovllm.ops import kernels
-from nanovllm.ops.kernels.invariant import InvariantKernels
+from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul import tma_matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.kernels.sampling import logprobs as logits
 from nanovllm.ops.quantize import compact_scales
 from nanovllm.ops.types import Residual, Weight
 from tests.ops import deltanet_cases, logit_cases
 from tests.ops import kernel_cases as cases
+from tests.ops.kernel_cases import kernels
 
 BF16 = torch.bfloat16
-MODULES = [module for name, module in list(sys.modules.items()) if name.startswith(kernels.__name__)]
+MODULES = [module for name, module in list(sys.modules.items()) if name.startswith("nanovllm.ops.kernels")]
 
 
 def pretend(sm):
@@ -74,7 +73,7 @@ def matmuls(dtype, fp8, token_counts):
     tall = compact_scales(tall)
     for tokens in token_counts:
         x = cases.randn(tokens, 1024, dtype=dtype)
-        kernels.linear(x, tall, norm, gated=True)
+        cases.linear(kernels, x, tall, norm, gated=True)
         kernels.linear(x, short)
         add_both_ways(kernels.add_linear, x, short)
 
@@ -100,7 +99,7 @@ def quantized(make, token_counts, **options):
     weight, norm = make(1024, 1024, BF16, **options), cases.norm(1024)
     for tokens in token_counts:
         x = cases.randn(tokens, 1024, dtype=BF16)
-        kernels.linear(x, weight, norm, gated=True)
+        cases.linear(kernels, x, weight, norm, gated=True)
         kernels.add_linear(Residual(x), x, weight, 1.0)
     kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
 
@@ -117,7 +116,7 @@ def hybrid(dtype):
 
 
 def invariant():
-    ops, weight = InvariantKernels(), cases.weight(8320, 1024, BF16, False)
+    ops, weight = InvariantOps(), cases.weight(8320, 1024, BF16, False)
     for tokens in 200, 600:
         ops.linear(cases.randn(tokens, 1024, dtype=BF16), weight, gated=True)
 
@@ -125,8 +124,8 @@ def invariant():
 def sampler():
     x, sampling = cases.randn(1, 151_936, dtype=BF16), cases.sampling([(1, 1, 0, 0)])
     ids = kernels.sample(x, sampling, filtered=True)
-    logits.edit(x, *logit_cases.edits(*x.shape))
-    logits.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
+    kernels.edit_logits(x, *logit_cases.edits(*x.shape))
+    kernels.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
 
 
 def every_kernel():

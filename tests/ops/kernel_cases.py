@@ -4,13 +4,16 @@ import numpy as np
 import torch
 
 from nanovllm.ops import int4
-from nanovllm.ops.quantize import compact_scales, quantize_heads, quantize_matrix, quantize_rows
-from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Rotary, SamplingTensors, Weight
+from nanovllm.ops.kernels.triton_ops import TritonOps
+from nanovllm.ops.quantize import W8A8, compact_scales, quantize_heads, quantize_matrix, quantize_rows
+from nanovllm.ops.torch_ops import TorchOps
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 from nanovllm.runtime.caches.tiles import Tiler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter's bf16 matmuls are wrong
 QUANTIZED = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
+kernels, reference = TritonOps(), TorchOps()
 
 
 def randn(*shape, dtype=torch.float32):
@@ -23,6 +26,10 @@ def assert_near(actual, expected, dtype, slack=1):
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     error = (actual - expected).norm(dim=1) / (expected.norm(dim=1) + 1e-9)
     assert error.max() < slack * {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}[dtype]
+
+
+def linear(ops, x, weight, norm=None, gated=False):
+    return ops.norm_linear(Residual(x), norm, weight, gated) if norm else ops.linear(x, weight, gated=gated)
 
 
 def norm(width):
@@ -39,9 +46,8 @@ def weight(height, width, dtype, fp8=False, bias=False):
 def experts(count, top_k, hidden, width, dtype, fp8=False, renormalize=True):
     def stacked(*shape):
         each = [weight(*shape, dtype, fp8) for _ in range(count)]
-        return Weight(
-            torch.stack([w.data for w in each]), torch.stack([w.scales for w in each]) if fp8 else None
-        )
+        scales = torch.stack([w.scales for w in each]) if fp8 else None
+        return Weight(torch.stack([w.data for w in each]), each[0].format, scales)
 
     return Experts(
         weight(count, hidden, dtype), stacked(2 * width, hidden), stacked(hidden, width), top_k, renormalize
@@ -60,7 +66,7 @@ def int4_weight(height, width, dtype, group=32, bias=False):
 def w8a8_weight(height, width, dtype, by_row=True, bias=False):
     plain = weight(height, width, dtype, bias=bias)
     made = quantize_rows(plain.data) if by_row else compact_scales(quantize_matrix(plain.data))
-    return made._replace(bias=plain.bias, is_w8a8=True)
+    return made._replace(bias=plain.bias, format=W8A8)
 
 
 def experts_of(make, count, top_k, hidden, width, dtype, **options):

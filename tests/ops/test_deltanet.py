@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from nanovllm.ops import kernels, reference
 from nanovllm.ops.types import Residual
 from tests.ops import deltanet_cases as deltanet
 from tests.ops import kernel_cases as cases
-from tests.ops.kernel_cases import DEVICE, HALF, assert_near, randn
+from tests.ops.kernel_cases import DEVICE, HALF, assert_near, kernels, randn, reference
 
 SIZES = (2, 6, 128) if DEVICE == "cuda" else (1, 2, 16)  # key heads, value heads, channels in a head
 BOTH = pytest.mark.parametrize(

@@ -5,16 +5,17 @@ import torch
 import triton
 from torch.nn import functional as F
 
-from nanovllm.ops import flash, kernels, reference, tiled
+from nanovllm.ops import flash
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.kernels.launch import capability, only_compile
 from nanovllm.ops.kernels.matmul import gemm as matmul
 from nanovllm.ops.kernels.matmul import tma_matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile, choose_tile
-from nanovllm.ops.quantize import TOP_CODE, compact_scales
+from nanovllm.ops.quantize import FP8, TOP_CODE, compact_scales
+from nanovllm.ops.tiled import TiledOps
 from nanovllm.ops.types import Residual, Weight
 from tests.ops import kernel_cases as cases
-from tests.ops.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, randn
+from tests.ops.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, kernels, randn, reference
 
 # The interpreter computes masked lanes too, and NumPy remarks on what it finds there.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -42,7 +43,9 @@ def assert_adds_alike(op, residual, x, weights, slack=1):
     flushed = Residual(stream.hidden.clone(), stream.pending)
     kernels.flush(flushed)
     assert_near(flushed.hidden, expected, x.dtype, slack)
-    assert_near(kernels.normalize(stream, norm), reference.rms_norm(expected, norm), x.dtype, slack)
+    assert_near(
+        kernels.normalize(stream, norm), reference.normalize(Residual(expected), norm), x.dtype, slack
+    )
     kernels.flush(stream)  # must not add a second time
     assert_near(stream.hidden, expected, x.dtype, slack)
 
@@ -54,7 +57,9 @@ def test_matmuls(tokens, dtype, fp8):
     x, norm = randn(tokens, width, dtype=dtype) * 3, cases.norm(width)
     plain, biased = cases.weight(74, width, dtype, fp8), cases.weight(74, width, dtype, fp8, bias=True)
     for arguments in (plain,), (biased, norm), (biased, norm, True):
-        assert_near(kernels.linear(x, *arguments), reference.linear(x, *arguments), dtype, slack=2)
+        assert_near(
+            cases.linear(kernels, x, *arguments), cases.linear(reference, x, *arguments), dtype, slack=2
+        )
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=dtype), x, biased)
 
 
@@ -96,7 +101,7 @@ def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens):
     )
     weight = weight._replace(data=amid_nan(weight.data))
     for gated in False, True:
-        expected = reference.linear(x, weight, norm, gated)
+        expected = cases.linear(reference, x, weight, norm, gated)
         tma_matmul.matmul(out := torch.empty_like(expected), x, weight, tile, norm=norm, gated=gated)
         assert_near(out, expected, HALF, slack=2)
     tma_matmul.matmul(out := x.new_ones(tokens, 74), x, weight, tile, add_scale=0.5)
@@ -120,8 +125,8 @@ def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype):
     gate_up, down = cases.weight(2 * width, hidden, dtype), cases.weight(hidden, width, dtype)
     for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257:
         x, norm = randn(tokens, hidden, dtype=dtype), cases.norm(hidden)
-        inner = reference.linear(x, gate_up, norm, gated=True)
-        assert_near(kernels.linear(x, gate_up, norm, gated=True), inner, dtype, slack=2)
+        inner = cases.linear(reference, x, gate_up, norm, gated=True)
+        assert_near(cases.linear(kernels, x, gate_up, norm, gated=True), inner, dtype, slack=2)
         assert_adds_alike("add_linear", x, inner, down)
 
 
@@ -145,15 +150,15 @@ def test_kernels_run_and_compile_again_after_an_interrupted_compile(monkeypatch)
         patch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)  # where it waits for its threads
         only_compile(lambda: None)
     x, norm = randn(3, 40), cases.norm(40)
-    only_compile(lambda: kernels.rms_norm(x, norm))
-    assert_near(kernels.rms_norm(x, norm), reference.rms_norm(x, norm), F32)
+    only_compile(lambda: kernels.normalize(Residual(x), norm))
+    assert_near(kernels.normalize(Residual(x), norm), reference.normalize(Residual(x), norm), F32)
 
 
 def test_every_fp8_weight_is_dequantized_exactly():
     codes = torch.tensor([c for c in range(256) if c % 128 != 127], dtype=torch.uint8, device=DEVICE).view(
         E4M3
     )
-    weight = Weight(codes[:, None].contiguous(), torch.ones(254, 1, device=DEVICE))
+    weight = Weight(codes[:, None].contiguous(), FP8, torch.ones(254, 1, device=DEVICE))
     assert torch.equal(kernels.linear(torch.ones(1, 1, device=DEVICE), weight)[0], codes.float())
 
 
@@ -196,7 +201,7 @@ each_shape = pytest.mark.parametrize(
     "shape", SHAPES, ids=lambda s: "-".join(map(str, s)).replace("torch.", "")
 )
 each_attention = pytest.mark.parametrize(
-    "ops", [kernels, tiled, reference, CpuOps()], ids=["kernels", "tiled", "reference", "cpu"]
+    "ops", [kernels, TiledOps(), reference, CpuOps()], ids=["kernels", "tiled", "reference", "cpu"]
 )
 
 
@@ -396,7 +401,7 @@ def test_logits_past_2_to_the_31_elements():
 @pytest.mark.gpu
 def test_activations_past_2_to_the_31_elements():
     x, norm = torch.empty(66_000, 32_768, dtype=HALF, device=DEVICE).normal_(), cases.norm(32_768)
-    assert_near(kernels.rms_norm(x, norm)[-4:], reference.rms_norm(x[-4:], norm), HALF)
+    assert_near(kernels.normalize(Residual(x), norm)[-4:], reference.normalize(Residual(x[-4:]), norm), HALF)
     x, gate_up = randn(66_000, 64, dtype=HALF), cases.weight(32_768, 64, HALF)
     expected = reference.linear(x[-4:], gate_up, gated=True)
     assert_near(kernels.linear(x, gate_up, gated=True)[-4:], expected, HALF, slack=2)

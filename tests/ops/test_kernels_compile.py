@@ -21,6 +21,6 @@ def test_kernels_compile_within_shared_memory(sm):
     assert finished.returncode == 0, finished.stderr
     compiled = [json.loads(line) for line in finished.stdout.splitlines()]
 
-    source = "".join(path.read_text() for path in (ROOT / "nanovllm/ops/kernels").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "nanovllm/ops/kernels").rglob("*.py"))
     assert {name for name, _ in compiled} == set(re.findall(r"launch\(\s*(_\w+),", source))
     assert [(name, size) for name, size in compiled if size > SHARED_MEMORY_KB[sm] * 1024] == []

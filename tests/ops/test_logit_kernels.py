@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-from nanovllm.ops import edits as reference
-from nanovllm.ops import kernels
-from nanovllm.ops.kernels.sampling import logprobs as triton_ops
 from tests.ops import kernel_cases as cases
-from tests.ops.kernel_cases import DEVICE, HALF, randn
+from tests.ops.kernel_cases import DEVICE, HALF, kernels, randn, reference
 from tests.ops.logit_cases import EDITS, edits, logprob_tensors
 
 VOCAB = 151_936 if DEVICE == "cuda" else 9001
@@ -22,7 +19,9 @@ def logprobs(ops, x, ids, counts, sampling=None):
 
 def test_edits():
     x, inputs = randn(len(EDITS), VOCAB, dtype=HALF) * 3, edits(len(EDITS), VOCAB)
-    torch.testing.assert_close(triton_ops.edit(x, *inputs), reference.edit(x, *inputs), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(
+        kernels.edit_logits(x, *inputs), reference.edit_logits(x, *inputs), atol=1e-4, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("processed", [False, True])
@@ -33,7 +32,7 @@ def test_logprobs(counts, processed):
     x[1, :4096] = -torch.inf
     ids = kernels.sample(x, sampling, True)
     ours, expected = (
-        logprobs(ops, x, ids, counts, sampling if processed else None) for ops in (triton_ops, reference)
+        logprobs(ops, x, ids, counts, sampling if processed else None) for ops in (kernels, reference)
     )
     for row, count in enumerate(counts):
         if count:
@@ -50,11 +49,11 @@ def test_logprobs(counts, processed):
 def test_a_row_that_is_not_finite_has_no_finite_logprob():
     x = randn(3, VOCAB, dtype=HALF)
     x[0, 77], x[1, -1] = torch.nan, torch.inf
-    out = logprobs(triton_ops, x, torch.zeros(3, dtype=torch.int32, device=DEVICE), [3] * 3)
+    out = logprobs(kernels, x, torch.zeros(3, dtype=torch.int32, device=DEVICE), [3] * 3)
     assert out.values[:, 0].isfinite().tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("ops", [triton_ops, reference], ids=["kernels", "reference"])
+@pytest.mark.parametrize("ops", [kernels, reference], ids=["kernels", "reference"])
 def test_a_rows_logprobs_are_the_same_bits_alone_and_after_an_edit_of_others(ops):
     """A step with an edit turns all its rows into fp32, which gives the kernels another layout."""
     x, sampling = randn(4, VOCAB, dtype=HALF) * 2, cases.sampling(FILTERS[:4])

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from nanovllm.ops import int4, kernels, reference
+from nanovllm.ops import int4
 from nanovllm.ops.kernels.matmul.int4 import int4_matvec, int4_tiles
 from nanovllm.ops.types import Residual, Weight
 from tests.ops import kernel_cases as cases
-from tests.ops.kernel_cases import HALF, assert_near, randn
+from tests.ops.kernel_cases import HALF, assert_near, kernels, randn, reference
 
 gpu = pytest.mark.gpu
 REAL_SHAPES = [(6144, 4096), (4096, 12288), (24576, 4096), (960, 2560), (5120, 960)]
@@ -39,7 +39,7 @@ def check_linear(weight, tokens, dtype, slack=1, assert_near=assert_near):
     assert_near(found.hidden, expected.hidden, dtype, slack)
 
     found = kernels.norm_linear(Residual(x), norm, weight, gated=True)
-    assert_near(found, reference.linear(x.float(), plain, norm, gated=True), dtype, 2 * slack)
+    assert_near(found, cases.linear(reference, x.float(), plain, norm, gated=True), dtype, 2 * slack)
 
 
 def check_experts(experts, tokens, dtype, slack, assert_near=assert_near):
@@ -59,7 +59,7 @@ def test_the_layout_holds_every_code_zero_and_scale(group):
     codes, zeros = (torch.randint(16, (6, n), dtype=torch.uint8) for n in (256, 256 // group))
     scales = torch.randn(zeros.shape).half()
     expected = (codes.view(6, -1, group).float() - zeros[..., None]) * scales[..., None]
-    assert torch.equal(int4.dequantize(int4.pack(codes, zeros, scales), torch.float32), expected.flatten(1))
+    assert torch.equal(int4.pack(codes, zeros, scales).values(torch.float32), expected.flatten(1))
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from nanovllm import LLM, SamplingParams
-from nanovllm.ops import reference
-from nanovllm.ops.kernels.invariant import InvariantKernels
+from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.types import Residual
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from tests import support
 from tests.ops import kernel_cases as cases
-from tests.ops.kernel_cases import HALF, assert_near, randn
+from tests.ops.kernel_cases import HALF, assert_near, randn, reference
 from tests.support import assert_matches, engine, greedy, random_prompts, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -101,8 +100,8 @@ def test_what_would_reorder_a_sum_is_refused(option):
 @pytest.mark.parametrize("tokens", [1, 70, 300])
 def test_the_matmul_kernels(tokens, fp8):
     x, norm, weight = randn(tokens, 512, dtype=HALF), cases.norm(512), cases.weight(74, 512, HALF, fp8)
-    ops = InvariantKernels()
-    expected = reference.linear(x, weight, norm, gated=True)
+    ops = InvariantOps()
+    expected = cases.linear(reference, x, weight, norm, gated=True)
     assert_near(ops.norm_linear(Residual(x), norm, weight, gated=True), expected, HALF, slack=2)
     ops.add_linear(stream := Residual(x.new_ones(tokens, 74)), x, weight, 0.5)
     ops.flush(stream)
@@ -116,16 +115,16 @@ def test_the_attention_kernel():
     cases.fill(cache, chunks, tables)
     q, batch = randn(77, 6, 64, dtype=HALF) * 2, cases.batch(chunks, tables, cache, 6, tiler=InvariantTiler)
     expected = cases.dense_attention(q, cache, chunks, tables)
-    assert_near(InvariantKernels().attention(q, cache, batch), expected, HALF)
+    assert_near(InvariantOps().attention(q, cache, batch), expected, HALF)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_matmul_gives_a_token_the_same_bits_under_every_tile(fp8):
-    x, norm, ops = randn(5000, 2560, dtype=torch.bfloat16), cases.norm(2560), InvariantKernels()
+    x, norm, ops = randn(5000, 2560, dtype=torch.bfloat16), cases.norm(2560), InvariantOps()
     for height, gated in (2560, False), (19_456, True):
         weight = cases.weight(height, 2560, torch.bfloat16, fp8)
-        rows = {n: ops.linear(x[:n], weight, norm, gated)[0] for n in (1, 16, 32, 64, 100, 200, 5000)}
+        rows = {n: cases.linear(ops, x[:n], weight, norm, gated)[0] for n in (1, 16, 32, 64, 100, 200, 5000)}
         assert [n for n, row in rows.items() if not torch.equal(row, rows[1])] == []
 
 

@@ -7,7 +7,7 @@ import torch
 
 from nanovllm.models.loading.checkpoint import open_checkpoint
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.runtime.devices import choose_device, choose_ops, uses_triton
+from nanovllm.runtime.devices import choose_device, choose_ops
 
 
 def test_an_amd_card_is_refused(monkeypatch, caplog):
@@ -28,6 +28,6 @@ def test_without_python_h_the_pytorch_ops_run(qwen3, monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     with pytest.warns(UserWarning, match=r"Python\.h.*python3-dev"):
-        assert not uses_triton(choose_ops(config, model, gpu))
+        assert not choose_ops(config, model, gpu).is_capturable
     with pytest.raises(ValueError, match=r"Python\.h"):
         choose_ops(EngineConfig(qwen3.folder, attention_backend="triton"), model, gpu)

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from nanovllm import SamplingParams
-from nanovllm.ops import reference, tiled
+from nanovllm.ops.tiled import TiledOps
+from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.step import IN_FLIGHT, Admission, NewBlocks, StepPlan
 from tests import support
 from tests.support import assert_matches, greedy, ids_of, random_prompts, run
@@ -29,7 +30,7 @@ def graphed(folder, device, **options):
     with support.engine(folder, device=device, **options) as llm, pytest.MonkeyPatch.context() as patch:
         runner = llm._client.executor.control.runner
         if device == "cpu":
-            runner.decoder = replace(runner.decoder, ops=tiled if attention == "tiled" else reference)
+            runner.decoder = replace(runner.decoder, ops=TiledOps() if attention == "tiled" else TorchOps())
             patch.setattr("nanovllm.runtime.runner.capture", lambda work, device: dict(work))
             runner.capture_graphs()
         replayed = set()

@@ -10,8 +10,16 @@ from torch import Tensor
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.tensors import Part, Tensors, read_scales
 from nanovllm.models.quantization import Quantization
-from nanovllm.ops.quantize import compact_scales, dequantize, quantize_matrix, quantize_rows
-from nanovllm.ops.types import FP8_BLOCK, Weight
+from nanovllm.ops.quantize import (
+    FP8,
+    FP8_BLOCK,
+    W8A8,
+    compact_scales,
+    quantize_matrix,
+    quantize_rows,
+    scales_per_row,
+)
+from nanovllm.ops.types import Weight
 
 
 class Storage(NamedTuple):
@@ -38,7 +46,7 @@ def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, storage: Stora
     if int4_formats.is_stored(tensors, part) or int4_formats.is_expected(tensors, part, storage.stored):
         return int4_formats.read_matrix(tensors, part, storage.stored)
     if (scales := _fp8_scales(tensors, part)) is not None:
-        return Weight(part.read(tensors, torch.float8_e4m3fn), scales)
+        return Weight(part.read(tensors, torch.float8_e4m3fn), FP8, scales)
     if storage.to_fp8 == "rows":
         return quantize_rows(part.read(tensors, dtype))
     if storage.to_fp8 == "blocks":
@@ -49,7 +57,7 @@ def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, storage: Stora
         weight = quantize_matrix(part._replace(rows=whole).read(tensors, dtype))
         assert weight.scales is not None
         kept = slice(top - whole.start, bottom - whole.start)
-        return Weight(weight.data[kept], weight.scales[kept])
+        return Weight(weight.data[kept], FP8, weight.scales[kept])
     return Weight(part.read(tensors, dtype))
 
 
@@ -84,10 +92,10 @@ def stack(experts: list[Weight], dtype: torch.dtype) -> Weight:
 
 def finish(weight: Weight, parts: tuple[Part, ...], storage: Storage) -> Weight:
     """Convert a matrix that is fused from `parts`, and perhaps stacked, to the layout that the ops take."""
-    if weight.scales is None or weight.format != "fp8":
+    if weight.format is not FP8:
         return weight
-    weight = weight._replace(is_w8a8=storage.is_w8a8)
-    if storage.to_fp8 == "rows" and weight.scales_per_row == 1:
+    weight = weight._replace(format=W8A8 if storage.is_w8a8 else FP8)
+    if storage.to_fp8 == "rows" and scales_per_row(weight) == 1:
         return weight
     # A scale for each block of columns, so that an update can write either kind.
     weight = weight._replace(scales=_spread(weight, math.ceil(weight.shape[-1] / FP8_BLOCK)))
@@ -103,15 +111,15 @@ def _join(weights: list[Weight], dtype: torch.dtype, stack: bool) -> Weight:
             "one matrix, so they are all dequantized, which takes more memory",
             stacklevel=1,
         )
-        return Weight(join([dequantize(weight, dtype) for weight in weights]))
-    data, most = join([weight.data for weight in weights]), max(weight.scales_per_row for weight in weights)
-    if weights[0].scales is None:
+        return Weight(join([weight.values(dtype) for weight in weights]))
+    data, most = join([weight.data for weight in weights]), max(scales_per_row(weight) for weight in weights)
+    if weights[0].format is None:
         return Weight(data)
-    return Weight(data, join([_spread(weight, most) for weight in weights]))
+    return Weight(data, weights[0].format, join([_spread(weight, most) for weight in weights]))
 
 
 def _spread(weight: Weight, count: int) -> Tensor:
     """The scales, repeated so that each row has `count`."""
     assert weight.scales is not None
-    repeats = count // weight.scales_per_row
+    repeats = count // scales_per_row(weight)
     return weight.scales if repeats == 1 else weight.scales.repeat_interleave(repeats, -1)

@@ -10,7 +10,6 @@ import torch
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Attention, Decoder, Layer
 from nanovllm.models.ranks import Ranks
-from nanovllm.ops.quantize import dequantize
 
 HUGE_BIAS = 16  # times the typical channel of its head
 
@@ -53,7 +52,7 @@ def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
         return layer
     qkv, rotary, head_dim = attention.qkv, attention.rotary, config.head_dim
     num_heads, num_kv_heads = config.num_heads // ranks.size, max(config.num_kv_heads // ranks.size, 1)
-    matrix = dequantize(qkv, torch.float32) * layer.mixer_norm.weight
+    matrix = qkv.values(torch.float32) * layer.mixer_norm.weight
     sizes = matrix.norm(dim=1).view(-1, head_dim)  # [q, k and v heads, head_dim]: each channel's RMS
     bias = torch.zeros_like(sizes) if qkv.bias is None else qkv.bias.float().view_as(sizes)
     queries, keys = slice(num_heads), slice(num_heads, num_heads + num_kv_heads)

@@ -8,8 +8,7 @@ from nanovllm.models.loading import formats
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.table import Entry, MatrixEntry, TensorEntry
 from nanovllm.models.loading.tensors import Part, Tensors
-from nanovllm.ops.quantize import dequantize
-from nanovllm.ops.types import FP8_BLOCK
+from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
 
 
 class Writer:
@@ -60,11 +59,11 @@ class Writer:
         storage = Storage() if whole.scales is None else self._to_fp8
         new = formats.read_matrix(tensors, part, self._dtype, storage)
         if whole.scales is None:
-            whole.data[entry.expert][rows].copy_(dequantize(new, self._dtype))
+            whole.data[entry.expert][rows].copy_(new.values(self._dtype))
             return
         assert new.scales is not None
         whole.data[entry.expert][rows].copy_(new.data)
-        step = whole.rows_per_scale
+        step = rows_per_scale(whole)
         whole.scales[entry.expert][rows.start // step : rows.stop // step].copy_(new.scales[::step])
 
     def _check_entry(self, entry: Entry, part: Part, shapes: Tensors) -> None:
@@ -74,9 +73,9 @@ class Writer:
         whole, new = entry.destination, formats.read_matrix(shapes, part, self._dtype, Storage())
         if whole.scales is None or new.scales is None:
             return
-        if new.scales_per_row > whole.scales_per_row:
+        if scales_per_row(new) > scales_per_row(whole):
             raise ValueError(f"{part.name} has a scale for each block, but the engine keeps one for each row")
-        if whole.rows_per_scale == FP8_BLOCK and _has_row_scales(part, shapes):
+        if rows_per_scale(whole) == FP8_BLOCK and _has_row_scales(part, shapes):
             raise ValueError(f"{part.name} has a scale for each row, but the engine keeps one for each block")
 
     def _check_equal(self, first: Part, second: Part, tensors: Tensors) -> None:

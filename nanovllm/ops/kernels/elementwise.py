@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nanovllm.ops.kernels.codes import to_codes, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
-from nanovllm.ops.quantize import MIN_PEAK, TOP_CODE
-from nanovllm.ops.types import FP8_BLOCK, Norm, Residual, Weight
+from nanovllm.ops.quantize import FP8_BLOCK, MIN_PEAK, TOP_CODE, rows_per_scale, scales_per_row
+from nanovllm.ops.types import Norm, Residual, Weight
 
 _CHUNK = 1024
 _TOP_CODE, _MIN_PEAK = tl.constexpr(TOP_CODE[torch.float8_e4m3fn]), tl.constexpr(MIN_PEAK)
@@ -81,11 +81,11 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if weight.scales is None:
+    if weight.format is None:
         return weight.data
     out = torch.empty_like(weight.data, dtype=dtype)
     grid = cdiv(out.shape[1], FP8_BLOCK), cdiv(len(out), 32)
-    codes, sharing = weight.data.view(torch.uint8), (weight.rows_per_scale, weight.scales_per_row)
+    codes, sharing = weight.data.view(torch.uint8), (rows_per_scale(weight), scales_per_row(weight))
     launch(_dequantize, grid, codes, weight.scales, out, *out.shape, *sharing, 32, FP8_BLOCK)
     return out
 

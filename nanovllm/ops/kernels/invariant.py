@@ -5,24 +5,24 @@ adds up the input channels in the same order. Attention runs one compiled kernel
 a token's whole context. The other kernels have a program for each token, so they are invariant as they are.
 """
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nanovllm.ops import kernels
 from nanovllm.ops.kernels.attention.attend import attend
 from nanovllm.ops.kernels.elementwise import flush, normalize
 from nanovllm.ops.kernels.matmul.experts import add_chosen_experts
 from nanovllm.ops.kernels.matmul.gemm import matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import unsplit_tile
+from nanovllm.ops.kernels.triton_ops import TritonOps
 from nanovllm.ops.tiled import INVARIANT_ROWS
-from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, Weight
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Weight
 
 
-class InvariantKernels:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(kernels, name)
+class InvariantOps(TritonOps):
+    # The number of warps sets the order of the sums in the query and key norms.
+    rope_and_store = staticmethod(partial(TritonOps.rope_and_store, warps=4))
 
     def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
         out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
@@ -41,10 +41,6 @@ class InvariantKernels:
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
         logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
         add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
-
-    def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
-        """The number of warps sets the order of the sums in the query and key norms."""
-        return kernels.rope_and_store(qkv, rotary, cache, batch, warps=4)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""

@@ -10,13 +10,15 @@ MIN_SHARED_TOKENS = 128  # a shorter prefix costs more to merge than it saves
 MIN_SAVED_TOKENS = 4096  # in the whole step, to pay for one more kernel in each layer
 
 
-class Group(NamedTuple):
+class PrefixGroup(NamedTuple):
     members: np.ndarray  # indices into the step's decoding requests
     start: int  # all of them hold the same blocks for positions [start, end)
     end: int
 
 
-def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block_size: int) -> list[Group]:
+def find_groups(
+    tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block_size: int
+) -> list[PrefixGroup]:
     """Outer groups come before the groups inside them. A request's groups cover a prefix without gaps."""
     if len(rows) < 2 or lengths.sum() - lengths.max() < MIN_SAVED_TOKENS:
         return []
@@ -41,7 +43,7 @@ def find_groups(tables: np.ndarray, rows: np.ndarray, lengths: np.ndarray, block
         low, high, covered, level = stack.pop()
         depth = min(common[low : high - 1])
         if depth - covered >= min_blocks:
-            groups.append(Group(candidates[low:high], covered * block_size, depth * block_size))
+            groups.append(PrefixGroup(candidates[low:high], covered * block_size, depth * block_size))
             covered, level = depth, level + 1
         cuts = [low, *(i + 1 for i in range(low, high - 1) if common[i] == depth), high]
         stack += [(a, b, covered, level) for a, b in pairwise(cuts) if b - a > 1 and level < MAX_LEVELS]

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STEP, UNSPLIT, Tiles
-from nanovllm.runtime.caches.shared_prefixes import MAX_LEVELS, Group, find_groups
+from nanovllm.runtime.caches.shared_prefixes import MAX_LEVELS, PrefixGroup, find_groups
 
 MIN_SHARED_SPLIT = 256  # tokens: a shared prefix is not split into shorter ranges
 DECODE_PROGRAMS_PER_SM = 4  # twice as many for an 8-bit cache, whose programs are half the size
@@ -150,7 +150,7 @@ class Tiler:
         return Runs(counts.cumsum() - 1, counts)
 
     def _shared(
-        self, groups: list[Group], rows: np.ndarray, first_part: int
+        self, groups: list[PrefixGroup], rows: np.ndarray, first_part: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The groups' tiles, and the request that each of their parts belongs to."""
         size = self._tokens_per_tile(SHARED_ROWS)

@@ -23,7 +23,7 @@ def read_tags(tags: Any) -> set[str]:
 
 
 @dataclass
-class _Stored:
+class _Sleeper:
     storage: UntypedStorage
     size: int  # in bytes, while awake
     is_weight: bool  # otherwise it is derived, like the RoPE table, and nobody could give it again
@@ -39,7 +39,7 @@ class Offloaded:
     def __init__(self, weights: Iterable[Tensor], all_tensors: Iterable[Tensor]) -> None:
         of_weights = _storages(weights)
         self._stored = [
-            _Stored(storage, storage.nbytes(), is_weight=address in of_weights)
+            _Sleeper(storage, storage.nbytes(), is_weight=address in of_weights)
             for address, storage in (of_weights | _storages(all_tensors)).items()
         ]
 

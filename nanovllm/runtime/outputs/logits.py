@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
-from nanovllm.ops import edits as pytorch_ops
 from nanovllm.ops.edits import GRAPH_ALTERNATIVES, Edits, EditTables, LogprobTensors
 from nanovllm.ops.types import SamplingTensors
 from nanovllm.options.sampling_params import MAX_BIASES
-from nanovllm.runtime.devices import uses_triton
 from nanovllm.runtime.inputs import RequestStates
 from nanovllm.runtime.outputs.sampling import Needs, SampleRows
 from nanovllm.runtime.transfer import host_buffer, to_device
@@ -64,11 +62,7 @@ class LogitsProcessor:
         self, decoder: Decoder, requests: RequestStates, slot_token_ids: Tensor, processed_logprobs: bool
     ) -> None:
         self._decoder, self._states, self._processed = decoder, requests.sampling, processed_logprobs
-        self._ops: Any = pytorch_ops
-        if uses_triton(decoder.ops):
-            from nanovllm.ops.kernels.sampling import logprobs as triton_ops
-
-            self._ops = triton_ops
+        self._ops = decoder.ops
         self._device, self._vocab_size = slot_token_ids.device, decoder.config.vocab_size
         self._slice_rows = slice_rows(len(self._states.params))
         rows = -(-len(self._states.params) // 4) * 4
@@ -119,7 +113,7 @@ class LogitsProcessor:
             raw = edited = logits[part]
             params = _take(sampling, part)
             if Needs.EDITS in needs:
-                edited = self._ops.edit(raw, _take(self._edits, part), self._tables)
+                edited = self._ops.edit_logits(raw, _take(self._edits, part), self._tables)
             out[part] = ids = self._decoder.ops.sample(edited, params, Needs.FILTERS in needs)
             x, distribution = (edited, params) if self._processed else (raw, None)
             if Needs.LOGPROBS in needs:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from nanovllm.ops.int4 import INT4
 from nanovllm.ops.kernels import elementwise
 from nanovllm.ops.kernels.matmul import gemm as matmul
 from nanovllm.ops.kernels.matmul import gemm_tiles as matmul_tiles
@@ -43,4 +44,4 @@ _INT4 = Family(
 
 
 def family_of(weight: Weight) -> Family:
-    return _INT4 if weight.format == "int4" else _FLOAT
+    return _INT4 if weight.format is INT4 else _FLOAT

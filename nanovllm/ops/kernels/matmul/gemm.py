@@ -11,7 +11,8 @@ from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.matmul.expert_rows import expert_rows
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.types import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
+from nanovllm.ops.types import Norm, Weight
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are dequantized in fp16. Multiplying their scales by this factor keeps a block within fp16's
@@ -39,7 +40,7 @@ def matmul(
     """
     (data, _), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
     x_scales = None
-    if weight.scales is not None:
+    if weight.format:
         x, x_scales = _stage_for_fp8(x, norm)
     elif norm:
         x = rms_norm(x, norm)
@@ -51,9 +52,9 @@ def matmul(
         _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
         x, x_scales, data, weight.scales, weight.bias, counts, members, out,
         add_scale, results if members is None else members.shape[1],
-        height, width, x.shape[1], tile.splits, tile.span(width), weight.rows_per_scale,
-        weight.scales_per_row, results // len(x), experts, power_of_2(experts), gated,
-        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        height, width, x.shape[1], tile.splits, tile.span(width),
+        rows_per_scale(weight), scales_per_row(weight), results // len(x), experts, power_of_2(experts),
+        gated, tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

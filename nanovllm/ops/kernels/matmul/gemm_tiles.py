@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
-from nanovllm.ops.types import FP8_BLOCK, Experts, Weight
+from nanovllm.ops.quantize import FP8_BLOCK
+from nanovllm.ops.types import Experts, Weight
 
 MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
 LARGE = 2**23  # a matrix with more weights than this is bound by bandwidth, not by latency
@@ -34,7 +35,7 @@ _SMALL_GATED_TILE = Tile(64, 128, 128, 8, 4)
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     """None if cuBLAS is faster."""
-    (tokens, width), height, is_fp8 = x.shape, weight.data.shape[0], weight.scales is not None
+    (tokens, width), height, is_fp8 = x.shape, weight.data.shape[0], weight.format is not None
     if tokens > MANY_TOKENS:
         return None
     sm = capability(x.device)
@@ -57,14 +58,14 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
 
 def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
     """The best tile without split-K, even where cuBLAS would be faster."""
-    is_fp8, sm = weight.scales is not None, capability(x.device)
+    is_fp8, sm = weight.format is not None, capability(x.device)
     fallback = _streaming_tile(len(x), len(weight.data), is_fp8, x.itemsize == 4, False, sm)
     return choose_tile(x, weight, gated) or fallback
 
 
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
     count, height, _ = experts.down.data.shape
-    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format == "fp8"
+    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format is not None
     if not is_fp8 and x.itemsize == 2 and tokens <= FEW_TOKENS:
         return Tile(16, 64, 128, 4, 3)
     if not is_fp8 and x.itemsize == 2 and capability(x.device) == 90:

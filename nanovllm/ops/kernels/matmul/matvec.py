@@ -9,7 +9,8 @@ from torch import Tensor
 from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
-from nanovllm.ops.types import FP8_BLOCK, Norm, Weight
+from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
+from nanovllm.ops.types import Norm, Weight
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN = tl.constexpr(8)  # contiguous channels that one thread holds, and can sum without other threads
@@ -49,12 +50,12 @@ def matvec(
 ) -> None:
     """With experts, row i of `out` is computed by expert chosen[i]."""
     (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    strip = choose_strip(height * len(out), width, weight.scales is not None)
+    strip = choose_strip(height * len(out), width, weight.format is not None)
     norm_weight, eps = norm or (None, 0.0)
     launch(
         _matvec, (cdiv(height, strip.rows), len(out)),
         x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, len(out) // len(x), form, weight.rows_per_scale, weight.scales_per_row, gated,
+        height, width, len(out) // len(x), form, rows_per_scale(weight), scales_per_row(weight), gated,
         strip.rows, strip.depth, num_warps=strip.warps,
     )  # fmt: skip
 

@@ -23,7 +23,7 @@ _SHALLOW = _prefetching(16, 64, 128, 4, 6), 2
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     (tokens, width), height = x.shape, weight.data.shape[0]
-    if tokens > MOST_TOKENS or x.itemsize != 2 or weight.scales is not None:
+    if tokens > MOST_TOKENS or x.itemsize != 2 or weight.format:
         return None
     if capability(x.device) not in (0, 90) or width % 8 or (x.data_ptr() | weight.data.data_ptr()) % 16:
         return None  # TMA needs each row to start at a multiple of 16 bytes

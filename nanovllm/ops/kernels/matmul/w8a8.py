@@ -10,7 +10,8 @@ from nanovllm.ops.kernels.elementwise import PendingAdd, quantize_tokens, silu_p
 from nanovllm.ops.kernels.launch import capability, cdiv, count_sms
 from nanovllm.ops.kernels.matmul.gemm_tiles import MANY_TOKENS, Tile
 from nanovllm.ops.kernels.matmul.w8a8_matmul import matmul
-from nanovllm.ops.types import FP8_BLOCK, Norm, Residual, Weight
+from nanovllm.ops.quantize import FP8_BLOCK
+from nanovllm.ops.types import Norm, Residual, Weight
 
 
 def norm_linear(x: Residual, norm: Norm | None, weight: Weight, gated: bool) -> Tensor:

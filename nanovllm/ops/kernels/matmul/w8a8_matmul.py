@@ -10,7 +10,8 @@ from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, 
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.matmul.expert_rows import expert_rows
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.types import FP8_BLOCK, Weight
+from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
+from nanovllm.ops.types import Weight
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _BAND = tl.constexpr(16)  # token tiles that run together, so that they and the weights stay in the L2 cache
@@ -37,7 +38,7 @@ def matmul(
         _matmul_w8a8, (token_tiles * cdiv(height, tile.rows), tile.splits),
         codes.view(dtype), scales, weight.data.view(dtype), weight.scales, weight.bias,
         counts, members, out, add_scale, results if members is None else members.shape[1],
-        height, width, tile.splits, tile.span(width), weight.rows_per_scale, weight.scales_per_row,
+        height, width, tile.splits, tile.span(width), rows_per_scale(weight), scales_per_row(weight),
         results // len(codes), experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

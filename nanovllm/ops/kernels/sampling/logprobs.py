@@ -19,7 +19,7 @@ _INF = tl.constexpr(float("inf"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def edit(logits: Tensor, edits: Edits, tables: EditTables) -> Tensor:
+def edit_logits(logits: Tensor, edits: Edits, tables: EditTables) -> Tensor:
     (rows, vocab), words = logits.shape, tables.masks.shape[1]
     out = torch.empty_like(logits, dtype=torch.float32)
     seen = logits.new_empty(rows, words, dtype=torch.int32)  # a bit for each token

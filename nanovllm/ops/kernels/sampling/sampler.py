@@ -2,7 +2,7 @@
 
 The filters become one cutoff for each row: logits below it are dropped. The sample is then the argmax of
 logit + temperature * noise, first in each chunk of the vocabulary and then across the chunks.
-`reference.sample` is the same computation in plain PyTorch.
+`ReferenceOps.sample` is the same computation in plain PyTorch.
 """
 
 import torch

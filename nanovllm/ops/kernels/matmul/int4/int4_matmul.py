@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanovllm.ops.int4 import group_size
 from nanovllm.ops.kernels.elementwise import rms_norm
 from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
@@ -40,7 +41,7 @@ def matmul(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
         x, weight.data, weight.scales, weight.bias, norm_weight, counts, members, out,
         eps, add_scale, results if members is None else members.shape[1],
-        height, width, power_of_2(width), width // weight.scales_per_row, results // len(x),
+        height, width, power_of_2(width), group_size(weight), results // len(x),
         experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.slices, tile.depth, tile.splits,
         is_wgmma, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

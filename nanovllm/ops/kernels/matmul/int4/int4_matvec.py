@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanovllm.ops.int4 import group_size
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.matmul.int4.int4_codes import split_scales
@@ -37,7 +38,7 @@ def matvec(
     launch(
         _matvec_int4, (cdiv(height, strip.rows), len(out)),
         x, weight.data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, width // weight.scales_per_row, len(out) // len(x), gated, strip.rows, strip.depth,
+        height, width, group_size(weight), len(out) // len(x), gated, strip.rows, strip.depth,
         num_warps=strip.warps,
     )  # fmt: skip
 

@@ -1,0 +1,28 @@
+"""`Ops` in Triton: which launcher is each op."""
+
+from nanovllm.ops.kernels import elementwise
+from nanovllm.ops.kernels.attention import attend
+from nanovllm.ops.kernels.attention import rope_and_store as rope
+from nanovllm.ops.kernels.deltanet import decode
+from nanovllm.ops.kernels.matmul import experts
+from nanovllm.ops.kernels.matmul import linear as linears
+from nanovllm.ops.kernels.sampling import logprobs as logits
+from nanovllm.ops.kernels.sampling import sampler
+
+
+class TritonOps:
+    is_capturable = True
+
+    normalize = staticmethod(elementwise.normalize)
+    linear = staticmethod(linears.linear)
+    norm_linear = staticmethod(linears.norm_linear)
+    add_linear = staticmethod(linears.add_linear)
+    add_experts = staticmethod(experts.add_experts)
+    flush = staticmethod(elementwise.flush)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    attention = staticmethod(attend.attention)
+    sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
+    gated_delta_rule = staticmethod(decode.gated_delta_rule)
+    edit_logits = staticmethod(logits.edit_logits)
+    sample = staticmethod(sampler.sample)
+    logprobs = staticmethod(logits.logprobs)
