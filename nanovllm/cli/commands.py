@@ -12,20 +12,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+from nanovllm.cli.vllm_flags import add_vllm_flags, all_engine_options
 from nanovllm.log import logger, show_log_unless_configured
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.options.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import add_engine_flags
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.serving.apis.bodies import Defaults
 
 _PACKAGE_OF = {"pynvml": "nvidia-ml-py"}  # a module's package, where pip knows it by another name
 _SAMPLING_FLAGS = "temperature", "top_p", "max_tokens"
-_VLLM_FLAGS = [
-    ("--kv-cache-dtype", "kv_cache_quant", str),
-    ("--block-size", "kvcache_block_size", int),
-    ("-tp", "tensor_parallel_size", int),
-]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -68,7 +64,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _run_batch(args: argparse.Namespace) -> int:
-    from nanovllm.serving.batch.fingerprints import model_fingerprint
+    from nanovllm.serving.batch.fingerprints import model_fingerprint, options_fingerprint
     from nanovllm.serving.batch.job import run_batch
     from nanovllm.serving.batch.replica import run_here
 
@@ -84,12 +80,12 @@ def _run_batch(args: argparse.Namespace) -> int:
         raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
     else:
         run = partial(run_here, config, name, identify_model)
-    defaults = _defaults(args)
-    tally = run_batch(args.input, args.output, defaults, config.seed, run, identify_model, args.force_resume)
+    job = args.input, args.output, _defaults(args), config.seed
+    tally = run_batch(*job, run, identify_model, args.force_resume, options_fingerprint(config))
     resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
     advice = "; to try a failed line again, delete its record" if tally.failed else ""
     logger.info(
-        "%s: %d answered and %d failed%s%s", args.output, tally.answered, tally.failed, resumed, advice
+        "%s: %d answered and %d failed%s", args.output, tally.answered, tally.failed, resumed + advice
     )
     return int(tally.failed > 0)
 
@@ -119,7 +115,10 @@ def _chat(args: argparse.Namespace) -> int:
 
 
 def _config(args: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(args.model, **engine_options(args))
+    try:
+        return EngineConfig.from_options(args.model, **all_engine_options(args))
+    except TypeError as error:  # an option of vLLM's that asks for what we do not do
+        raise ValueError(str(error)) from None
 
 
 def _defaults(args: argparse.Namespace) -> Defaults:
@@ -200,10 +199,5 @@ def _parser() -> argparse.ArgumentParser:
     for each in chat, serve, batch:
         each.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
         add_engine_flags(each)
-        add = each.add_argument_group("vLLM's names").add_argument
-        for flag, option, kind in _VLLM_FLAGS:
-            summary = f"the same as --{option.replace('_', '-')}"
-            metavar = "N" if kind is int else "NAME"
-            add(flag, dest=option, type=kind, default=argparse.SUPPRESS, metavar=metavar, help=summary)
-        add("--trust-remote-code", action="store_true", help="unused: a checkpoint's code is never run")
+        add_vllm_flags(each)
     return parser

@@ -49,7 +49,7 @@ class EngineConfig:
     batch_invariant: Flag = False
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     tool_call_parser: Literal["auto", "hermes", "qwen3_xml", "llama3_json", "minicpm5"] = "auto"
-    reasoning_parser: Literal["auto", "qwen3", "deepseek_r1"] | None = None
+    reasoning_parser: Text | None = None  # vLLM's launch commands name one. Reasoning is always split off
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":

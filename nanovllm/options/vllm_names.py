@@ -8,6 +8,7 @@ RENAMED = {"block_size": "kvcache_block_size", "num_gpu_blocks_override": "num_k
 _RENAMED_VALUES: dict[str, dict[Any, Any]] = {
     "kv_cache_dtype": {"int8_per_token_head": "int8", "fp8_per_token_head": "fp8"},
     "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq"},
+    "tool_call_parser": {"qwen3_coder": "qwen3_xml"},
     "max_model_len": {-1: None},
     "num_kvcache_blocks": {-1: None},
 }
@@ -35,6 +36,7 @@ _MISSING: dict[str, tuple[Any, ...]] = {
     "tokenization_kwargs": ({},), "tokenizer": (), "tokenizer_mode": ("auto", "hf"), "tokenizer_revision": (),
     "worker_extension_cls": ("",),
 }  # fmt: skip
+NAMES = [*RENAMED, *_HARMLESS, *_MISSING]
 
 
 def translate(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def test_help_and_the_package_import_no_extra_and_no_torch():
         (None, "serve m --port 70000", "--port"),
         (None, "serve m --api-key=", "key is empty"),
         (None, "serve m --kv-cache-dtype int4", "kv_cache_quant"),
+        (None, "serve --enable-lora m", "adapter"),
+        (None, "serve m --pipeline-parallel-size 2", "pipeline_parallel_size"),
         (None, "bench-serve --base-url 127.0.0.1:8000", "--base-url"),
     ],
 )
@@ -106,7 +108,8 @@ def test_a_dry_run_allows_for_layers_that_keep_wide_keys(tmp_path, capsys):
 
 
 def test_vllm_s_flags_set_our_options(model, capsys):
-    flags = "--kv-cache-dtype fp8 --block-size 32 -tp 2 --trust-remote-code"
+    flags = "--kv-cache-dtype fp8 --block-size 32 -tp 2 --trust-remote-code --enable-auto-tool-choice"
+    flags += " --reasoning-parser gemma4 --generation-config auto --swap-space 4 --no-enable-log-requests"
     assert main(["serve", model, "--dry-run", *CPU, *flags.split()]) == 0
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
     for row in "kv_cache_quant fp8_e4m3fn", "kvcache_block_size 32", "tensor_parallel_size 2":

@@ -188,7 +188,7 @@ def test_any_malformed_line_gets_one_record_that_answers_or_explains_it(model, f
     assert len(lines) / 2 < len(errors) == len({error["line"] for error in errors}) < len(lines)
     for error in errors:
         assert error["code"] == "invalid_request" and re.match(rf"line {error['line']}: \S", error["message"])
-    assert main(arguments("/no/model/is/needed", files, "--max-tokens", 1)) == 1
+    assert main(arguments("/no/model/is/needed", files, "--max-tokens", 1, "--max-model-len", 48)) == 1
     assert read_records(files[1]) == records
 
 

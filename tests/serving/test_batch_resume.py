@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,12 @@ import pytest
 from nanovllm.cli import main
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.bodies import COMPLETIONS, Defaults
-from nanovllm.serving.batch.fingerprints import defaults_fingerprint, model_fingerprint, request_fingerprint
+from nanovllm.serving.batch.fingerprints import (
+    defaults_fingerprint,
+    model_fingerprint,
+    options_fingerprint,
+    request_fingerprints,
+)
 from nanovllm.serving.batch.job import run_batch
 from tests.models.test_families import edit_config, edit_tensors
 from tests.serving.processes import CPU, RELEASED, read_records, talking_model, texts_of, write_lines
@@ -113,6 +119,29 @@ def test_an_option_that_changes_the_answers_is_refused(run, refused, flag):
     assert "another model" in refused([A, B], *flag)
 
 
+@pytest.mark.parametrize("flag", [("--logprobs-mode", "processed_logprobs"), ("--max-model-len", 64)])
+def test_other_options_are_refused(run, refused, flag):
+    assert run([A]) == 0
+    assert "other options" in refused([A, B], *flag)
+
+
+def test_an_option_that_is_added_later_changes_the_fingerprint(monkeypatch):
+    later = make_dataclass("Later", [("new", int, 0)], bases=(EngineConfig,))
+    monkeypatch.setattr(EngineConfig, "new", 0, raising=False)
+    assert options_fingerprint(EngineConfig("m")) == options_fingerprint(later("other", max_num_seqs=2))
+    assert options_fingerprint(EngineConfig("m")) != options_fingerprint(later("m", new=1))
+
+
+def test_the_order_of_a_schema_s_properties_counts_and_a_message_s_does_not(run, refused):
+    def line(names, message):
+        schema = {"properties": {name: {"type": "boolean"} for name in names}}
+        return {"custom_id": "s", "messages": [message], "structured_outputs": {"json": schema}}
+
+    message = {"role": "user", "content": "hi"}
+    assert run([line("xy", message)]) == run([line("xy", dict(reversed(message.items())))]) == 0
+    assert "line 1 of the input" in refused([line("yx", message)])
+
+
 def test_replicas_must_have_the_same_model(out, tmp_path):
     def run(job):
         job.use_model("one")
@@ -190,7 +219,8 @@ def test_fingerprints_keep_their_values_since_records_store_them(tmp_path):
         json.dumps({**config, "max_position_embeddings": 64, "head_dim": 16})
     )
     assert [
-        request_fingerprint(COMPLETIONS, APPLE),
+        *request_fingerprints(COMPLETIONS, APPLE).values(),
+        options_fingerprint(EngineConfig(tmp_path, max_model_len=9)),
         defaults_fingerprint(Defaults({"top_p": 0.5}), 1),
         model_fingerprint(EngineConfig(tmp_path, load_format="dummy")),
-    ] == ["1f5334de9a10f81b", "634a5160f53965c1", "ad723cb82e20cdd3"]
+    ] == ["1f5334de9a10f81b", "b3ff7c8209cdb443", "e40b299fc497e80c", "634a5160f53965c1", "ad723cb82e20cdd3"]

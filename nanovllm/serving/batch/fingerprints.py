@@ -1,10 +1,12 @@
-"""Hashes of what an answer depends on: its request, the defaults and the model.
+"""Hashes of what an answer depends on: its request, the defaults, the options and the model.
 
 They are stored in the records, so later releases must compute the same values.
 """
 
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +21,31 @@ _MODEL_FILES = (
     "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
 _ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", *_MODEL_FILES
-# The options that change an answer by more than rounding. The others may differ between two runs of a job.
 _MODEL_OPTIONS = "quantization", "kv_cache_quant", "tool_call_parser", "reasoning_parser"
+# Every option counts as changing the answers, unless it is listed here.
+_HASHED_ELSEWHERE = {"model", "revision", "adapter", "load_format", "seed", *_MODEL_OPTIONS}
+_HARMLESS = {  # these change an answer by rounding at most
+    "device", "dtype", "tensor_parallel_size", "attention_backend", "enforce_eager", "download_dir",
+    "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kvcache_block_size",
+    "num_kvcache_blocks", "num_state_copies", "enable_prefix_caching", "cache_aware",
+    "shared_prefix_attention", "speculative_config",
+}  # fmt: skip
 
 
-def request_fingerprint(url: str, body: Json) -> str:
-    """Spacing, the order of keys, nulls and 8.0 for 8 make no difference."""
-    fields = {name: value for name, value in plain_fields(body).items() if name not in _IGNORED_FIELDS}
-    return _hash_json([url, fields])
+def request_fingerprints(url: str, body: Json) -> dict[str, str]:
+    """Spacing, nulls, 8.0 for 8, and the order of a body's or a message's own keys make no difference.
+
+    The order of deeper keys does, since the model reads and writes a schema's properties in their order.
+    """
+    given = {name: value for name, value in sorted(plain_fields(body).items()) if name not in _IGNORED_FIELDS}
+    if isinstance(messages := given.get("messages"), list):
+        given["messages"] = [dict(sorted(m.items())) if isinstance(m, dict) else m for m in messages]
+    return {"request": _hash_json([url, given]), "order": _hash_json(given, sort_keys=False)}
+
+
+def options_fingerprint(config: EngineConfig) -> str:
+    names = {field.name for field in fields(config)} - _HASHED_ELSEWHERE - _HARMLESS
+    return _hash_json(_changed_options(config, names))
 
 
 def defaults_fingerprint(defaults: Defaults, seed: int | None) -> str:
@@ -44,13 +63,16 @@ def model_fingerprint(config: EngineConfig) -> str:
         files += [path for name in _ADAPTER_FILES if (path := adapter.file.parent / name).is_file()]
     with ThreadPoolExecutor(8) as threads:
         hashes = list(threads.map(_hash_file, [*files, *checkpoint.weight_files]))
-    # Options at their defaults are left out, so that a release may add one.
-    values = {name: getattr(config, name) for name in _MODEL_OPTIONS}
-    return _hash_json([hashes, {k: v for k, v in values.items() if v != getattr(EngineConfig, k)}])
+    return _hash_json([hashes, _changed_options(config, _MODEL_OPTIONS)])
 
 
-def _hash_json(value: Any) -> str:
-    return xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+def _changed_options(config: EngineConfig, names: Iterable[str]) -> Json:
+    """Options at their defaults are left out, so that a release may add one."""
+    return {name: value for name in names if (value := getattr(config, name)) != getattr(EngineConfig, name)}
+
+
+def _hash_json(value: Any, sort_keys: bool = True) -> str:
+    return xxh3_64_hexdigest(json.dumps(value, sort_keys=sort_keys).encode())
 
 
 def _hash_file(path: Path) -> str:

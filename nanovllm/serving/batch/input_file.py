@@ -2,8 +2,9 @@
 
 import codecs
 import io
+import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -13,13 +14,9 @@ from xxhash import xxh3_128_hexdigest
 
 from nanovllm.options import checks
 from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
-from nanovllm.serving.batch.fingerprints import request_fingerprint
+from nanovllm.serving.batch.fingerprints import request_fingerprints
 
 MAX_ID_LENGTH = 1024
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-]  # fmt: skip
 _ONE_A_LINE = "; a batch file has one whole object on each line, ended by LF or CRLF"
 _UNDECODABLE = "\udcff"  # marks invalid bytes: valid text never decodes to a lone surrogate
 codecs.register_error("nanovllm.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -36,10 +33,7 @@ class Task(NamedTuple):
     body: Json
     error: str | None = None
     is_numbered: bool = False  # the line has no custom_id of its own, so it got one from its number
-    # Fingerprints for its record. The job fills in the last two if the line is to run.
-    request: str | None = None
-    defaults: str | None = None
-    model: str | None = None
+    fingerprints: Mapping[str, str] = {}  # of its request. The job adds its own if the line is to run
 
 
 def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, str]]:
@@ -48,8 +42,7 @@ def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, st
     `newline` is as for open().
     """
     with path.open("rb") as file:
-        start = file.peek(4)
-        encoding = next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8")
+        encoding = json.detect_encoding(file.peek(4))  # as json.loads reads bytes
         with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline=newline) as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_BODY_BYTES + 2), ""), 1):
                 rest = line
@@ -108,8 +101,8 @@ def read_tasks(path: Path, keeps_number: Callable[[str], bool] = lambda name: Fa
         if seen[digest] > 1 and custom_id is not None:
             note = " (a line that has none goes by its number)" if str(custom_id).isdigit() else ""
             custom_id, error = None, f"an earlier line has the same custom_id, {custom_id!r}{note}"
-        request = request_fingerprint(url, body)
-        yield Task(number, record_id, custom_id, len(line), url, body, error, is_numbered, request)
+        fingerprints = request_fingerprints(url, body)
+        yield Task(number, record_id, custom_id, len(line), url, body, error, is_numbered, fingerprints)
 
 
 def _digest(name: str) -> str:
@@ -129,7 +122,5 @@ def _given_ids(path: Path) -> set[str]:
 def _custom_id(entry: Json) -> str | int | None:
     value = entry.get("custom_id")
     if value is not None and (type(value) not in (str, int) or len(str(value)) > MAX_ID_LENGTH):
-        raise checks.refuse(
-            "custom_id", f"an integer, or a string of up to {MAX_ID_LENGTH} characters", value
-        )
+        raise checks.refuse("custom_id", f"an integer, or text of up to {MAX_ID_LENGTH} characters", value)
     return value

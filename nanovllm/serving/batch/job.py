@@ -44,7 +44,7 @@ class Job:
 
     def use_model(self, fingerprint: str) -> None:
         """Each replica's model must be announced here before it gets any line."""
-        self._check.model(fingerprint)
+        self._check.setting("model", fingerprint)
         if self._model not in (None, fingerprint):
             raise ValueError("two replicas have different files for the model: give every node the same")
         self._model = fingerprint
@@ -56,9 +56,9 @@ class Job:
             done = self.tally.answered + self.tally.failed
             self._bar = tqdm(total=total, initial=done, desc="Batch", unit="req", dynamic_ncols=True)
         tasks, size = list[Task](), 0
-        while self.upcoming and max(len(tasks) / WINDOW_LINES, size / WINDOW_CHARS) < num_replicas:
-            tasks.append(self.upcoming._replace(model=self._model))
-            size += self.upcoming.size
+        while (task := self.upcoming) and max(len(tasks) / WINDOW_LINES, size / WINDOW_CHARS) < num_replicas:
+            tasks.append(task._replace(fingerprints={**task.fingerprints, **self._check.settings}))
+            size += task.size
             self.upcoming = next(self._tasks, None)
         return tasks
 
@@ -77,7 +77,6 @@ class Job:
             self._bar.update()
 
     def _to_run(self) -> Iterator[Task]:
-        fingerprint = defaults_fingerprint(self._defaults, self._seed)
         for task in read_tasks(self._source, self._output.has_numbered):
             if earlier := self._output.record_of(task):
                 self.tally.resumed += 1
@@ -89,7 +88,7 @@ class Job:
                 if self._seed is not None:
                     name = f"{self._seed}/{task.custom_id}".encode(errors="surrogatepass")
                     body.setdefault("seed", xxh3_64_intdigest(name))
-                yield task._replace(body=body, defaults=fingerprint)
+                yield task._replace(body=body)
 
 
 def run_batch(
@@ -100,10 +99,12 @@ def run_batch(
     run: Callable[[Job], None],
     identify_model: Callable[[], str] | None = None,
     force_resume: bool = False,
+    options: str = "",
 ) -> Tally:
     """`run` takes the job's windows, and gives it a record for each task.
 
-    `identify_model` gives the model's fingerprint. Nothing is written until the earlier records are checked.
+    `identify_model` gives the model's fingerprint, and `options` is that of the engine's options. Nothing is
+    written until the earlier records are checked.
     """
     if not source.exists() or source.is_dir():
         raise FileNotFoundError(f"the input {source} is not a file")
@@ -114,29 +115,23 @@ def run_batch(
         check = ResumeCheck(output, force_resume)
         if output.earlier:
             if not source.is_file():  # a pipe can be read only once
-                source = _copy(source, Path(stack.enter_context(tempfile.TemporaryDirectory())) / "input")
+                copy = stack.enter_context(tempfile.NamedTemporaryFile())
+                shutil.copyfileobj(stack.enter_context(source.open("rb")), copy)
+                copy.flush()
+                source = Path(copy.name)
             check.lines(read_tasks(source, output.has_numbered))
-            check.defaults(defaults_fingerprint(defaults, seed))
-        if output.models and identify_model:
+        check.setting("defaults", defaults_fingerprint(defaults, seed))
+        check.setting("options", options)
+        if output.settings["model"] and identify_model:
             try:
-                check.model(identify_model())
-            except (
-                FileNotFoundError
-            ) as error:  # a complete job needs no model, and Ray's nodes have their own
-                logger.warning(
-                    "the model cannot be compared here with that of the earlier records: %s", error
-                )
+                check.setting("model", identify_model())
+            except FileNotFoundError as error:  # a complete job needs no model, and Ray's nodes have theirs
+                logger.warning("the model cannot be compared here with that of the records: %s", error)
         output.repair()
         job = stack.enter_context(closing(Job(source, output, defaults, seed, check)))
         if job.upcoming:
             run(job)
     return job.tally
-
-
-def _copy(source: Path, target: Path) -> Path:
-    with source.open("rb") as reader, target.open("wb") as writer:  # shutil.copyfile refuses a pipe
-        shutil.copyfileobj(reader, writer)
-    return target
 
 
 def wants_more(num_lines: int, num_chars: int) -> bool:

@@ -86,11 +86,11 @@ class _Actor:
 
 
 def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas: int, job: Job) -> None:
-    if (folder := Path(config.model).expanduser()).exists():  # an actor has another working directory
-        config = replace(config, model=folder.resolve())
-    settings = config.speculative_config or {}
-    if "model" in settings and (folder := Path(settings["model"]).expanduser()).exists():
-        config = replace(config, speculative_config={**settings, "model": folder.resolve()})
+    config = replace(
+        config, model=_absolute(config.model), adapter=config.adapter and _absolute(config.adapter)
+    )
+    if "model" in (settings := config.speculative_config or {}):
+        config = replace(config, speculative_config={**settings, "model": _absolute(settings["model"])})
     with _connected(address) as ray:
         actors = ray.remote(_Actor).options(**_resources(ray, config, num_replicas))
         replicas = [RemoteReplica() for _ in range(num_replicas)]
@@ -130,6 +130,11 @@ def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas
             for replica in ready:
                 if replica.tasks and replica not in pending.values():
                     pending[replica.actor.work.remote(replica.unsent)], replica.unsent = replica, []
+
+
+def _absolute(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """An actor has another working directory."""
+    return folder.resolve() if (folder := Path(location).expanduser()).exists() else location
 
 
 def _lose(replica: RemoteReplica, error: Exception) -> list[Task]:

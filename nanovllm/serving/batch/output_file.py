@@ -30,18 +30,18 @@ def failed(task: Task, cause: str, code: str = "invalid_request") -> Record:
 
 def _record(task: Task, response: Json | None, error: Json | None) -> Record:
     fields = {"id": task.record_id, "custom_id": task.custom_id, "response": response, "error": error}
-    written_for = {
-        "request": task.request, "defaults": task.defaults, "model": task.model, "numbered": task.is_numbered,
-    }  # fmt: skip
+    hashes = {"defaults": None, "model": None, **task.fingerprints}  # a line that cannot run has neither
+    written_for = {**hashes, "numbered": task.is_numbered}
     return Record(task.line, to_json({**fields, "written_for": written_for}) + "\n", error is not None)
 
 
 class EarlierRecord(NamedTuple):
-    """What is kept of a record that an earlier run wrote. Version 0.1.0 stored no `written_for`."""
+    """What is kept of a record that an earlier run wrote. The oldest records have no `written_for`."""
 
     line: int  # of the output
     failed: bool
-    request: str | None  # its fingerprint, if known
+    request: str | None  # its two fingerprints, if known
+    order: str | None
     may_be_numbered: bool
 
 
@@ -51,9 +51,8 @@ class OutputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.earlier: dict[tuple[bool, str], EarlierRecord] = {}
-        # The fingerprints that the earlier records have, each with the first line that has it.
-        self.defaults: dict[str, int] = {}
-        self.models: dict[str, int] = {}
+        # For each of the job's settings: its fingerprints in the earlier records, each with its first line.
+        self.settings: dict[str, dict[str, int]] = {"defaults": {}, "options": {}, "model": {}}
         self._cut_at: int | None = None  # where an incomplete last record begins
         self._lacks_newline = False
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -127,10 +126,10 @@ class OutputFile:
 
     def _remember(self, line: int, record: Json) -> None:
         key, written_for = _key(record["custom_id"], record["id"]), {**(record.get("written_for") or {})}
-        self.earlier[key] = EarlierRecord(
-            line, record["response"] is None, written_for.get("request"), written_for.get("numbered", True)
-        )
-        for name, first_lines in ("defaults", self.defaults), ("model", self.models):
+        request, order = written_for.get("request"), written_for.get("order")
+        has_failed, may_be_numbered = record["response"] is None, written_for.get("numbered", True)
+        self.earlier[key] = EarlierRecord(line, has_failed, request, order, may_be_numbered)
+        for name, first_lines in self.settings.items():
             if fingerprint := written_for.get(name):
                 first_lines.setdefault(fingerprint, line)
 

@@ -6,6 +6,12 @@ from nanovllm.log import logger
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.output_file import OutputFile
 
+_OTHER = {
+    "defaults": "other defaults (--temperature, --top-p, --max-tokens, --system or --seed)",
+    "options": "other options that change the answers (such as --logprobs-mode or --max-model-len)",
+    "model": "another model (its weights, config, tokenizer, adapter, quantization or parsers differ)",
+}
+
 
 class ResumeCheck:
     """Each method raises a ValueError at the first difference. With `force`, it logs one and goes on."""
@@ -13,6 +19,7 @@ class ResumeCheck:
     def __init__(self, output: OutputFile, force: bool) -> None:
         self._output, self._force = output, force
         self._has_warned = False
+        self.settings: dict[str, str] = {}  # this job's fingerprints, as far as they have been checked
 
     def lines(self, tasks: Iterable[Task]) -> None:
         unmatched = {each.line for each in self._output.earlier.values() if each.request and not each.failed}
@@ -21,8 +28,10 @@ class ResumeCheck:
             if not (earlier := self._output.record_of(task)):
                 continue
             unmatched.discard(earlier.line)
+            stored = {"request": earlier.request, "order": earlier.order}
+            is_same = all(stored[name] in (None, own) for name, own in task.fingerprints.items())
             # A record without a custom_id is found by the line's text, or says only that the id is repeated.
-            if task.custom_id is not None and earlier.request not in (None, task.request):
+            if task.custom_id is not None and not is_same:
                 note = " (a line without a custom_id goes by its number)" if task.is_numbered else ""
                 self._differs(
                     f"line {task.line} of the input is not the request that the record {task.custom_id!r}, "
@@ -32,26 +41,15 @@ class ResumeCheck:
         if unmatched and len(unmatched) == num_answers:
             self._differs(f"no answer in {self._output.path} is for a line of this input", "Check the input")
         elif unmatched:
-            logger.warning(
-                "%s: answers whose lines have left the input: %d", self._output.path, len(unmatched)
-            )
-        if unchecked := sum(each.request is None for each in self._output.earlier.values()):
-            message = "%s: %d records do not say what they were written for, and are taken to be this job's"
+            logger.warning("%s: the input has no line for %d answers", self._output.path, len(unmatched))
+        if unchecked := sum(each.order is None for each in self._output.earlier.values()):
+            message = "%s: %d records of an earlier release cannot be fully checked against this job"
             logger.warning(message, self._output.path, unchecked)
 
-    def defaults(self, fingerprint: str) -> None:
-        what = "other defaults (--temperature, --top-p, --max-tokens, --system or --seed)"
-        self._compare(self._output.defaults, fingerprint, what)
-
-    def model(self, fingerprint: str) -> None:
-        what = (
-            "another model (its weights, config, tokenizer, adapter, quantization or output options differ)"
-        )
-        self._compare(self._output.models, fingerprint, what)
-
-    def _compare(self, first_lines: dict[str, int], fingerprint: str, what: str) -> None:
-        if lines := [line for other, line in first_lines.items() if other != fingerprint]:
-            cause = f"the record on line {min(lines)} of {self._output.path} was written with {what}"
+    def setting(self, name: str, fingerprint: str) -> None:
+        self.settings[name] = fingerprint
+        if lines := [line for other, line in self._output.settings[name].items() if other != fingerprint]:
+            cause = f"the record on line {min(lines)} of {self._output.path} was written with {_OTHER[name]}"
             self._differs(cause, "Run the earlier command")
 
     def _differs(self, cause: str, remedy: str) -> None:
