@@ -10,9 +10,9 @@ For `rag`, this engine plans the order of the documents, and that is timed too.
 
 import sys
 
-from benchmarks import suite
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
+from benchmarks.suite import run as suite
 from benchmarks.tables import Column, table
 from benchmarks.timing import as_given, as_planned, measure
 from benchmarks.vllm_engine import Vllm

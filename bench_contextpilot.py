@@ -23,9 +23,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.inputs import InputFile
+from benchmarks.inputs.files import InputFile
+from benchmarks.inputs.retrieval import Texts, long_context, package_planner, submit_ids
 from benchmarks.report import Report
-from benchmarks.retrieval_cases import Texts, long_context, package_planner, submit_ids
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
 from benchmarks.timing import Planner, measure, our_plan

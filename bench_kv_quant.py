@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks import quality
-from benchmarks.inputs import InputFile
+from benchmarks.inputs.files import InputFile
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, Row, table
@@ -34,7 +34,7 @@ MODES: dict[str, dict[str, Any]] = {
     "fp8_weights": {"quantization": "fp8"},
     "fp8_w8a8": {"quantization": "fp8_w8a8"},
 }
-PASSAGE = Path(__file__).parent / "benchmarks" / "passage.txt"
+PASSAGE = Path(__file__).parent / "benchmarks" / "inputs" / "passage.txt"
 TEXT_TOKENS = {"full": 65_536, "small": 256}
 
 MODE = Column("mode", "mode")

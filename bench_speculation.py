@@ -3,7 +3,6 @@
 python bench_speculation.py
 python bench_speculation.py --speculative-config '{"model": "Qwen/Qwen3-0.6B"}' --model Qwen/Qwen3-8B
 python bench_speculation.py --prompts prompts.jsonl --temperatures 0 0.7
-python bench_speculation.py --load-format dummy --replay-errors 0.25 1
 
 A line of prompts.jsonl: {"prompt": "Correct this text: ..."}, or {"messages": [...]}
 Without --speculative-config, drafts come from n-gram lookup.
@@ -15,13 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import replay
-from benchmarks.inputs import InputFile
+from benchmarks.inputs.files import InputFile
+from benchmarks.inputs.speculation import KINDS, built_in, encode, read_prompts
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
-from benchmarks.speculation_prompts import KINDS, built_in, encode, read_prompts
 from benchmarks.tables import Column, Row, table
-from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM, SamplingParams
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
@@ -96,7 +93,7 @@ def compare(plain: Timed, drafted: Timed) -> Row:
 
 def text_cases(args: argparse.Namespace, setup: Setup, file: InputFile | None) -> list[Case]:
     if not setup.checkpoint.weight_files or (tokenizer := setup.tokenizer()).transformers is None:
-        raise ValueError("acceptance needs real weights and a tokenizer; without them, use --replay-errors")
+        raise ValueError("acceptance needs real weights and a tokenizer")
     max_tokens = MAX_TOKENS[setup.size] if args.max_tokens is None else args.max_tokens
     checks.integer("--max-tokens", max_tokens, 1)
     count = 1 if setup.size == "small" else None
@@ -119,15 +116,6 @@ def text_cases(args: argparse.Namespace, setup: Setup, file: InputFile | None) -
     ]
 
 
-def replay_case(name: str, size: str) -> Case:
-    workload = make_workload(name, size)
-    params = [
-        SamplingParams(temperature=replay.TEMPERATURE, max_tokens=count, ignore_eos=True, seed=seed)
-        for seed, count in enumerate(workload.max_tokens)
-    ]
-    return Case(name, workload.prompts, params, together=True)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
     add = parser.add_argument
@@ -136,17 +124,12 @@ def main(argv: list[str] | None = None) -> None:
     add("--temperatures", nargs="+", type=float, default=[0.0], metavar="T", help="default: 0")
     add("--max-tokens", type=int, metavar="N", help="default: 256, or 16 at the small size")
     add("--together", action="store_true", help="run each kind's prompts as one batch, not one at a time")
-    add("--replay-errors", nargs="+", type=float, metavar="SHARE", help="replay the output as the drafts")
-    add("--workload", choices=WORKLOADS, default="single", help="for --replay-errors; default: single")
     args = parser.parse_args(argv)
-    error_rates = [checks.number("--replay-errors", rate, 0, 1) for rate in args.replay_errors or ()]
-    if error_rates and args.prompts:
-        raise ValueError("--replay-errors runs a --workload, so it takes no --prompts")
     setup = Setup.from_args(args)
     options = {"speculative_config": {"method": "ngram"}, **setup.options_for()}
     open_draft(EngineConfig(setup.checkpoint.folder, **options), setup.checkpoint)  # fail before any work
     file = InputFile.read(args.prompts) if args.prompts else None
-    cases = [replay_case(args.workload, setup.size)] if error_rates else text_cases(args, setup, file)
+    cases = text_cases(args, setup, file)
     report = Report("speculation", setup, args.json, options=options, prompts=file and file.describe())
     runs = setup.runs or 3
 
@@ -160,15 +143,8 @@ def main(argv: list[str] | None = None) -> None:
             plain.append(timed := run_case(llm, case, runs))
             print(f"{case.name}: {timed.num_tokens / timed.seconds:,.1f} tok/s plain", flush=True)
     with setup.engine(options) as llm:
-        if error_rates:
-            drafter = replay.Replay.install(llm)
-            for rate in error_rates:
-                drafter.load(plain[0].outputs, rate)
-                name = f"{args.workload}, replayed drafts with {rate:.0%} errors"
-                add_row(name, plain[0], run_case(llm, cases[0], runs))
-        else:
-            for case, baseline in zip(cases, plain):
-                add_row(case.name, baseline, run_case(llm, case, runs))
+        for case, baseline in zip(cases, plain):
+            add_row(case.name, baseline, run_case(llm, case, runs))
 
     print(f"\n{report.title}\n\n{table(report.rows, [Column('case', 'case'), *COLUMNS])}\n\n{LEGEND}\n")
     report.finish("case", [column for column in COLUMNS if column.key in ("tokens_per_step", "speedup")])

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.script import MODEL_HELP, Setup, run_script
+from benchmarks.script import Setup, run_script
+from example import MODEL_HELP
 from nanovllm import LLM, SamplingParams
 from nanovllm.options.flags import add_engine_flags
 

@@ -1,8 +1,11 @@
 """Answer a few chat prompts in one batch, and show how long that took."""
 
 import argparse
+import sys
+from pathlib import Path
 
-from benchmarks.script import MODEL_HELP, default_model, run_script
+import torch
+
 from nanovllm import LLM
 from nanovllm.options.flags import add_engine_flags, engine_options
 
@@ -11,6 +14,18 @@ QUESTIONS = [
     "Explain in two sentences why the sky is blue.",
     "Write a Python function that reverses a string.",
 ]
+LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
+GPU_MODEL, CPU_MODEL = "Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_HELP = (
+    f"a folder or a hub id; default: {LOCAL_MODEL} if it exists, "
+    f"else {GPU_MODEL} on a GPU and {CPU_MODEL} on a CPU"
+)
+
+
+def default_model(device: str) -> str:
+    if Path(LOCAL_MODEL).expanduser().is_dir():
+        return LOCAL_MODEL
+    return GPU_MODEL if device != "cpu" and torch.cuda.is_available() else CPU_MODEL
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -47,4 +62,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    try:
+        main()
+    except (ValueError, OSError) as error:  # a wrong flag, or a model that cannot be read
+        sys.exit(f"error: {error}")

@@ -6,7 +6,7 @@ import unicodedata
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from benchmarks.inputs import InputFile, field, text_field
+from benchmarks.inputs.files import InputFile, field, text_field
 from benchmarks.tables import Row
 from nanovllm import LLM, SamplingParams
 from nanovllm.options import checks

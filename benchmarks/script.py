@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.inputs.word_tokenizer import with_word_tokenizer
 from benchmarks.timing import warm_up
-from benchmarks.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import MAX_MODEL_LEN, SIZES
+from example import MODEL_HELP, default_model
 from nanovllm import LLM
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.options import checks
@@ -22,19 +23,6 @@ from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.flags import add_engine_flags, engine_options
 from nanovllm.runtime.devices import choose_device, choose_dtype
 from nanovllm.text.tokenizer import Tokenizer
-
-LOCAL_MODEL = "~/huggingface/Qwen3-0.6B"
-HUB_MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-MODEL_HELP = (
-    f"a folder or a hub id; default: {LOCAL_MODEL} if it exists, "
-    f"else {HUB_MODELS['cuda']} on a GPU and {HUB_MODELS['cpu']} on a CPU"
-)
-
-
-def default_model(device: str = "auto") -> str:
-    if Path(LOCAL_MODEL).expanduser().is_dir():
-        return LOCAL_MODEL
-    return HUB_MODELS[choose_device(EngineConfig(LOCAL_MODEL, device=device).device).type]
 
 
 def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -276,11 +277,15 @@ def test_bench_kv_quant_says_what_it_must_leave_out(run, monkeypatch, capsys):
 
 def test_the_default_model_is_the_local_one_if_there_is_one(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert script.default_model("cpu") == support.SMOLLM
+    assert example.default_model("cpu") == support.SMOLLM
     (tmp_path / "huggingface" / "Qwen3-0.6B").mkdir(parents=True)
-    assert script.default_model("cpu") == "~/huggingface/Qwen3-0.6B"
+    assert example.default_model("cpu") == "~/huggingface/Qwen3-0.6B"
 
 
-def test_the_example_answers(smollm, capsys):
-    example.main([example.QUESTIONS[0], "--model", str(smollm), "--max-tokens", "8"])
+def test_the_example_answers_outside_the_repository(smollm, tmp_path, monkeypatch, capsys):
+    for name in "benchmarks", *(name for name in sys.modules if name.startswith("benchmarks.")):
+        monkeypatch.setitem(sys.modules, name, None)
+    flags = "--model", str(smollm), "--max-tokens", "8", "--max-model-len", "256"
+    monkeypatch.setattr(sys, "argv", ["example.py", example.QUESTIONS[0], *flags])
+    runpy.run_path(str(shutil.copy(example.__file__, tmp_path)), run_name="__main__")
     assert "Paris" in capsys.readouterr().out

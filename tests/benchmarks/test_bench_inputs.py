@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import inputs
-from benchmarks.inputs import InputFile, text_field
+from benchmarks.inputs import files
+from benchmarks.inputs.files import InputFile, text_field
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.flags import add_engine_flags, engine_options
 
@@ -91,6 +91,6 @@ def test_a_bad_line_is_named(tmp_path, bom, second_line, cause):
     [(b"", "empty"), (b" \r\n", "empty"), (b"PK\3\4\0\0", "not text"), (b"a" * 65, "larger")],
 )
 def test_a_file_that_is_no_text_is_refused(tmp_path, monkeypatch, data, cause):
-    monkeypatch.setattr(inputs, "MAX_BYTES", 64)
+    monkeypatch.setattr(files, "MAX_BYTES", 64)
     with pytest.raises(ValueError, match=cause):
         read_texts(tmp_path, data)

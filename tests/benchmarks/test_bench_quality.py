@@ -8,7 +8,7 @@ import torch
 
 from bench_kv_quant import PASSAGE
 from benchmarks import quality
-from benchmarks.inputs import InputFile
+from benchmarks.inputs.files import InputFile
 from nanovllm.text.tokenizer import Tokenizer
 from tests import support
 

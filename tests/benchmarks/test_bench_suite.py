@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import bench
-from benchmarks import script, suite
-from benchmarks.suite_table import CASES
+from benchmarks import script
+from benchmarks.suite import run as suite
+from benchmarks.suite.comparison import CASES
 from benchmarks.workloads import make_workload
 from nanovllm import LLM
 from tests.serving.processes import ROOT

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import bench_speculation
-from benchmarks import rejection
 from nanovllm import LLM, SamplingParams
 from nanovllm.cli import main
 from nanovllm.options.flags import add_engine_flags, engine_options
@@ -306,7 +305,7 @@ def test_the_flag_takes_json(capsys):
     assert "not valid JSON" in capsys.readouterr().err
 
 
-def test_the_benchmark_on_own_prompts_and_on_replayed_drafts(models, tmp_path, monkeypatch):
+def test_the_benchmark_on_own_prompts(models, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.workloads.VOCAB_SIZE", 200)
     monkeypatch.setattr("benchmarks.report.try_chart", lambda *arguments: None)
 
@@ -329,14 +328,3 @@ def test_the_benchmark_on_own_prompts_and_on_replayed_drafts(models, tmp_path, m
     (row,) = rows("--prompts", tmp_path / "p.jsonl", "--max-tokens", 12)
     assert (row["requests"], row["acceptance"], row["same_outputs"]) == (2, 1, 1)
     assert row["tokens_per_step"] == 12 / 3  # the prefill, one decode, and one step of ten tokens
-    right, wrong = rows("--replay-errors", 0, 1)
-    assert (right["acceptance"], wrong["acceptance"], wrong["tokens_per_step"]) == (1, 0, 1)
-
-
-def test_the_chance_that_shared_noise_agrees():
-    generator = torch.Generator().manual_seed(0)
-    p, q = torch.randn(2, 3, 6, generator=generator).softmax(-1)
-    noise = torch.empty(50_000, 3, 6).exponential_(generator=generator)
-    agreed = ((p / noise).argmax(-1) == (q / noise).argmax(-1)).float().mean(0)
-    assert torch.allclose(rejection.shared_noise_chance(p, q), agreed, atol=0.01)
-    assert (rejection.rejection_chance(p, q) >= agreed).all()

@@ -11,9 +11,9 @@ import pytest
 
 import bench
 import bench_contextpilot
-from benchmarks import host_costs, lookup_accuracy, timing
-from benchmarks.retrieval_cases import Texts
-from benchmarks.word_tokenizer import with_word_tokenizer
+from benchmarks import lookup_accuracy, timing
+from benchmarks.inputs.retrieval import Texts
+from benchmarks.inputs.word_tokenizer import with_word_tokenizer
 from benchmarks.workloads import make_workload
 from nanovllm.retrieval import prompts as retrieval
 from nanovllm.text.tokenizer import Tokenizer
@@ -276,9 +276,3 @@ def test_each_look_up_question_has_its_answer_in_one_document(script):
         (fact,) = (text for text in documents if answer in text)
         assert fact.split()[0] in question
     assert [row["mode"] for row in script(lookup_accuracy, "--questions 2")] == list(lookup_accuracy.MODES)
-
-
-def test_host_costs_measure_the_schedulers_memory():
-    assert host_costs.reuse([[0, 1], [0, 2], [1, 0]], [3, 1, 8]) == 3 / 19
-    small, large, *_ = host_costs.scaling(1, (20, 200))
-    assert large["memory_ratio"] == large["bytes"] / small["bytes"] > 1

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.inputs import InputFile, text_field
+from benchmarks.inputs.files import InputFile, text_field
 from nanovllm.text.tokenizer import Tokenizer
 
 KINDS = "editing", "retrieval", "writing"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from benchmarks.inputs import InputFile, field, text_field
+from benchmarks.inputs.files import InputFile, field, text_field
+from benchmarks.inputs.word_tokenizer import as_text
 from benchmarks.timing import Planner, as_given, as_planned, our_plan, restored
-from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, WORKLOADS, Retrieval, Workload
 from nanovllm.options import checks
 from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder

@@ -25,14 +25,14 @@ from typing import Any
 import torch
 
 import nanovllm
-from benchmarks import suite_table
 from benchmarks.charts import try_chart
+from benchmarks.inputs.word_tokenizer import as_text
 from benchmarks.report import Report
 from benchmarks.script import Setup
-from benchmarks.suite_table import CASES, FACTS, NOT_INSTALLED, Case
+from benchmarks.suite import comparison
+from benchmarks.suite.comparison import CASES, FACTS, NOT_INSTALLED, Case
 from benchmarks.tables import Row
 from benchmarks.timing import Submit, as_given, as_planned, measure, run_once
-from benchmarks.word_tokenizer import as_text
 from benchmarks.workloads import SIZES, Workload, make_workload
 from nanovllm import LLM, SamplingParams
 from nanovllm.ops import flash
@@ -95,17 +95,17 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str]) -> None:
     args = make_parser().parse_args(argv)
     cases = select(args.only)
-    vllm_reports = [suite_table.read_report(path, "vllm") for path in args.vllm_json]
+    vllm_reports = [comparison.read_report(path, "vllm") for path in args.vllm_json]
     if args.from_json:
-        path, reports = args.from_json[-1], [suite_table.read_report(path) for path in args.from_json]
-        suite_table.check_same_machine(vllm_reports, reports)
+        path, reports = args.from_json[-1], [comparison.read_report(path) for path in args.from_json]
+        comparison.check_same_machine(vllm_reports, reports)
     else:
         with TemporaryDirectory() as scratch:
             report = run(cases, args, vllm_reports, Path(scratch))
         path, reports = report.path, [report.data]
         print(f"Wrote {path}")
     names = {case.name for case in cases}
-    lines = [line for line in suite_table.compare(reports, vllm_reports) if line["name"] in names]
+    lines = [line for line in comparison.compare(reports, vllm_reports) if line["name"] in names]
     if not lines:
         raise ValueError("the reports hold none of these rows")
     show(lines, (args.chart or path.with_suffix(".png")).expanduser())
@@ -129,13 +129,13 @@ def select(patterns: list[str] | None) -> list[Case]:
 
 
 def show(lines: list[Row], chart: Path) -> None:
-    text, path = suite_table.markdown(lines), chart.with_suffix(".table.md")
+    text, path = comparison.markdown(lines), chart.with_suffix(".table.md")
     print(f"\n{text}")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     print(f"Wrote {path}")
     if compared := [line for line in lines if "ratio" in line]:
-        try_chart(suite_table.draw_chart, chart, compared)
+        try_chart(comparison.draw_chart, chart, compared)
 
 
 def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], scratch: Path) -> Report:
@@ -149,7 +149,7 @@ def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], sc
         args.size = setup.size
     report = Report("suite", setup, args.json, config_sha256=digests, vllm_reports=vllm_reports)
     del report.data["model"]  # there are several
-    suite_table.check_same_machine(vllm_reports, [report.data])
+    comparison.check_same_machine(vllm_reports, [report.data])
 
     workloads = {name: make_workload(name, setup.size) for name in {c.workload for c in cases} - {START_UP}}
     groups: dict[str, list[Case]] = {}  # the cases of a group share an engine

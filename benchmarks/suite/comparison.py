@@ -10,7 +10,7 @@ from benchmarks.report import FORMAT_VERSION
 from benchmarks.tables import Column, Row, table
 from nanovllm.options.engine_config import EngineConfig
 
-FACTS = json.loads(Path(__file__).with_name("suite.json").read_bytes())
+FACTS = json.loads(Path(__file__).with_name("cases.json").read_bytes())
 NOT_INSTALLED = "not installed"
 TIMES = "\N{MULTIPLICATION SIGN}"
 _COMMON = [Column("name", "row"), Column("runs", "runs", "d"), Column("ours", "ours")]
@@ -27,7 +27,7 @@ COST_COLUMNS = [*_COMMON, Column("plain", "plain"), Column("cost", "extra time",
 
 @dataclass(frozen=True)
 class Case:
-    """A row of suite.json."""
+    """A row of cases.json."""
 
     model: str
     workload: str

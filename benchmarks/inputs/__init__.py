@@ -1,0 +1,1 @@
+"""The texts that the bench scripts read or make."""

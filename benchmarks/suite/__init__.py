@@ -1,0 +1,1 @@
+"""`bench.py --suite`: the whole speed table."""
