@@ -5,7 +5,7 @@ The idea is ContextPilot's. docs/context-planning.md works through an example of
 
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from nanovllm.options import checks
 NEIGHBOURS = 3
 
 _Trie = dict[int, "_Trie"]
+_Requests = list[list[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ def plan_contexts(
     `lengths[id]` is a document's length in tokens; without it, all documents count as equally long.
     `cached` is an earlier plan's `.documents`: the new plan reuses its prefixes where that saves tokens.
     """
-    given = _as_lists("retrieved", retrieved)
+    given = checks.parse("retrieved", retrieved, _Requests)
     numbers: dict[tuple[Hashable, int], int] = {}  # from here on a document is a small int
     requests = [[numbers.setdefault(key, len(numbers)) for key in _keys(ids)] for ids in given]
     weights = [1 if lengths is None else _length(lengths, id_) for id_, _ in numbers]
     trie: _Trie = {}
-    for ids in _as_lists("cached", () if cached is None else cached):
+    for ids in checks.parse("cached", () if cached is None else cached, _Requests):
         node = trie
         for key in _keys(ids):
             if key not in numbers:
@@ -189,18 +190,6 @@ def _keys(ids: list[Hashable]) -> list[tuple[Hashable, int]]:
             raise checks.refuse("a document id", "hashable", id_) from None
         keys.append((id_, count))
     return keys
-
-
-def _as_lists(name: str, requests: Any) -> list[list[Any]]:
-    def as_list(name: str, values: Any, expected: str) -> list[Any]:
-        if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
-            raise checks.refuse(name, expected, values)
-        return list(values)
-
-    return [
-        as_list(f"{name}[{index}]", ids, "a list of document ids")
-        for index, ids in enumerate(as_list(name, requests, "a list of lists of document ids"))
-    ]
 
 
 def _length(lengths: Any, id_: Hashable) -> int:

@@ -53,8 +53,7 @@ class PromptBuilder:
         chat_template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self._tokenizer, self._chat_template_kwargs = tokenizer, chat_template_kwargs
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        checks.parse("chat_template_kwargs", chat_template_kwargs, dict[str, Any] | None)
         self._annotate_order = checks.flag("annotate_order", annotate_order)
         if checks.text("template", template).count("{documents}") != 1 or "{question}" not in template:
             raise checks.refuse("template", "text with {documents} once, and {question}", template)
@@ -204,7 +203,7 @@ def _ranking(order: list[int], titles: Sequence[str] | None) -> str:
 
 
 def _list(name: str, values: Any, count: int | None = None, each: str = "") -> Sequence[Any]:
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, list | tuple):  # a set has no order to match the others by
         raise checks.refuse(name, "a list", values)
     if count is not None and len(values) != count:
         raise ValueError(f"{name} must have one entry for each {each}: got {len(values)} for {count} {each}s")

@@ -111,7 +111,7 @@ def test_a_deep_tree_needs_no_recursion():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ((None,), "retrieved must be a list of lists"),
+        ((None,), "retrieved must be a list"),
         ((["abc"],), r"retrieved\[0\] must be a list"),
         (([[[1]]],), "hashable"),
         (([["a"]], {}), "no entry for the document 'a'"),

@@ -171,9 +171,9 @@ def test_a_bad_word_is_barred_after_a_space_too(script):
         assert reply(llm, temperature=0, max_tokens=1, logit_bias=favoured, bad_words=["5"])["text"] == " "
 
 
-def chain(length):
+def chain(length, last=None):
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
-    return {"$defs": {**links, f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+    return {"$defs": {**links, f"d{length}": last or {"type": "null"}}, "$ref": "#/$defs/d0"}
 
 
 def nested(depth):
@@ -182,6 +182,14 @@ def nested(depth):
 
 BAD_FORMS = {
     "a $ref to itself": ({"json": {"$ref": "#"}}, "structured_outputs"),
+    "a chain of $refs": ({"json": chain(2000)}, "1,000 levels"),
+    "a circle of $refs": ({"json": chain(2000, {"$ref": "#"})}, "1,000 levels"),
+    "a chain inside a grammar": ({"grammar": f"start: %json {json.dumps(chain(2000))}"}, "1,000 levels"),
+    "a chain of rules": (
+        {"grammar": "start: " + "".join(f'("a" r{i})?\nr{i}: ' for i in range(9000)) + '"b"'},
+        "1,000 levels",
+    ),
+    "too many properties": ({"json": {"required": list(map(str, range(60_000)))}}, "10,000 properties"),
     "a $ref to nothing": ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
     "a keyword that is not enforced": ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
     "leave to ignore it": ({"json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "not"),
@@ -211,7 +219,7 @@ def test_sizes_and_depths_are_limited(llm):
     ]:
         with pytest.raises(ValueError, match=cause):
             params(form)
-    assert reply(llm, {"json": chain(2000)})["text"] == "null"
+    assert reply(llm, {"json": chain(900)})["text"] == "null"
 
 
 def test_a_matcher_that_fails_during_the_reply_does_not_look_like_a_stop(llm):

@@ -4,28 +4,22 @@ import functools
 import itertools
 import json
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import llguidance
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.constraints.constraint import Grammar
-
-T = TypeVar("T")
+from nanovllm.text.constraints.depth import check_lark, check_schema
 
 CACHED_GRAMMARS = 64
 MAX_THREADS = 8  # that compute a step's masks
 # Copies of a matcher share a lock, so their masks are computed one after the other. A grammar that is much
 # used is therefore compiled again after this many prompts, until there is one for each thread.
 PROMPTS_IN_TURN = 16
-# llguidance follows each $ref by recursion, and a stack overflow would end the process. Only the pages
-# that are used take memory.
-_STACK_BYTES = 512 << 20
-_STACK_LOCK = threading.Lock()
 # Sets of tokens that llguidance can allow all at once: white space, and a JSON string's characters up to
 # each length. It has fewer lengths by default, which makes a string with a maxLength slower.
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (5, 10, 16, 30, ""))]
@@ -59,7 +53,7 @@ class GrammarCompiler:
         uses, matchers = self._entry(form)
         turn = next(uses) // PROMPTS_IN_TURN % self._num_threads
         if turn not in matchers:
-            matchers[turn] = _on_large_stack(functools.partial(_compile, self._tokenizer, form))
+            matchers[turn] = _compile(self._tokenizer, form)
         if isinstance(matcher := matchers[turn], str):
             raise ValueError(f"structured_outputs is invalid or not supported: {matcher[:1000]}")
         return Grammar(matcher, self._threads, self._eos_ids)
@@ -69,7 +63,7 @@ def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher
     """A matcher, or the cause of the failure. It is returned and not raised, so that it is cached too."""
     try:
         source = _source(form)
-    except ValueError as error:
+    except Exception as error:  # llguidance's reader of GBNF raises errors of many kinds
         return str(error)
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
@@ -84,21 +78,12 @@ def _source(form: StructuredOutputsParams) -> str:
     if form.choice is not None:
         return llguidance.grammar_from("lark", "start: " + choice_rule(form.choice))
     if form.grammar is not None:
-        return llguidance.grammar_from("grammar", form.grammar)
+        check_lark(lark := any_to_lark(form.grammar))
+        return llguidance.grammar_from("lark", lark)
+    check_schema(json.loads(form.json or "{}"))
     return LLMatcher.grammar_from_json_schema(form.json or '{"type":"object"}', overrides=JSON_OPTIONS)
 
 
 def choice_rule(texts: Iterable[str]) -> str:
     """In Lark, exactly one of these texts."""
     return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
-
-
-def _on_large_stack(work: Callable[[], T]) -> T:
-    with ThreadPoolExecutor(1, "nanovllm-grammar") as pool:
-        with _STACK_LOCK:  # the size is a setting of the process, which applies to each new thread
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                future = pool.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return future.result()

@@ -1,0 +1,88 @@
+"""Refuses a grammar that llguidance could not compile without overflowing the stack, which ends the process.
+
+llguidance follows rules and `$ref`s by recursion, and visits each definition once. So its depth is at most
+that of the longest path through the definitions, where each counts as deep as it is nested.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+from urllib.parse import unquote
+
+from nanovllm.options.structured_outputs import nesting
+
+MAX_LEVELS = 1000  # a level takes up to 5 kB, and a thread usually has a stack of 8 MB
+MAX_PROPERTIES = 10_000  # in a whole schema. llguidance also goes through an object's properties by recursion
+
+# A comment, a string or a regex, which may hold anything; a name; a bracket; or a line's end.
+_LARK_TOKEN = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|(%?[\w-]+|[][()\n|])')
+
+
+def check_lark(source: str) -> None:
+    depths: Counter[str] = Counter()
+    uses: dict[str, set[str]] = defaultdict(set)
+    rule, brackets, at, starts_line = "", 0, 0, True
+    while match := _LARK_TOKEN.search(source, at):
+        token, at = match[1] or "", match.end()
+        if token == "%json":
+            schema, at = json.JSONDecoder().raw_decode(source, source.index("{", at))
+            check_schema(schema)
+        elif token in ("(", "[", ")", "]"):
+            brackets = brackets + 1 if token in "([" else max(brackets - 1, 0)
+        elif starts_line and not brackets and token not in ("", "\n", "|"):
+            rule = token
+        elif token:
+            uses[rule].add(token)
+        depths[rule] = max(depths[rule], 1 + brackets)
+        starts_line = token == "\n"
+    _check_paths(depths, {name: uses[name] & depths.keys() for name in depths})
+
+
+def check_schema(schema: Any) -> None:
+    def objects(value: Any) -> list[dict[str, Any]]:
+        return [each for level in nesting(value) for each in level if isinstance(each, dict)]
+
+    def references(value: Any) -> list[str]:
+        return [each["$ref"] for each in objects(value) if isinstance(each.get("$ref"), str)]
+
+    everything = objects(schema)
+    for keyword in "properties", "required":
+        lists = [each[keyword] for each in everything if isinstance(each.get(keyword), dict | list)]
+        if sum(map(len, lists)) > MAX_PROPERTIES:
+            raise ValueError(f"it has more than {MAX_PROPERTIES:,} properties")
+    targets = {ref: resolve(schema, ref) for ref in references(schema)}
+    # With ids and anchors, only llguidance knows where a `$ref` points. Each may then lead to any other.
+    has_ids = any(isinstance(each.get("$id", each.get("id")), str) for each in everything[1:])
+    if has_ids or None in targets.values():
+        _check_paths({"": len(references(schema)) * len(nesting(schema))}, {"": set()})
+    else:
+        depths = {ref: len(nesting(target)) for ref, target in targets.items()}
+        _check_paths(depths, {ref: set(references(target)) for ref, target in targets.items()})
+
+
+def resolve(root: Any, ref: str) -> Any:
+    """What a JSON pointer such as `#/$defs/Name` points to. None for any other `$ref`."""
+    first, *keys = unquote(ref).split("/")
+    try:
+        for key in keys:
+            root = root[int(key) if isinstance(root, list) else key.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return root if first == "#" else None
+
+
+def _check_paths(depths: Mapping[str, int], uses: Mapping[str, set[str]]) -> None:
+    sorter, longest = TopologicalSorter(uses), dict[str, int]()
+    with suppress(CycleError):  # it still sorts the definitions that lead to no cycle
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        for name in ready:
+            longest[name] = depths[name] + max(map(longest.__getitem__, uses[name]), default=0)
+        sorter.done(*ready)
+    recursive = sum(depths[name] for name in uses if name not in longest)  # one path may visit them all
+    if recursive + max(longest.values(), default=0) > MAX_LEVELS:
+        raise ValueError(f"following its rules or $refs goes more than {MAX_LEVELS:,} levels deep")
