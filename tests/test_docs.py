@@ -43,7 +43,7 @@ def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
     """A page's blocks run in order and share their names. SmolLM2 stands in for whatever model they name."""
     blocks = examples(page)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("nanovllm.models.config.FAMILIES", dict(nanovllm.models.config.FAMILIES))
+    monkeypatch.setattr("nanovllm.models.families.FAMILIES", dict(nanovllm.models.families.FAMILIES))
     with ExitStack() as stack:
 
         def small_llm(kind, model, **options):

@@ -16,8 +16,8 @@ class Fields:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._nulls, self._prefix = values.keys() - self.values.keys(), prefix
 
-    def with_defaults(self, **defaults: Any) -> "Fields":
-        return Fields({**defaults, **self.values}, self._prefix)
+    def with_defaults(self, /, **defaults: Any) -> "Fields":
+        return Fields({**dict.fromkeys(self._nulls), **defaults, **self.values}, self._prefix)
 
     def name(self, key: str) -> str:
         return f"'{self._prefix}{key}'"
@@ -41,15 +41,14 @@ class Fields:
     def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
         return checks.choice(self.name(key), self.get(key, default), choices)
 
-    def list_of(self, key: str) -> list[Any]:
-        if not isinstance(values := self.get(key, []), list):
-            raise checks.refuse(self.name(key), "a list", values)
-        return values
+    def list_of(self, key: str, kind: Any = list) -> list[Any]:
+        """`kind` is the list's type, such as list[str]."""
+        return checks.parse(self.name(key), self.get(key, []), kind)
 
     def section(self, key: str) -> "Fields":
-        if not isinstance(values := self.get(key, {}), Mapping):
-            raise checks.refuse(self.name(key), "an object", values)
-        return Fields(values, f"{self._prefix}{key}.")
+        return Fields(
+            checks.parse(self.name(key), self.get(key, {}), dict[str, Any]), f"{self._prefix}{key}."
+        )
 
     def _require(self, key: str, default: Any) -> Any:
         if (value := self.get(key, default)) is None:

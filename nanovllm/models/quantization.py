@@ -4,51 +4,27 @@ A setting that would change the result and that we do not apply raises an error 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 
+from nanovllm.models.config import Quantization
 from nanovllm.models.fields import MAX_SIZE, Fields
 from nanovllm.ops.int4 import RUN
 from nanovllm.options import checks
 
 WHOLE_ROW = MAX_SIZE  # as a group size: no row is longer
 _LINEAR = "Linear"  # compressed-tensors can name modules by their class
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """In a real checkpoint the tensors that are present decide which modules are quantized.
-
-    So `targets` and `skipped` matter only for dummy weights, and to say which tensor is missing.
-    """
-
-    method: str  # "fp8", "awq", "gptq" or "compressed-tensors"
-    group_sizes: tuple[int, ...] = ()  # those that 4-bit matrices may have; empty if there are none
-    has_zeros: bool = True  # if false, a matrix without stored zeros is symmetric
-    zeros_less_one: bool = False  # GPTQ's first format stores zero - 1
-    has_blocks: bool = False  # FP8 matrices have a scale for each block, and not for each row
-    targets: tuple[re.Pattern[str], ...] = (re.compile(""),)
-    skipped: tuple[re.Pattern[str], ...] = ()
-
-    @property
-    def is_4_bit(self) -> bool:
-        return bool(self.group_sizes)
-
-    def covers(self, module: str) -> bool:
-        """Whether config.json says that the module is 4-bit."""
-        # A checkpoint that has a vision tower too keeps the text model one level deeper.
-        names = module, module.replace("model.", "model.language_model.", 1)
-        is_target, is_skipped = (
-            any(pattern.match(name) for pattern in patterns for name in names)
-            for patterns in (self.targets, self.skipped)
-        )
-        return self.is_4_bit and is_target and not is_skipped
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": Quantization("gptq", zeros_less_one=True),
+    "auto_round:gptqmodel": Quantization("gptq"),
+    "auto_round": Quantization("gptq"),
+    "auto_round:auto_awq": Quantization("awq"),
+}
 
 
 def read_quantization(fields: Fields) -> Quantization | None:
     if not fields.values:
         return None
-    readers = {"fp8": _fp8, "awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}
-    return readers[fields.choice("quant_method", tuple(readers))](fields)
+    return _METHODS[fields.choice("quant_method", _METHODS)](fields)
 
 
 def check_option(option: str | None, stored: Quantization | None) -> None:
@@ -67,8 +43,7 @@ def check_option(option: str | None, stored: Quantization | None) -> None:
 
 def _fp8(fields: Fields) -> Quantization:
     fields.choice("fmt", ("e4m3",), "e4m3")
-    fields.choice("weight_block_size", ([128, 128],))
-    return Quantization("fp8", has_blocks=True)
+    return Quantization("fp8", has_blocks=bool(fields.choice("weight_block_size", ([128, 128], None))))
 
 
 def _awq(fields: Fields) -> Quantization:
@@ -76,10 +51,8 @@ def _awq(fields: Fields) -> Quantization:
     fields.choice("zero_point", (True,), True)
     for key in "version", "format":
         fields.choice(key, ("gemm", "GEMM"), "gemm")
-    skipped = [f".*{re.escape(name)}" for name in _names(fields, "modules_to_not_convert")]
-    return Quantization(
-        "awq", (_group_size(fields),), skipped=_compile(skipped, fields, "modules_to_not_convert")
-    )
+    skipped = tuple(f".*{re.escape(name)}" for name in fields.list_of("modules_to_not_convert", list[str]))
+    return Quantization("awq", (_group_size(fields),), skipped=skipped)
 
 
 def _gptq(fields: Fields) -> Quantization:
@@ -96,14 +69,30 @@ def _gptq(fields: Fields) -> Quantization:
         each.choice("bits", (4,))
         if each.flag("desc_act") and not each.flag("static_groups") and _group_size(each) != WHOLE_ROW:
             raise ValueError(f"{each.name('desc_act')} is not supported: a group must be consecutive inputs")
-    skipped = _compile(
-        [key.removeprefix("-:") for key in dynamic.values if key.startswith("-:")], fields, "dynamic"
-    )
+    skipped = tuple(_pattern(key[2:], fields.name("dynamic")) for key in dynamic.values if key[:2] == "-:")
     sizes = tuple(map(_group_size, settings))
     return Quantization("gptq", sizes, zeros_less_one="gptq_v2" not in formats, skipped=skipped)
 
 
+def _auto_round(fields: Fields) -> Quantization:
+    """It finds the codes in its own way, and stores them as GPTQ or AWQ does."""
+    packing = fields.choice("packing_format", _AUTO_ROUND_PACKINGS, "auto_round:auto_gptq")
+    extra = fields.section("extra_config")  # other settings for single modules
+    kept = [name for name in extra.values if extra.section(name).get("bits") in (16, 32)]
+    overrides = [extra.section(name) for name in extra.values.keys() - kept]
+    settings = [fields, *(each.with_defaults(**fields.values) for each in overrides)]
+    for each in settings:
+        each.choice("bits", (4,))
+        each.choice("data_type", ("int", "int_sym"), "int")
+        each.choice("act_bits", (16, 32), 16)
+    _refuse_any(fields, "rotation_config", "spinquant_config")
+    sizes = tuple(dict.fromkeys(map(_group_size, settings)))
+    skipped = _module_patterns(kept, fields.name("extra_config"))
+    return replace(_AUTO_ROUND_PACKINGS[packing], group_sizes=sizes, skipped=skipped)
+
+
 def _compressed_tensors(fields: Fields) -> Quantization:
+    """A `kv_cache_scheme` is passed over: the cache is exact, unless `kv_cache_quant` says otherwise."""
     fp8_formats = "float-quantized", "naive-quantized"
     default = fields.choice("format", (*fp8_formats, "pack-quantized", "mixed-precision"))
     _refuse_any(fields, "transform_config")
@@ -124,11 +113,10 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         weights.choice("num_bits", (4,))
         weights.choice("actorder", (None, False, "weight", "static"))
         _refuse_any(group, "input_activations", "output_activations")
-        _refuse_any(fields, "kv_cache_scheme")
         is_grouped = weights.choice("strategy", ("group", "channel"), "group") == "group"
         sizes.append(_group_size(weights) if is_grouped else WHOLE_ROW)
         symmetric |= weights.flag("symmetric", True)
-        targets += _names(group, "targets") or [_LINEAR]
+        targets += group.list_of("targets", list[str]) or [_LINEAR]
     if default == "pack-quantized" and not sizes:
         raise ValueError(f"{fields.name('config_groups')} describes no 4-bit weights")
     return Quantization(
@@ -136,8 +124,8 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         tuple(sizes),
         has_zeros=not symmetric,
         has_blocks=has_blocks,
-        targets=_module_patterns(targets, fields, "config_groups"),
-        skipped=_module_patterns(_names(fields, "ignore") if sizes else [], fields, "ignore"),
+        targets=_module_patterns(targets, fields.name("config_groups")),
+        skipped=_module_patterns(fields.list_of("ignore", list[str]) if sizes else [], fields.name("ignore")),
     )
 
 
@@ -155,20 +143,18 @@ def _refuse_any(fields: Fields, *keys: str) -> None:
             raise ValueError(f"{fields.name(key)} is not supported")
 
 
-def _names(fields: Fields, key: str) -> list[str]:
-    if not all(isinstance(name, str) for name in fields.list_of(key)):
-        raise checks.refuse(fields.name(key), "a list of strings", fields.get(key))
-    return fields.list_of(key)
-
-
-def _module_patterns(names: list[str], fields: Fields, key: str) -> tuple[re.Pattern[str], ...]:
+def _module_patterns(names: list[str], where: str) -> tuple[str, ...]:
     """compressed-tensors gives a regular expression after "re:", a class, or a module's whole name."""
-    patterns = [name[3:] if name.startswith("re:") else f"{re.escape(name)}$" for name in names]
-    return _compile([""] if _LINEAR in names else patterns, fields, key)
+    if _LINEAR in names:
+        return ("",)
+    return tuple(_pattern(name[3:], where) if name[:3] == "re:" else f"{re.escape(name)}$" for name in names)
 
 
-def _compile(patterns: list[str], fields: Fields, key: str) -> tuple[re.Pattern[str], ...]:
-    try:
-        return tuple(map(re.compile, patterns))
-    except re.error as error:
-        raise ValueError(f"{fields.name(key)} has the bad pattern {error.pattern!r}: {error}") from None
+def _pattern(text: str, where: str) -> str:
+    return checks.parse(f"the pattern {text!r} of {where}", text, re.Pattern[str]).pattern
+
+
+_METHODS = {
+    "fp8": _fp8, "awq": _awq, "gptq": _gptq, "auto-round": _auto_round,
+    "compressed-tensors": _compressed_tensors,
+}  # fmt: skip

@@ -146,7 +146,7 @@ def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:
         widths["DeltaNet"] = deltanet.value_heads * deltanet.value_dim
     if model.moe:
         widths |= {"expert": model.moe.width, "shared expert": model.moe.shared_width}
-    if not model.moe or len(model.moe.layers) < model.num_layers:
+    if not all(layer.moe for layer in model.layers):
         widths["MLP"] = model.mlp_width
     for name, width in widths.items():
         if width % size:

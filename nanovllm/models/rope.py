@@ -7,44 +7,45 @@ A RoPE scaling extends the context by changing the frequencies, and sometimes th
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 
+from nanovllm.models.config import Rope
 from nanovllm.models.fields import FACTOR_RANGE, MAX_SIZE, Fields
 from nanovllm.options import checks
 
+_Divisors = list[Annotated[checks.Number, Field(ge=FACTOR_RANGE[0], le=FACTOR_RANGE[1])]]
 
-@dataclass(frozen=True, eq=False)
-class Rope:
+
+class _Scaled(NamedTuple):
     frequencies: np.ndarray  # [width / 2]
     max_positions: int
-    magnitude: float = 1.0  # of both cosine and sine
-    # LongRoPE's second set, for a context of more than `long_after` tokens.
-    long_frequencies: np.ndarray | None = None
-    long_after: int = 0
-
-    def table(self, length: int, device: torch.device) -> torch.Tensor:
-        """[length, width] fp32: the cosines, then the sines.
-
-        An engine never switches frequencies: the keys in the KV cache were rotated with the old ones.
-        """
-        is_long = self.long_frequencies is not None and length > self.long_after
-        frequencies = self.long_frequencies if is_long else self.frequencies
-        positions = torch.arange(length, dtype=torch.float32, device=device)
-        angles = positions[:, None] * torch.tensor(frequencies, dtype=torch.float32, device=device)
-        return torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
+    magnitude: float = 1.0
 
 
-def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> Rope:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`."""
+def rope_table(rope: Rope, length: int, device: torch.device) -> torch.Tensor:
+    """[length, width] fp32: the cosines, then the sines."""
+    positions = torch.arange(length, dtype=torch.float32, device=device)
+    angles = positions[:, None] * torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
+    return torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude
+
+
+def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tuple[Rope, int]:
+    """Also returns the longest context.
+
+    transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
+    """
     max_positions = config.size("max_position_embeddings")
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    parameters = config.section("rope_parameters")
+    scaling = config.section("rope_scaling") if config.get("rope_scaling") else parameters
     scaling = scaling.with_defaults(
         rope_type=scaling.get("type", "default"),
-        rope_theta=config.get("rope_theta", config.section("rope_parameters").get("rope_theta", 10_000)),
-        partial_rotary_factor=config.get("partial_rotary_factor", 1),
+        rope_theta=config.get("rope_theta", parameters.get("rope_theta", 10_000)),
+        partial_rotary_factor=parameters.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)),
+        max_model_len=config.get("max_model_len"),
         original_max_position_embeddings=config.get("original_max_position_embeddings", max_positions),
     )
     if not may_be_partial:
@@ -55,25 +56,28 @@ def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> Ro
         raise checks.refuse("'partial_rotary_factor'", expected, share)
     if (theta := scaling.positive("rope_theta")) <= 1:
         raise checks.refuse("'rope_theta'", "above 1", theta)
-    plain = Rope(theta ** (-np.arange(0, width, 2) / width), max_positions)
-    return _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
+    plain = _Scaled(theta ** (-np.arange(0, width, 2) / width), max_positions)
+    scaled = _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
+    return Rope(tuple(scaled.frequencies.tolist()), scaled.magnitude), scaled.max_positions
 
 
-def _linear(plain: Rope, scaling: Fields) -> Rope:
+def _linear(plain: _Scaled, scaling: Fields) -> _Scaled:
     """Divide all frequencies by `factor`, so the context is that many times as long."""
     factor, original = scaling.positive("factor"), scaling.size("original_max_position_embeddings")
-    return Rope(plain.frequencies / factor, max(plain.max_positions, min(int(factor * original), MAX_SIZE)))
+    return _Scaled(
+        plain.frequencies / factor, max(plain.max_positions, min(int(factor * original), MAX_SIZE))
+    )
 
 
-def _llama3(plain: Rope, scaling: Fields) -> Rope:
+def _llama3(plain: _Scaled, scaling: Fields) -> _Scaled:
     """Divide low frequencies by `factor`, keep high ones, and interpolate for those between."""
     low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
     rotations = scaling.size("original_max_position_embeddings") * plain.frequencies / (2 * math.pi)
     kept = np.clip((rotations - low) / max(high - low, 1e-9), 0, 1)
-    return Rope(plain.frequencies * (kept + (1 - kept) / scaling.positive("factor")), plain.max_positions)
+    return _Scaled(plain.frequencies * (kept + (1 - kept) / scaling.positive("factor")), plain.max_positions)
 
 
-def _yarn(plain: Rope, scaling: Fields) -> Rope:
+def _yarn(plain: _Scaled, scaling: Fields) -> _Scaled:
     """Like `_llama3`, but it interpolates by channel index, and scales the attention scores up slightly."""
     original, half = scaling.size("original_max_position_embeddings"), len(plain.frequencies)
     factor = scaling.positive("factor", plain.max_positions / original)
@@ -96,7 +100,7 @@ def _yarn(plain: Rope, scaling: Fields) -> Rope:
     magnitude = mscale(1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         magnitude = mscale(scaling.positive("mscale")) / mscale(scaling.positive("mscale_all_dim"))
-    return Rope(
+    return _Scaled(
         plain.frequencies * (1 - slowed + slowed / factor),
         # People who add YaRN to a config often leave max_position_embeddings as it was.
         max(plain.max_positions, min(int(factor * original), MAX_SIZE)),
@@ -104,14 +108,18 @@ def _yarn(plain: Rope, scaling: Fields) -> Rope:
     )
 
 
-def _longrope(plain: Rope, scaling: Fields) -> Rope:
-    """Each channel has its own divisor."""
+def _longrope(plain: _Scaled, scaling: Fields) -> _Scaled:
+    """Each channel has its own divisor, from one list for the original context and another for a longer one.
+
+    An engine never switches lists, because the keys in the KV cache were rotated with the old one. So if
+    they differ, the context stays the original one, unless `max_model_len` asks for more.
+    """
 
     def divided_by(key: str) -> np.ndarray:
-        name = scaling.name(key)
-        divisors = [checks.number(f"each of {name}", value, *FACTOR_RANGE) for value in scaling.list_of(key)]
-        if len(divisors) != len(plain.frequencies):
-            raise ValueError(f"{name} needs {len(plain.frequencies)} numbers, not {len(divisors)}")
+        if len(divisors := scaling.list_of(key, _Divisors)) != len(plain.frequencies):
+            raise ValueError(
+                f"{scaling.name(key)} needs {len(plain.frequencies)} numbers, not {len(divisors)}"
+            )
         return plain.frequencies / divisors
 
     original = scaling.size("original_max_position_embeddings")
@@ -119,10 +127,12 @@ def _longrope(plain: Rope, scaling: Fields) -> Rope:
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     magnitude = scaling.positive("attention_factor", magnitude)
     short, long = divided_by("short_factor"), divided_by("long_factor")
-    return Rope(short, plain.max_positions, magnitude, long_frequencies=long, long_after=original)
+    if scaling.size("max_model_len", 1) > original or np.array_equal(short, long):
+        return _Scaled(long, plain.max_positions, magnitude)
+    return _Scaled(short, min(original, plain.max_positions), magnitude)
 
 
-_SCALINGS: dict[str, Callable[[Rope, Fields], Rope]] = {
+_SCALINGS: dict[str, Callable[[_Scaled, Fields], _Scaled]] = {
     "default": lambda plain, scaling: plain,
     "dynamic": lambda plain, scaling: plain,  # it scales only beyond max_positions, where we stop
     "linear": _linear,

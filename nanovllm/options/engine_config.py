@@ -50,6 +50,8 @@ class EngineConfig:
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     tool_call_parser: Literal["auto", "hermes", "qwen3_xml", "llama3_json", "minicpm5"] = "auto"
     reasoning_parser: Text | None = None  # vLLM's launch commands name one. Reasoning is always split off
+    hf_overrides: dict[str, Any] | None = None
+    download_dir: Location | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":

@@ -13,7 +13,7 @@ from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.table import Entry, Table
-from nanovllm.models.loading.tensors import MetaTensors
+from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime import graphs, memory
@@ -114,15 +114,13 @@ def load_decoder(
     """
     model, files = checkpoint.model, checkpoint.weight_files
     table = Table(
-        MetaTensors() if meta else checkpoint.tensors(device),
+        RandomTensors(META) if meta else checkpoint.tensors(device),
         choose_dtype(config.dtype, model, device),
         Storage.choose(config.quantization, model.quantization, is_dummy=not files),
         entries=[] if entries is None else entries,
     )
     loader = Loader(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
-    ops = choose_ops(config, model, device)
-    rope_table = model.rope.table(context_length(config, model), torch.device("meta") if meta else device)
-    return loader.decoder(ops, rope_table)
+    return loader.decoder(choose_ops(config, model, device), context_length(config, model))
 
 
 def step_limits(config: EngineConfig, decoder: Decoder, defaults: tuple[int, int], room: int) -> Limits:

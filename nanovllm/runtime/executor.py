@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.new_weights import Update
+from nanovllm.models.loading.updates import WeightUpdate
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.build import context_length
@@ -98,13 +98,13 @@ class Executor:
 
     # No step may be in flight during the next three.
 
-    def write(self, update: Update) -> None:
+    def write(self, update: WeightUpdate) -> None:
         self.status.check_weights_awake()
         self.control.given = update.given  # the workers get these through their group, not their pipe
         try:
             self._on_every_rank("write", update.checkpoint, update.groups)
         finally:
-            update.given.clear()
+            self.control.given = None
 
     def sleep(self, level: int) -> None:
         self._on_every_rank("sleep", level)

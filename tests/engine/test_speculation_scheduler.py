@@ -12,7 +12,7 @@ from nanovllm.engine.drafts.ngram import NgramDrafter, find_match
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.drafts.speculating import SpeculativeScheduler
 from nanovllm.engine.request import Request
-from nanovllm.models.config import read_model_config
+from nanovllm.models.families import read_model_config
 from nanovllm.step import NOT_FINITE, Limits, StepResult
 from tests.engine.test_scheduler import (
     PARAMS,

@@ -115,8 +115,8 @@ def test_the_merged_weights_are_quantized(qwen3, adapter, tmp_path):
 @pytest.mark.parametrize(
     "values",
     [
-        {"peft_type": "IA3"}, {"task_type": "SEQ_CLS"}, {"init_lora_weights": "pissa"}, {"lora_bias": True},
-        {"target_parameters": ["experts.down_proj"]}, {"trainable_token_indices": [1]}, {"r": 0},
+        {"peft_type": "IA3"}, {"task_type": "SEQ_CLS"}, {"init_lora_weights": "pissa_niter_4"},
+        {"trainable_token_indices": [-1]}, {"r": 0},
         {"layer_replication": [[0, 1]]}, {"alora_invocation_tokens": [5]}, {"a_later_feature": True},
     ],
     ids=lambda values: next(iter(values)),

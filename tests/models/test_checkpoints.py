@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from nanovllm import LLM
-from nanovllm.models.config import read_model_config
+from nanovllm.models.families import read_model_config
+from nanovllm.models.rope import rope_table
 from tests.models.test_families import (
     DEVICES,
     LLAMA3,
@@ -143,7 +144,7 @@ def test_sparse_minicpm_runs_up_to_its_dense_length(folder):
         (K_PROJ, None, "lacks"),
         ("lm_head.weight", None, "lacks"),
         (K_PROJ, torch.zeros(64, 63), "[64, 63]"),
-        (K_PROJ, torch.zeros(64, 64, dtype=torch.int8), "I8"),
+        (K_PROJ, torch.zeros(64, 64, dtype=torch.int8), "int8"),
         (K_PROJ, torch.zeros(64, 64, dtype=torch.float8_e4m3fn), "has no scale"),
         (K_PROJ.replace("weight", "bias"), torch.zeros(64), "no place"),
         (K_PROJ.replace("1", "2"), torch.zeros(64, 64), "no place"),
@@ -273,6 +274,6 @@ def test_any_malformed_config_is_read_or_refused():
             assert "'" in str(error), json.dumps(values)  # it quotes a key
             outcomes.add("refused")
         else:
-            assert model.rope.table(ORIGINAL + 1, torch.device("cpu")).isfinite().all(), json.dumps(values)
+            assert rope_table(model.rope, ORIGINAL + 1, torch.device("cpu")).isfinite().all(), values
             outcomes.add("read")
     assert outcomes == {"read", "refused"}

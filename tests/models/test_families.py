@@ -135,10 +135,10 @@ def test_minicpm_untied(tmp_path):
 
 
 @pytest.mark.parametrize("extra", [{}, {"factor": 4.0}, {"attention_factor": 1.3}])
-def test_longrope_takes_its_factors_from_max_model_len(tmp_path, extra):
+def test_longrope_keeps_the_original_context_unless_more_is_asked_for(tmp_path, extra):
     model = tiny_model(tmp_path, "Llama", **scaled("longrope", short_factor=SHORT, long_factor=LONG, **extra))
-    check(model, lengths=(5, 50), max_model_len=ORIGINAL)
-    check(model, lengths=(ORIGINAL + 1, 200))
+    assert check(model, lengths=(5, 50))["max_model_len"] == ORIGINAL
+    check(model, lengths=(ORIGINAL + 1, 200), max_model_len=256)
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])

@@ -180,7 +180,7 @@ def test_a_subset_in_any_float_type_and_under_a_wrapper(models):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model.layers.7.mlp.up_proj.weight": torch.ones(96, 64)}, "no weight named model.layers.7"),
+        ({"model.layers.7.mlp.up_proj.weight": torch.ones(96, 64)}, "no place for model.layers.7"),
         ({K_PROJ: torch.ones(64, 63)}, r"\[64, 63\], but must have \[64, 64\]"),
         ({K_PROJ: torch.ones(64, 64, dtype=torch.int8)}, "float type"),
         ({K_PROJ: torch.ones(64, 64, device="meta")}, "meta"),
@@ -206,7 +206,7 @@ def test_what_is_not_new_weights_for_this_model(models, tmp_path):
     other = tiny_model(tmp_path, "Qwen3", rms_norm_eps=0.1)
     edit_config(other.folder, rope_parameters={"rope_theta": 123.0})
     with engine(old.folder) as llm:
-        for source, words in (new.oracle, "named_parameters"), ([], "no weights"), (tmp_path, "eps, RoPE"):
+        for source, words in (5, "a folder, a model"), ([], "no weights"), (tmp_path, "eps, rope"):
             with pytest.raises(ValueError, match=words):
                 llm.update_weights(source)
         with pytest.raises(FileNotFoundError):

@@ -56,7 +56,7 @@ class StepCost:
         num_ranks: int,
     ) -> "StepCost":
         moe, hidden = model.moe, model.hidden_size
-        num_moe_layers = len(moe.layers) if moe else 0
+        num_moe_layers = sum(bool(layer.moe) for layer in model.layers)
         attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim * hidden
         table = model.vocab_size * hidden
         dense = (

@@ -1,14 +1,17 @@
 """Opens a checkpoint: its config, its weight files, and any adapter that goes on top of them."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nanovllm.models.config import ModelConfig, read_model_config
-from nanovllm.models.loading.adapters import CONFIG_FILE, Adapter, MergedTensors, read_adapter
-from nanovllm.models.loading.files import TOKENIZER_FILES, Files
+from nanovllm.models.config import ModelConfig
+from nanovllm.models.families import read_model_config, with_overrides
+from nanovllm.models.loading.adapters import Adapter, read_adapter
+from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
+from nanovllm.models.loading.merging import MergedTensors
 from nanovllm.models.loading.tensors import RandomTensors, StoredTensors, Tensors
 from nanovllm.models.quantization import check_option
 from nanovllm.options import checks
@@ -26,27 +29,32 @@ class Checkpoint:
     tokenizer_folder: Path  # the adapter's, if a tokenizer was saved with it
     adapter: Adapter | None
     generation_config: dict[str, Any]  # as it is in the file
+    options: EngineConfig  # that it was opened with
 
     def tensors(self, device: torch.device) -> Tensors:
         files = self.weight_files
         base = StoredTensors(files, device) if files else RandomTensors(device)
-        return MergedTensors(base, self.adapter, self.model.tied_embeddings) if self.adapter else base
+        return MergedTensors(base, self.adapter, self.adapter.tensors(), self.model) if self.adapter else base
 
 
-def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoint:
-    """Weights are fetched last, once the config is known to be one that we can run."""
-    files, adapter_files = _find_files(config)
-    values = files.json("config.json")
+def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path | None = None) -> Checkpoint:
+    """Weights are fetched last, once the config is known to be one that we can run.
+
+    If `config.model` is only an adapter, it goes onto `base`, or else onto the model that it names.
+    """
+    files, adapter_files = _find_files(config, base)
+    values = with_overrides(files.json("config.json"), config.hf_overrides or {})
     generation = files.json("generation_config.json") if files.has("generation_config.json") else {}
     try:
-        model = read_model_config(values)
+        model = read_model_config(values, config.max_model_len)
     except ValueError as error:
-        raise ValueError(f"{files.folder / 'config.json'}: {error}") from None
+        overridden = " with hf_overrides" if config.hf_overrides else ""
+        raise ValueError(f"{files.folder / 'config.json'}{overridden}: {error}") from None
     check_option(config.quantization, model.quantization)
     eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
     if isinstance(text_config := values.get("text_config"), dict):
         eos_ids |= _eos_ids(text_config, "config.json")
-    sampling_defaults = _sampling_defaults(generation)
+    defaults = _sampling_defaults(generation)
 
     adapter, tokenizer_folder = None, files.folder
     if adapter_files:
@@ -55,40 +63,44 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True) -> Checkpoi
                 f"an adapter cannot be merged into {files.folder}, whose weights are quantized. Give the "
                 "unquantized model and adapter=, with quantization='fp8' to save memory."
             )
-        adapter = read_adapter(adapter_files.folder, adapter_files.json(CONFIG_FILE))
+        adapter = read_adapter(adapter_files)
         if with_weights:
             adapter_files.adapter_weights()
+            model = adapter.change_config(model)
         if any(map(adapter_files.has, TOKENIZER_FILES)):
             tokenizer_folder = adapter_files.folder
     weight_files = files.require_weights() if with_weights and config.load_format != "dummy" else []
     return Checkpoint(
-        files.folder, model, weight_files, eos_ids, sampling_defaults, tokenizer_folder, adapter, generation
+        files.folder, model, weight_files, eos_ids, defaults, tokenizer_folder, adapter, generation, config
     )
 
 
-def _find_files(config: EngineConfig) -> tuple[Files, Files | None]:
+def _find_files(config: EngineConfig, base: Path | None) -> tuple[Files, Files | None]:
     """The base model's files, and the adapter's. `config.model` may hold either, or both."""
-    files = Files(config.model, config.revision)
+    find = partial(Files, download_dir=config.download_dir)
+    files = find(config.model, config.revision)
     if not files.has(CONFIG_FILE):
-        return files, Files(config.adapter) if config.adapter else None
-    if config.adapter and Files(config.adapter).folder.resolve() != files.folder.resolve():
+        return files, find(config.adapter) if config.adapter else None
+    if config.adapter and find(config.adapter).folder.resolve() != files.folder.resolve():
         raise ValueError(
             f"{files.folder} holds an adapter already, and only one can be merged: drop adapter="
         )
     if files.has("config.json") and files.has_weights():  # some trainers save config.json with an adapter
         return files, files
+    if base:
+        return find(base), files
     values, where = files.json(CONFIG_FILE), files.folder / CONFIG_FILE
     name, revision = values.get("base_model_name_or_path"), values.get("revision")
     advice = f"Give the base model yourself: LLM(base, adapter={str(config.model)!r})"
     if not (name and isinstance(name, str) and isinstance(revision, str | None)):
         raise ValueError(f"{where} names no model in 'base_model_name_or_path'. {advice}")
     try:
-        base = Files(name, revision)
+        named = find(name, revision)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{where} names a base model that is missing: {error}. {advice}") from None
-    if base.has(CONFIG_FILE):
+    if named.has(CONFIG_FILE):
         raise ValueError(f"{where} names a base model that holds an adapter too. {advice}")
-    return base, files
+    return named, files
 
 
 def _eos_ids(values: dict[str, Any], file: str) -> frozenset[int]:

@@ -3,16 +3,18 @@
 import json
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nanovllm.models.loading.adapters import CONFIG_FILE, WEIGHTS_FILE
-from nanovllm.models.loading.hub import Repository
+from nanovllm.log import logger
 from nanovllm.models.loading.names import is_spare, plain_name
 from nanovllm.options import checks
 
 MAX_JSON_BYTES = 64 << 20
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"  # a tokenizer has one of these at least
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = [
@@ -20,17 +22,22 @@ _SMALL_FILES = [
     "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
 ]  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs."
+_QUIET_SECONDS = 2  # before a download shows its progress bar
 
 
 class Files:
     """From the hub, the small files are downloaded at once, and the weights only when they are asked for."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.folder = Path(os.path.expanduser(name))
-        self._repository = None
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None = None, download_dir: Any = None
+    ) -> None:
+        self.folder = Path(os.path.expanduser(name)).absolute()
+        self._download: Callable[[list[str]], object] = lambda patterns: None
         if not self.folder.exists() and isinstance(name, str) and _HUB_ID.fullmatch(name):
-            self._repository = Repository(name, revision)
-            self.folder = self._repository.download(_SMALL_FILES)
+            silence = _why_silent(name, revision)
+            self.folder = _download(name, revision, download_dir, silence, _SMALL_FILES)
+            # A snapshot's folder is named after its commit, so all files come from the same one.
+            self._download = partial(_download, name, self.folder.name, download_dir, silence)
         elif not self.folder.is_dir():
             raise FileNotFoundError(
                 f"{self.folder} is not a folder: give the one that holds config.json or {CONFIG_FILE}"
@@ -49,9 +56,7 @@ class Files:
             values = json.loads(path.read_bytes())  # given bytes, json copes with a BOM and with UTF-16
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise checks.refuse(str(path), "a JSON object", values)
-        return values
+        return checks.parse(str(path), values, dict)
 
     def has_weights(self) -> bool:
         return self.has(_INDEX) or bool(self._model_weights())
@@ -65,8 +70,7 @@ class Files:
         return files
 
     def adapter_weights(self) -> Path:
-        if self._repository:
-            self._repository.download([WEIGHTS_FILE])
+        self._download([WEIGHTS_FILE])
         if self.has("adapter_model.bin") and not self.has(WEIGHTS_FILE):
             raise FileNotFoundError(
                 f"{self.folder} has no {WEIGHTS_FILE}. A pickled adapter_model.bin is not supported, since "
@@ -76,8 +80,7 @@ class Files:
 
     def _model_weights(self) -> list[Path]:
         shards = self._shard_names()
-        if self._repository:
-            self._repository.download(shards or ["model*.safetensors"])
+        self._download(shards or ["model*.safetensors"])
         if self.has("model.safetensors"):
             shards = ["model.safetensors"]
         found = sorted(file.name for file in self.folder.glob("*.safetensors") if file.name != WEIGHTS_FILE)
@@ -86,13 +89,10 @@ class Files:
     def _shard_names(self) -> list[str]:
         if not self.has(_INDEX):
             return []
-        weight_map = self.json(_INDEX).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(
-            isinstance(file, str) and Path(file).name == file for file in weight_map.values()
-        ):
-            raise ValueError(
-                f"{self.folder / _INDEX}: 'weight_map' must map each tensor to a file in the same folder"
-            )
+        name = f"{self.folder / _INDEX}: weight_map"
+        weight_map = checks.parse(name, self.json(_INDEX).get("weight_map"), dict[str, str])
+        if any(Path(file).name != file for file in weight_map.values()):
+            raise ValueError(f"{name} must map each tensor to a file in the same folder")
         return sorted({file for name, file in weight_map.items() if not is_spare(plain_name(name))})
 
     def _path(self, name: str) -> Path:
@@ -107,3 +107,54 @@ class Files:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError(f"{path} is a git-LFS pointer, not the file itself: run `git lfs pull`")
         return path
+
+
+def _download(
+    hub_id: str, revision: str | None, cache: Any, silence: str | None, patterns: list[str]
+) -> Path:
+    """Returns the folder that holds the files. If the hub is silent, it holds whichever are in the cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """A progress bar that appears after a delay, so that a model that is cached shows none."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": _QUIET_SECONDS})
+
+        def display(self, *args: Any, **options: Any) -> Any:
+            return self.format_dict["elapsed"] >= _QUIET_SECONDS and super().display(*args, **options)
+
+    # Without patterns, a folder that lacks some of the repository's files is no error. We may not need them.
+    wanted: Any = {"allow_patterns": [] if silence else patterns, "ignore_patterns": ["*/*"]}
+    try:
+        place: Any = {"revision": revision, "cache_dir": cache, "local_files_only": bool(silence)}
+        return Path(snapshot_download(hub_id, tqdm_class=LateBar, **place, **wanted))
+    except Exception as error:  # the hub's errors share no base class
+        cause = f"{silence}, and the cache lacks the files" if silence else error
+        raise FileNotFoundError(
+            f"{hub_id!r} is not a folder, and the Hugging Face hub did not provide it: {cause}"
+        ) from error
+
+
+def _why_silent(hub_id: str, revision: str | None) -> str | None:
+    """None if the hub answers.
+
+    snapshot_download waits for ever if a firewall accepts its connection and sends nothing. So we first ask
+    about a single file, which has a timeout.
+    """
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+
+    try:
+        url = hf_hub_url(hub_id, "config.json", revision=revision)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except OfflineModeIsEnabled:
+        return "HF_HUB_OFFLINE is set"
+    except Exception as error:  # from whichever HTTP library the hub uses
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        # The download explains a wrong name or a missing permission.
+        if status not in (401, 403, 404) and not isinstance(error, HFValidationError):
+            logger.warning("the Hugging Face hub did not answer (%r), so only its cache is used", error)
+            return f"it did not answer ({error!r})"
+    return None

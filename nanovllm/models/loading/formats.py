@@ -2,23 +2,17 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nanovllm.models.config import Quantization
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.tensors import Part, Tensors, read_scales
-from nanovllm.models.quantization import Quantization
-from nanovllm.ops.quantize import (
-    FP8,
-    FP8_BLOCK,
-    W8A8,
-    compact_scales,
-    quantize_matrix,
-    quantize_rows,
-    scales_per_row,
-)
+from nanovllm.ops import quantize
+from nanovllm.ops.quantize import FP8, FP8_BLOCK, W8A8, scales_per_row
 from nanovllm.ops.types import Weight
 
 
@@ -48,46 +42,38 @@ def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, storage: Stora
     if (scales := _fp8_scales(tensors, part)) is not None:
         return Weight(part.read(tensors, torch.float8_e4m3fn), FP8, scales)
     if storage.to_fp8 == "rows":
-        return quantize_rows(part.read(tensors, dtype))
+        return quantize.quantize_rows(part.read(tensors, dtype))
     if storage.to_fp8 == "blocks":
         # Quantize whole blocks, even if this rank keeps only some of their rows. Then the scales do not
         # depend on the number of ranks.
         top, bottom, _ = part.rows.indices(part.shape[-2])
         whole = slice(top - top % FP8_BLOCK, math.ceil(bottom / FP8_BLOCK) * FP8_BLOCK)
-        weight = quantize_matrix(part._replace(rows=whole).read(tensors, dtype))
+        weight = quantize.quantize_matrix(part._replace(rows=whole).read(tensors, dtype))
         assert weight.scales is not None
         kept = slice(top - whole.start, bottom - whole.start)
         return Weight(weight.data[kept], FP8, weight.scales[kept])
     return Weight(part.read(tensors, dtype))
 
 
+def scales_name(tensors: Tensors, name: str) -> str | None:
+    """The name of an FP8 matrix's scales, if it has any. Under either name, value = code * scale."""
+    return next(filter(tensors.__contains__, (f"{name}_scale_inv", f"{name}_scale")), None)
+
+
 def _fp8_scales(tensors: Tensors, part: Part) -> Tensor | None:
     """[rows, blocks of columns] from a scale for each block. [rows, 1] from one for each row, or just one."""
-    *experts, height, width = part.shape
-    by_row = *experts, height, 1
-    by_block = *experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK)
-    if f"{part.name}_scale_inv" in tensors:  # despite the name, value = code * scale_inv
-        scales = read_scales(tensors, f"{part.name}_scale_inv", [by_block])
-    elif f"{part.name}_scale" in tensors:
-        scales = read_scales(tensors, f"{part.name}_scale", [by_row, by_block, (1,), ()])
-    else:
+    if not (name := scales_name(tensors, part.name)):
         return None
-    if scales.dim() < 2:
+    *experts, height, width = part.shape
+    by_block = *experts, math.ceil(height / FP8_BLOCK), math.ceil(width / FP8_BLOCK)
+    shapes = [by_block, (*experts, height, 1), (*experts, 1, 1), (*experts, 1), tuple(experts)]
+    scales = read_scales(tensors, name, shapes)[part.selection[:-2]]
+    if scales.numel() == 1:
         return scales.repeat(part.height, 1)
-    scales = scales[part.selection[:-2]]
     if scales.shape != (height, 1):
         left, right, _ = part.columns.indices(width)
         scales = scales[:, left // FP8_BLOCK : math.ceil(right / FP8_BLOCK)].repeat_interleave(FP8_BLOCK, 0)
     return scales[:height][part.rows].clone()
-
-
-def fuse(weights: list[Weight], dtype: torch.dtype) -> Weight:
-    """One matrix with the rows of all."""
-    return weights[0] if len(weights) == 1 else _join(weights, dtype, stack=False)
-
-
-def stack(experts: list[Weight], dtype: torch.dtype) -> Weight:
-    return _join(experts, dtype, stack=True)
 
 
 def finish(weight: Weight, parts: tuple[Part, ...], storage: Storage) -> Weight:
@@ -100,11 +86,13 @@ def finish(weight: Weight, parts: tuple[Part, ...], storage: Storage) -> Weight:
     # A scale for each block of columns, so that an update can write either kind.
     weight = weight._replace(scales=_spread(weight, math.ceil(weight.shape[-1] / FP8_BLOCK)))
     # Two parts in one block of rows may have equal scales by chance, but not after an update.
-    return weight if any(part.height % FP8_BLOCK for part in parts) else compact_scales(weight)
+    return weight if any(part.height % FP8_BLOCK for part in parts) else quantize.compact_scales(weight)
 
 
-def _join(weights: list[Weight], dtype: torch.dtype, stack: bool) -> Weight:
-    join = torch.stack if stack else torch.cat
+def fuse(weights: list[Weight], dtype: torch.dtype, join: Callable[..., Tensor] = torch.cat) -> Weight:
+    """One matrix with the rows of all. Or with `torch.stack`, one with an expert for each."""
+    if len(weights) == 1 and join is torch.cat:
+        return weights[0]
     if len({weight.format for weight in weights}) > 1:
         warnings.warn(
             "a layer's q, k and v, its gate and up, or its experts differ in format. They are multiplied as "

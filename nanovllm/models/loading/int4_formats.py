@@ -4,13 +4,14 @@ Each packs eight 4-bit values into an int32 word, and counts its nibbles from th
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nanovllm.models.loading.tensors import ALL, MetaTensors, Part, RandomTensors, Tensors, read_scales
-from nanovllm.models.quantization import Quantization
+from nanovllm.models.config import Quantization
+from nanovllm.models.loading.tensors import ALL, Part, RandomTensors, Tensors, read_scales
 from nanovllm.ops import int4
 from nanovllm.ops.types import Weight
 
@@ -28,8 +29,16 @@ def is_stored(tensors: Tensors, part: Part) -> bool:
 
 
 def is_expected(tensors: Tensors, part: Part, quantization: Quantization | None) -> bool:
+    """Whether config.json says that the matrix is 4-bit, and no 16-bit one is stored."""
+    if quantization is None or not quantization.is_4_bit or part.name in tensors:
+        return False
     module = part.name.removesuffix(".weight")
-    return quantization is not None and part.name not in tensors and quantization.covers(module)
+    names = module, module.replace("model.", "model.language_model.", 1)  # as beside a vision tower
+    is_target, is_skipped = (
+        any(re.match(pattern, name) for pattern in patterns for name in names)
+        for patterns in (quantization.targets, quantization.skipped)
+    )
+    return is_target and not is_skipped
 
 
 def read_matrix(tensors: Tensors, part: Part, quantization: Quantization | None) -> Weight:
@@ -37,12 +46,11 @@ def read_matrix(tensors: Tensors, part: Part, quantization: Quantization | None)
         raise ValueError(f"{part.name} is packed, but config.json has no 'quantization_config' for 4 bits")
     height, width = part.shape
     rows, columns = slice(*part.rows.indices(height)), slice(*part.columns.indices(width))
-    stored = _Stored(tensors, part.name.removesuffix(".weight"), quantization, height, width, rows, columns)
+    module = part.name.removesuffix(".weight")
     if width % int4.RUN:
-        raise ValueError(
-            f"{stored.module} has {width} inputs, but 4-bit weights need a multiple of {int4.RUN}"
-        )
-    reader = _dummy if isinstance(tensors, RandomTensors | MetaTensors) else _READERS[quantization.method]
+        raise ValueError(f"{module} has {width} inputs, but 4-bit weights need a multiple of {int4.RUN}")
+    stored = _PackedMatrix(tensors, module, quantization, height, width, rows, columns)
+    reader = _dummy if isinstance(tensors, RandomTensors) else _READERS[quantization.method]
     codes, zeros, scales, stored_size = reader(stored)
 
     # The kernels need whole groups of at most 128. So a stored group that is larger, or that a rank's edge
@@ -53,7 +61,7 @@ def read_matrix(tensors: Tensors, part: Part, quantization: Quantization | None)
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _PackedMatrix:
     """One module's tensors, and the rows (outputs) and columns (inputs) that this rank needs."""
 
     tensors: Tensors
@@ -101,7 +109,7 @@ class _Stored:
                 )
 
 
-def _awq(stored: _Stored) -> Unpacked:
+def _awq(stored: _PackedMatrix) -> Unpacked:
     """Everything is [inputs or groups, outputs], and the outputs are packed."""
     count, words, kept = stored.words_of_rows()
 
@@ -114,7 +122,7 @@ def _awq(stored: _Stored) -> Unpacked:
     return codes, unpack("qzeros", scales.shape[1], ALL), scales, group_size
 
 
-def _gptq(stored: _Stored) -> Unpacked:
+def _gptq(stored: _PackedMatrix) -> Unpacked:
     """Everything is [inputs or groups, outputs]. The codes pack the inputs, and the zeros the outputs."""
     shape = stored.width // 8, stored.height
     codes = stored.read("qweight", shape, stored.words_of_columns(), stored.rows, dtype=torch.int32)
@@ -127,7 +135,7 @@ def _gptq(stored: _Stored) -> Unpacked:
     return _nibbles(codes.T), _nibbles(zeros).T[kept], scales, group_size
 
 
-def _compressed_tensors(stored: _Stored) -> Unpacked:
+def _compressed_tensors(stored: _PackedMatrix) -> Unpacked:
     """Everything is [outputs, inputs or groups]. The codes pack the inputs, and the zeros the outputs."""
     shape = stored.height, stored.width // 8
     codes = stored.read("weight_packed", shape, stored.rows, stored.words_of_columns(), dtype=torch.int32)
@@ -138,12 +146,8 @@ def _compressed_tensors(stored: _Stored) -> Unpacked:
     scales, group_size = stored.scales("weight_scale", transposed=False)
     stored.check_order("weight_g_idx", group_size)
     if not stored.quantization.has_zeros and not stored.has("weight_zero_point"):
-        return (
-            _nibbles(codes),
-            torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8),
-            scales,
-            group_size,
-        )
+        zeros = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
+        return _nibbles(codes), zeros, scales, group_size
     count, words, kept = stored.words_of_rows()
     zeros = stored.read("weight_zero_point", (count, scales.shape[1]), words, dtype=torch.int32)
     return _nibbles(codes), _nibbles(zeros.T).T[kept], scales, group_size
@@ -152,7 +156,7 @@ def _compressed_tensors(stored: _Stored) -> Unpacked:
 _READERS = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}
 
 
-def _dummy(stored: _Stored) -> Unpacked:
+def _dummy(stored: _PackedMatrix) -> Unpacked:
     shape = stored.height, stored.width
     values = stored.read("weight", shape, stored.rows, stored.columns, dtype=torch.float16)
     codes = values.div_(_DUMMY_SCALE).round_().clamp_(-7, 7).add_(_SYMMETRIC_ZERO).to(torch.uint8)

@@ -1,21 +1,26 @@
 """Builds a Decoder, by saying which parts of which of a checkpoint's tensors make up each of its weights."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from nanovllm.models.config import ModelConfig, MoEConfig
+from nanovllm.models.config import DeltaNetConfig, ModelConfig, MoEConfig, Rope
 from nanovllm.models.decoder import MLP, Attention, Decoder, Layer
 from nanovllm.models.loading import int4_formats
-from nanovllm.models.loading.deltanet_weights import load_deltanet
+from nanovllm.models.loading.formats import Storage
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
 from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
 from nanovllm.models.mixers import DeltaNet
 from nanovllm.models.ranks import Ranks
+from nanovllm.models.rope import rope_table
 from nanovllm.models.shared_expert import SharedExpert
 from nanovllm.ops import int4
+from nanovllm.ops.deltanet import DeltaRule
 from nanovllm.ops.types import Experts, Norm, Ops, Rotary, Weight
 
 
@@ -28,10 +33,15 @@ class Loader:
     ranks: Ranks
     quantized_cache: bool  # the KV cache will be 8-bit
 
-    def decoder(self, ops: Ops, rope_table: Tensor) -> Decoder:
+    def decoder(self, ops: Ops, max_model_len: int) -> Decoder:
         config = self.config
         embedding, lm_head = self._embeddings()
-        layers = [self._layer(f"model.layers.{i}", i, rope_table) for i in range(config.num_layers)]
+        # Layers with the same RoPE share one table.
+        table_of = cache(partial(rope_table, length=max_model_len, device=self.table.tensors.device))
+        layers = [
+            replace(self, config=own).layer(f"model.layers.{i}", table_of)
+            for i, own in enumerate(config.layers)
+        ]
         final_norm = self._norm("model.norm", config.hidden_size, config.logit_scale)
         self.table.tensors.check_all_read()
         return Decoder(config, ops, self.ranks, embedding, layers, final_norm, lm_head)
@@ -39,8 +49,8 @@ class Loader:
     def _embeddings(self) -> tuple[Tensor, Weight]:
         """A tied model stores either matrix or both. If the two differ, both are used, as in transformers."""
         tensors, rows = self.table.tensors, self.ranks.share(self.config.vocab_size)
-        embedding = Part("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size), rows)
-        lm_head = embedding._replace(name="lm_head.weight")
+        embedding = Part(EMBEDDING, (self.config.vocab_size, self.config.hidden_size), rows)
+        lm_head = embedding._replace(name=LM_HEAD)
         padding = rows.stop - rows.start - embedding.height  # the last rank's rows may pass the vocabulary
         if int4_formats.is_stored(tensors, lm_head):
             packed = int4.pad_rows(self.table.matrix(lm_head), padding)
@@ -55,24 +65,24 @@ class Loader:
         matrix, head = (self.table.tensor(part, padding=padding) for part in (embedding, lm_head))
         return matrix, Weight(head)
 
-    def _layer(self, name: str, index: int, rope_table: Tensor) -> Layer:
-        config, mlp = self.config, f"{name}.mlp"
-        moe = config.moe if config.moe and index in config.moe.layers else None
+    def layer(self, name: str, table_of: Callable[[Rope], Tensor]) -> Layer:
+        """The layer whose tensors are under `name`. `self.config` must be that layer's own."""
+        config, moe = self.config, self.config.moe
         mixer: Attention | DeltaNet
-        if config.deltanet and index in config.deltanet.layers:
-            mixer = load_deltanet(f"{name}.linear_attn", config, self.table, self.ranks)
+        if config.deltanet:
+            mixer = self._deltanet(f"{name}.linear_attn", config.deltanet)
         else:
-            mixer = self._attention(f"{name}.self_attn", rope_table)
+            mixer = self._attention(f"{name}.self_attn", table_of(config.rope))
         layer = Layer(
             mixer_norm=self._norm(f"{name}.input_layernorm", config.hidden_size),
             mixer=mixer,
-            mlp_norm=self._norm(f"{name}.post_attention_layernorm", config.hidden_size),
-            mlp=self._experts(mlp, moe) if moe else self._mlp(mlp, config.mlp_width),
-            shared_expert=self._shared_expert(mlp, moe) if moe and moe.shared_width else None,
+            mlp_norm=self._norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
+            mlp=self._experts(name, moe) if moe else self._mlp(f"{name}.mlp", config.mlp_width),
+            shared_expert=self._shared_expert(name, moe) if moe and moe.shared_width else None,
         )
         return protect_keys(layer, config, self.ranks) if self.quantized_cache else layer
 
-    def _attention(self, name: str, rope_table: Tensor) -> Attention:
+    def _attention(self, name: str, rotations: Tensor) -> Attention:
         config = self.config
         hidden, head_dim = config.hidden_size, config.head_dim
         q_width, kv_width = config.num_heads * head_dim, config.num_kv_heads * head_dim
@@ -93,15 +103,49 @@ class Loader:
         out = Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows)
         q_norm = self._norm(f"{name}.q_norm", head_dim) if config.qk_norm else None
         k_norm = self._norm(f"{name}.k_norm", head_dim) if config.qk_norm else None
-        return Attention(qkv, Rotary(q_norm, k_norm, rope_table), self._linear(out, bias=config.out_bias))
+        return Attention(qkv, Rotary(q_norm, k_norm, rotations), self._linear(out, bias=config.out_bias))
 
-    def _shared_expert(self, name: str, moe: MoEConfig) -> SharedExpert:
-        if not moe.shared_is_gated:
-            mlp = self._mlp(f"{name}.shared_experts", moe.shared_width)
-            return SharedExpert(mlp.gate_up, mlp.down, None)
-        mlp = self._mlp(f"{name}.shared_expert", moe.shared_width)
-        share = self.table.tensor(Part(f"{name}.shared_expert_gate.weight", (1, self.config.hidden_size)))
-        return SharedExpert(mlp.gate_up, mlp.down, Weight(share))
+    def _deltanet(self, name: str, sizes: DeltaNetConfig) -> DeltaNet:
+        """A rank has some of the heads. So it takes its share of the queries, the keys and the values."""
+        table, ranks, hidden = self.table, self.ranks, self.config.hidden_size
+        key_width, value_width = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
+        keys, values, heads = ranks.share(key_width), ranks.share(value_width), ranks.share(sizes.value_heads)
+        channels = 2 * key_width + value_width
+        shares = [
+            slice(first + share.start, first + share.stop)
+            for first, share in ((0, keys), (key_width, keys), (2 * key_width, values))
+        ]
+        qkvz = [Part(f"{name}.in_proj_qkv.weight", (channels, hidden), rows) for rows in shares]
+        qkvz.append(Part(f"{name}.in_proj_z.weight", (value_width, hidden), values))
+        ba = [Part(f"{name}.in_proj_{letter}.weight", (sizes.value_heads, hidden), heads) for letter in "ba"]
+        if table.storage != Storage():
+            # We never quantize b and a: they are tiny, and an error in a compounds from token to token.
+            as_stored = replace(table, storage=Storage(table.storage.stored))
+            matrices: tuple[Weight, Weight | None] = table.matrix(*qkvz), as_stored.matrix(*ba)
+        else:
+            matrices = table.matrix(*qkvz, *ba), None
+
+        conv = table.tensor(
+            *(Part(f"{name}.conv1d.weight", (channels, 1, sizes.taps), rows) for rows in shares)
+        )
+        log_rate, rate_bias = (
+            table.tensor(Part(f"{name}.{tensor}", (sizes.value_heads,), heads), dtype=torch.float32)
+            for tensor in ("A_log", "dt_bias")
+        )
+        # Unlike the model's other norms, this one stores its weight as it is used.
+        norm = table.tensor(Part(f"{name}.norm.weight", (sizes.value_dim,)), dtype=torch.float32)
+        rule = DeltaRule(conv.squeeze(1), log_rate, rate_bias, Norm(norm, self.config.norm_eps))
+        out = table.matrix(Part(f"{name}.out_proj.weight", (hidden, value_width), columns=values))
+        return DeltaNet(*matrices, rule, out, sizes.key_dim)
+
+    def _shared_expert(self, layer: str, moe: MoEConfig) -> SharedExpert:
+        name = f"{layer}.{self.config.names.shared_expert}"
+        mlp, gate = (
+            self._mlp(name, moe.shared_width),
+            Part(f"{name}_gate.weight", (1, self.config.hidden_size)),
+        )
+        share = Weight(self.table.tensor(gate)) if moe.shared_is_gated else None
+        return SharedExpert(mlp.gate_up, mlp.down, share)
 
     def _mlp(self, name: str, width: int) -> MLP:
         gate, up, down = self._mlp_parts(name, width)
@@ -116,15 +160,16 @@ class Loader:
             Part(f"{name}.down_proj.weight", (hidden, width), columns=share),
         )
 
-    def _experts(self, name: str, moe: MoEConfig) -> Experts:
-        experts = [self._expert_parts(f"{name}.experts", moe, i) for i in range(moe.num_experts)]
+    def _experts(self, layer: str, moe: MoEConfig) -> Experts:
+        names = self.config.names
+        experts = [self._expert_parts(f"{layer}.{names.experts}", moe, i) for i in range(moe.num_experts)]
         gate_up = self.table.experts([(gate, up) for gate, up, _ in experts])
         down = self.table.experts([(down,) for _, _, down in experts])
-        router = Part(f"{name}.gate.weight", (moe.num_experts, self.config.hidden_size))
+        router = Part(f"{layer}.{names.router}.weight", (moe.num_experts, self.config.hidden_size))
         if moe.sigmoid_scale is None:
             return Experts(Weight(self.table.tensor(router)), gate_up, down, moe.top_k, moe.renormalize)
         # This router runs in fp32, because many of its scores are too close for 16 bits to rank them.
-        parts = router, Part(f"{name}.gate.e_score_correction_bias", (moe.num_experts,))
+        parts = router, Part(f"{layer}.{names.router}.e_score_correction_bias", (moe.num_experts,))
         matrix, bias = (self.table.tensor(part, dtype=torch.float32) for part in parts)
         return Experts(Weight(matrix), gate_up, down, moe.top_k, moe.renormalize, bias, moe.sigmoid_scale)
 

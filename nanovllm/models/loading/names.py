@@ -2,15 +2,18 @@
 
 import re
 
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Path components that wrappers insert: torch.compile, DDP, FSDP, activation checkpointing, TRL and PEFT.
 _WRAPPERS = {
     "_orig_mod", "module", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module",
-    "_forward_module", "pretrained_model", "base_layer",
+    "_forward_module", "pretrained_model", "base_layer", "original_module", "token_adapter",
 }  # fmt: skip
 # Where other model classes keep what a ...ForCausalLM keeps under "model.". The bare model has no prefix.
 _BODY = re.compile(r"^((model\.)?language_model\.|(?=(embed_tokens|layers|norm)\.))")
 # We compute RoPE frequencies and activation and KV scales ourselves. Megatron leaves `_extra_state`.
-_REDUNDANT = re.compile(r".*\.((original_)?inv_freq|input_scale|activation_scale|[kv]_scale|_extra_state)")
+_REDUNDANT = re.compile(
+    r".*\.((original_)?inv_freq|(input|activation|prob|kv|[qkv])_(scale|zero_point)|_extra_state)"
+)
 # Parts that generating text does not need: a value head, a vision tower, a multi-token prediction head.
 _SPARE = re.compile(r"(v_head|value_head|(model\.)?visual|mtp)\..*")
 
@@ -33,7 +36,7 @@ def is_spare(name: str) -> bool:
 def likely_cause(unknown: list[str]) -> str:
     """For a message about tensors that the model has no place for: a sentence to append, or nothing."""
     if any(".lora_" in name for name in unknown):
-        return ". These are an unmerged LoRA adapter's: call peft's merge_and_unload(), or save it by itself"
+        return ". These are a LoRA adapter's: give the PEFT model or its folder, or call merge_and_unload()"
     if any(name.startswith(("score.", "classifier.")) for name in unknown):
         return ". That is the head of a classifier or a reward model, which cannot generate text"
     return ""

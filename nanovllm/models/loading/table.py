@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.loading import formats
-from nanovllm.models.loading.tensors import MetaTensors, Part, Tensors
+from nanovllm.models.loading.tensors import META, Part, Tensors
 from nanovllm.ops.types import Weight
 
 Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
@@ -67,10 +67,10 @@ class Table:
 
     def experts(self, experts: list[tuple[Part, ...]]) -> Weight:
         """A `matrix` for each expert, stacked."""
-        if isinstance(self.tensors, MetaTensors):  # all have the same shapes, and meta ops are slow
-            stacked = formats.stack([self._fused(experts[0])] * len(experts), self.dtype)
+        if self.tensors.device == META:  # all have the same shapes, and meta ops are slow
+            stacked = formats.fuse([self._fused(experts[0])] * len(experts), self.dtype, torch.stack)
             return formats.finish(stacked, experts[0], self.storage)
-        stacked = formats.stack([self._fused(parts) for parts in experts], self.dtype)
+        stacked = formats.fuse([self._fused(parts) for parts in experts], self.dtype, torch.stack)
         weight = formats.finish(stacked, experts[0], self.storage)
         for expert, parts in enumerate(experts):
             self._record(parts, weight, expert)

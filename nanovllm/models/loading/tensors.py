@@ -1,7 +1,9 @@
-"""Where tensors come from: safetensors files, a seeded generator, or only their shapes."""
+"""Where tensors come from: memory, safetensors files, or a seeded generator."""
 
+import heapq
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,23 +13,35 @@ from xxhash import xxh32_intdigest
 from nanovllm.log import logger
 from nanovllm.models.loading.names import is_redundant, is_spare, likely_cause, plain_name, some_of
 
+Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
 ALL = slice(None)
+META = torch.device("meta")  # its tensors have shapes and dtypes, but no values and no memory
 
-_FLOAT_TYPES = "F64", "F32", "F16", "BF16", "F8_E4M3"
-_INTEGER_TYPES = {torch.int32: ("I32",), torch.int64: ("I64", "I32")}  # for packed codes, and for indices
+_FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
+# The types that a tensor may have, by the type that is asked for. Integers are packed codes or indices.
+_READABLE = {
+    torch.float8_e4m3fn: (torch.float8_e4m3fn,), torch.int32: (torch.int32,),
+    torch.int64: (torch.int64, torch.int32),
+}  # fmt: skip
 _REMAP_AFTER = 128 << 20  # the files are closed and opened again after this many bytes
 
 
-class Tensors(Protocol):
-    """Tensors by their plain names (see names.py)."""
+class Tensors:
+    """Tensors by their plain names (see names.py), which are read to `device`."""
 
     device: torch.device
 
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: str) -> bool:
+        return self.shape_of(name) is not None
 
-    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
-        """`tensor[index]` in `dtype`, on `device`. `shape` is what the whole tensor must have."""
+    def shape_of(self, name: str) -> Shape | None:
+        """None if no such tensor is stored."""
+        return None
+
+    def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
+        """`tensor[index]` in `dtype`. `shape` is what the whole tensor must have."""
+        raise NotImplementedError
 
     def check_all_read(self) -> None:
         """Raise if a tensor was never read, unless it is known to be of no use."""
@@ -37,7 +51,7 @@ class Part(NamedTuple):
     """The part of a checkpoint's tensor that this rank needs for one weight."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: Shape  # of the whole tensor
     rows: slice = ALL
     columns: slice = ALL
     expert: int | None = None  # only if the tensor is [experts, rows, columns]
@@ -61,122 +75,115 @@ class Part(NamedTuple):
         return tensors.read(self.name, self.shape, self.selection, dtype)
 
 
-def read_scales(tensors: Tensors, name: str, shapes: list[tuple[int, ...]]) -> Tensor:
+def read_scales(tensors: Tensors, name: str, shapes: list[Shape]) -> Tensor:
     """The whole tensor in fp32. It may have any of `shapes`; if it has none, the error is about the first."""
-    errors = []
-    for shape in shapes:
-        try:
-            return tensors.read(name, shape, (), torch.float32)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
+    shape = next((shape for shape in shapes if shape == tensors.shape_of(name)), shapes[0])
+    return tensors.read(name, shape, (), torch.float32)
 
 
-class StoredTensors:
-    """Reads slices of tensors straight to the device, and remembers which were never asked for."""
+class GivenTensors(Tensors):
+    """Tensors in memory, by their plain names. A read is no copy, unless the device or the dtype differs."""
 
-    def __init__(self, files: list[Path], device: torch.device) -> None:
-        self.device = device
-        self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
-        self._open: dict[Path, Any] = {}
-        self._bytes_mapped = 0
-        for file in files:
-            for key in self._handle(file).keys():  # noqa: SIM118 (not a dict)
-                if (first := self._place_of.setdefault(plain_name(key), (file, key))) != (file, key):
-                    raise ValueError(
-                        f"the tensor {plain_name(key)} is in both {first[0].name} and {file.name}"
-                    )
-        self._unread = set(self._place_of)
+    _copies = False
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._place_of
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        self.device, self._tensors = device, tensors
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self._unread = set(tensors)
 
-    def stored_name(self, name: str) -> str:
-        return self._place_of[name][1]
+    def shape_of(self, name: str) -> Shape | None:
+        return self._shapes.get(name)
 
-    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
-        if name not in self._place_of:
-            raise ValueError(f"the checkpoint lacks the tensor {name}")
-        if self._bytes_mapped > _REMAP_AFTER:
-            # Pages of a mapped file count as our memory for as long as it is open.
-            self._open.clear()
-            self._bytes_mapped = 0
-        file, key = self._place_of[name]
-        stored = self._handle(file).get_slice(key)
-        kind, found = stored.get_dtype(), stored.get_shape()
-        if tuple(found) != shape:
-            raise ValueError(f"the tensor {name} has shape {found}, but config.json implies {list(shape)}")
-        if kind not in (kinds := _INTEGER_TYPES.get(dtype, _FLOAT_TYPES)):
-            supported = ", ".join(kinds)
-            raise ValueError(f"the tensor {name} is stored as {kind}; supported are {supported}")
-        if kind == "F8_E4M3" and dtype != torch.float8_e4m3fn:
-            raise ValueError(f"the FP8 tensor {name} has no scale: expected {name}_scale_inv or {name}_scale")
-        if kind != "F8_E4M3" and dtype == torch.float8_e4m3fn:
-            raise ValueError(f"the tensor {name} has an FP8 scale, but is stored as {kind}")
+    def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
+        if name not in self:
+            raise ValueError(f"the checkpoint lacks the tensor {name}{self._closest_to(name)}")
+        if (whole := self._whole(name)).shape != shape:
+            raise ValueError(f"the tensor {name} has shape {list(whole.shape)}, but must have {list(shape)}")
+        if whole.dtype not in _READABLE.get(dtype, _FLOATS):
+            if whole.dtype == torch.float8_e4m3fn:
+                raise ValueError(f"the FP8 tensor {name} has no scale: {name}_scale_inv or {name}_scale")
+            expected = "a float type" if dtype in _FLOATS else f"the type {dtype}"
+            raise ValueError(f"the tensor {name} is {whole.dtype}, but must have {expected}")
         self._unread.discard(name)
-        part = stored[:][index] if shape else self._handle(file).get_tensor(key)[None]
-        self._bytes_mapped += len(part) * part.stride(0) * part.itemsize  # whole rows, even for some columns
-        # Always copy: the model must stay valid if the file is later changed or deleted.
-        return part.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return whole[index].to(self.device, dtype, copy=self._copies, memory_format=torch.contiguous_format)
 
     def check_all_read(self) -> None:
         unread = sorted(name for name in self._unread if not (is_redundant(name) or self._is_filler(name)))
         if surplus := [name for name in unread if not is_spare(name)]:
-            raise ValueError(
-                f"config.json has no place for the checkpoint's {some_of(surplus)}{likely_cause(surplus)}"
-            )
-        if unread:
+            raise ValueError(f"the model has no place for {some_of(surplus)}{likely_cause(surplus)}")
+        if unread and self.device != META:
             logger.info("passing over %s, which generating text does not need", some_of(unread))
+
+    def _whole(self, name: str) -> Tensor:
+        return self._tensors[name]
 
     def _is_filler(self, name: str) -> bool:
         """AutoGPTQ gives every matrix a bias, which is all zeros if the model has none."""
         module, _, kind = name.rpartition(".")
+        return kind == "bias" and f"{module}.qweight" in self and not self._whole(name).any()
+
+    def _closest_to(self, name: str) -> str:
+        """For a message: the unread tensors that have the most words in common with `name`."""
+        words = set(name.split("."))
+        closest = heapq.nlargest(3, sorted(self._unread), lambda other: len(words & set(other.split("."))))
+        return f". The closest that it has are {some_of(closest)}" if closest else ""
+
+
+class StoredTensors(GivenTensors):
+    """Tensors in safetensors files, which are mapped into memory. Only the part that is read is loaded."""
+
+    _copies = True  # the model must stay valid if a file is later changed or deleted
+
+    def __init__(self, files: Iterable[Path], device: torch.device) -> None:
+        super().__init__({}, device)
+        self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
+        self._open: dict[Path, Any] = {}
+        self._bytes_mapped = 0
+        for file in files:
+            handle = self._open[file] = open_safetensors(file)
+            for key in handle.keys():  # noqa: SIM118 (not a dict)
+                if first := self._place_of.get(name := plain_name(key)):
+                    raise ValueError(f"the tensor {name} is in both {first[0].name} and {file.name}")
+                self._place_of[name], self._shapes[name] = (
+                    (file, key),
+                    tuple(handle.get_slice(key).get_shape()),
+                )
+        self._unread = set(self._place_of)
+
+    def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
+        part = super().read(name, shape, index, dtype)
+        if self.device != META:  # whole rows are loaded, even for some columns
+            self._bytes_mapped += part.nbytes * (shape[-1] // max(part.shape[-1], 1) if shape else 1)
+        if self._bytes_mapped > _REMAP_AFTER:  # a file's loaded pages count as our memory while it is open
+            self._open, self._bytes_mapped = {}, 0
+        return part
+
+    def _whole(self, name: str) -> Tensor:
         file, key = self._place_of[name]
-        return kind == "bias" and f"{module}.qweight" in self and not self._handle(file).get_tensor(key).any()
-
-    def _handle(self, file: Path) -> Any:
         if file not in self._open:
-            try:
-                self._open[file] = safe_open(file, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise ValueError(
-                    f"cannot read {file}, which may be an unfinished download: {error}"
-                ) from None
-        return self._open[file]
+            self._open[file] = open_safetensors(file)
+        return self._open[file].get_tensor(key)
 
 
-class RandomTensors:
+def open_safetensors(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"cannot read {file}, which may be an unfinished download: {error}") from None
+
+
+class RandomTensors(Tensors):
     """Dummy weights: norms are 1, and the rest N(0, 0.02). A tensor's name seeds it, so ranks agree."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._generator = torch.Generator(device)
 
-    def __contains__(self, name: str) -> bool:
-        return False  # the loader asks only about optional tensors
-
-    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype, device=self.device)
+        if whole.is_meta:
+            return whole[index]
         if name.endswith("norm.weight"):
             return whole.fill_(1)
-        self._generator.manual_seed(xxh32_intdigest(name.encode()))
-        part = whole.normal_(0, 0.02, generator=self._generator)[index]
+        generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
+        part = whole.normal_(0, 0.02, generator=generator)[index]
         return part if part.numel() == whole.numel() else part.clone(memory_format=torch.contiguous_format)
-
-    def check_all_read(self) -> None:
-        """Nothing is stored, so nothing is left over."""
-
-
-class MetaTensors:
-    """Tensors on torch's meta device, which have shapes and dtypes but no values and no memory."""
-
-    device = torch.device("meta")
-
-    def __contains__(self, name: str) -> bool:
-        return False  # the loader asks only about optional tensors
-
-    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")[index]
-
-    def check_all_read(self) -> None:
-        """Nothing is stored, so nothing is left over."""

@@ -75,7 +75,11 @@ class Writer:
             return
         if scales_per_row(new) > scales_per_row(whole):
             raise ValueError(f"{part.name} has a scale for each block, but the engine keeps one for each row")
-        if rows_per_scale(whole) == FP8_BLOCK and _has_row_scales(part, shapes):
+        has_row_scales = shapes.shape_of(formats.scales_name(shapes, part.name) or "") == (
+            *part.shape[:-1],
+            1,
+        )
+        if rows_per_scale(whole) == FP8_BLOCK and has_row_scales:
             raise ValueError(f"{part.name} has a scale for each row, but the engine keeps one for each block")
 
     def _check_equal(self, first: Part, second: Part, tensors: Tensors) -> None:
@@ -84,13 +88,7 @@ class Writer:
             raise ValueError(f"{first.name} and {second.name} hold the same weight: give only one")
         wholes = [part._replace(rows=slice(None)) for part in (first, second)]
         if not torch.equal(*(p.read(tensors, self._dtype) for p in wholes)):
-            raise ValueError(f"{first.name} and {second.name} are tied in this engine, but they differ")
-
-
-def _has_row_scales(part: Part, shapes: Tensors) -> bool:
-    try:
-        if (name := f"{part.name}_scale") in shapes:
-            shapes.read(name, (*part.shape[:-1], 1), (), torch.float32)
-    except ValueError:  # they have another shape
-        return False
-    return name in shapes
+            raise ValueError(
+                f"{first.name} and {second.name} are tied in this engine, but they differ. Keep them tied, "
+                "as PEFT's ensure_weight_tying does, or start the engine from a model in which they differ"
+            )

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import some_of
-from nanovllm.models.loading.new_weights import GivenTensors, Group
 from nanovllm.models.loading.outliers import protect_keys_again
 from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.tensors import GivenTensors, Tensors
+from nanovllm.models.loading.updates import WeightGroup
 from nanovllm.models.loading.writer import Writer
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
@@ -60,7 +60,7 @@ class Control:
         storage = Storage.choose(config.quantization, checkpoint.model.quantization, is_dummy=False)
         self.writer = Writer(entries, self.decoder.embedding.dtype, device, storage)
         self.status = Status(runner.cache.bytes_per_token, self.writer.missing)
-        self.given: dict[str, Tensor] = {}  # only on rank 0, during `write`
+        self.given: Tensors | None = None  # only on rank 0, during `write`
         self._runner: Runner | None = runner  # it owns the KV cache and the CUDA graphs
         self._offloaded: Offloaded | None = None
         self._has_stale_keys = False  # the weights have changed since `protect_keys` looked at them
@@ -78,15 +78,14 @@ class Control:
     def sample(self, masks: Masks | None) -> Launched:
         return self.runner.sample(masks)
 
-    def write(self, checkpoint: Checkpoint | None, groups: list[Group]) -> None:
+    def write(self, checkpoint: Checkpoint | None, groups: list[WeightGroup]) -> None:
         """Each rank reads its own parts of a checkpoint. Otherwise rank 0 sends one group at a time."""
         self._has_stale_keys = self._config.kv_cache_quant is not None
         with self._on_device():
             stored = checkpoint.tensors(self._device) if checkpoint else None
             try:
                 for group in groups:
-                    given = {name: self._from_rank_0(name, *kind) for name, kind in group.tensors.items()}
-                    self.writer.write(group.name, stored or GivenTensors(given, self._device))
+                    self.writer.write(group.name, stored or self._from_rank_0(group))
             except BaseException:  # as from too little memory. A mix of old and new weights must not run
                 self.writer.forget(group.name for group in groups)
                 raise
@@ -135,12 +134,17 @@ class Control:
             status.kv_bytes_per_token = self._runner.cache.bytes_per_token
         status.asleep = asleep
 
-    def _from_rank_0(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if self._ranks.size == 1:
-            return self.given[name]
-        if self._ranks.rank == 0:
-            return self._ranks.broadcast(self.given[name].to(self._device).contiguous())
-        return self._ranks.broadcast(torch.empty(shape, dtype=dtype, device=self._device))
+    def _from_rank_0(self, group: WeightGroup) -> Tensors:
+        if self.given and self._ranks.size == 1:
+            return self.given
+        tensors = {}
+        for name, (shape, dtype) in group.tensors.items():
+            if self.given:
+                tensors[name] = self.given.read(name, shape, (), dtype).contiguous()
+            else:
+                tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
+            self._ranks.broadcast(tensors[name])
+        return GivenTensors(tensors, self._device)
 
     def _protect_keys_again(self) -> None:
         """How a quantized cache stores keys depends on the weights. No request has keys in it now."""
