@@ -1,13 +1,14 @@
-"""The Python interface."""
+"""The Python interface. A method prepares its requests, and `@returns` or `@yields` makes it run them."""
 
+import functools
+import itertools
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from nanovllm.client import calls
-from nanovllm.client.client import EngineClient
+from nanovllm.client.client import Client
 from nanovllm.client.outputs import (
     Chosen,
     Delta,
@@ -15,9 +16,15 @@ from nanovllm.client.outputs import (
     Result,
     Score,
     make_chosen,
+    make_delta,
+    make_output,
+    make_result,
+    make_score,
 )
-from nanovllm.client.requests import Conversation, Prompt, as_prompts
+from nanovllm.client.requests import Conversation, Prompt, RequestSpec, as_prompts
 from nanovllm.client.scoring import choosing_requests, scoring_requests
+from nanovllm.client.updates import Update
+from nanovllm.client.work import Batch, Feed
 from nanovllm.log import show_log_unless_configured
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
@@ -27,6 +34,31 @@ from nanovllm.text.chat import Chat, ChatOptions
 Params = SamplingParams | Sequence[SamplingParams] | None
 Inputs = Prompt | Conversation | Sequence[Prompt | Conversation]
 T = TypeVar("T")
+P = ParamSpec("P")
+Self = TypeVar("Self", bound="LLM")
+
+MIN_WINDOW = 256  # generate_iter reads this many requests at a time, or max_num_seqs if that is more
+
+
+def returns(prepare: Callable[Concatenate[Self, P], Batch[T]]) -> Callable[Concatenate[Self, P], T]:
+    @functools.wraps(prepare)
+    def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._client.check_open()
+        return prepare(self, *args, **kwargs).run(self._client)
+
+    return method
+
+
+def yields(prepare: Callable[Concatenate[Self, P], Feed[T]]) -> Callable[Concatenate[Self, P], Iterator[T]]:
+    def items(self: Self, feed: Feed[T]) -> Iterator[T]:
+        yield from feed.run(self._client)  # it refers to `self`, so an LLM that is used only here stays open
+
+    @functools.wraps(prepare)
+    def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        self._client.check_open()
+        return items(self, prepare(self, *args, **kwargs))
+
+    return method
 
 
 class LLM:
@@ -35,12 +67,13 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model, **options)
         show_log_unless_configured()
-        self._client = client = EngineClient(config)
+        self._client = client = Client(config)
         self._factory = client.factory
         self._orders = OrderMemory(client.limits.block_size, client.is_cached)
+        # It also runs at exit, since Python must not end while the engine's thread is inside torch.
         self._finalizer = weakref.finalize(self, client.close)
-        self._finalizer.atexit = False  # the process's end frees everything, and workers follow their parent
 
+    @returns
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -48,12 +81,12 @@ class LLM:
         use_tqdm: bool = True,
         *,
         skip_invalid: bool = False,
-    ) -> Result:
+    ) -> Batch[Result]:
         """Complete one prompt or many. Each is text, a list of ids or {"prompt_token_ids": [...]}."""
-        self._client.check_open()
         samples = self._factory.for_batch(as_prompts(prompts), sampling_params, skip_invalid)
-        return calls.generate(self._client, samples, use_tqdm)
+        return _generating(samples, use_tqdm)
 
+    @returns
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -62,19 +95,20 @@ class LLM:
         *,
         skip_invalid: bool = False,
         **chat_options: Any,
-    ) -> Result:
+    ) -> Batch[Result]:
         """Answer one conversation or many. Each output has a `message` that can be appended to it."""
-        self._client.check_open()
         chat = self._chat(chat_options)
         samples = self._factory.for_conversations(messages, sampling_params, skip_invalid, chat)
-        return calls.generate(self._client, samples, use_tqdm)
+        return _generating(samples, use_tqdm)
 
-    def stream(self, prompts: Inputs, sampling_params: Params = None, **chat_options: Any) -> Iterator[Delta]:
+    @yields
+    def stream(self, prompts: Inputs, sampling_params: Params = None, **chat_options: Any) -> Feed[Delta]:
         """Yield each token and its text as it comes. Leaving the loop cancels the rest."""
-        self._client.check_open()
         samples = self._factory.for_batch(as_prompts(prompts), sampling_params, chat=self._chat(chat_options))
-        return self._keep_open(calls.stream(self._client, [spec for each in samples for spec in each]))
+        specs = [spec for each in samples for spec in each]
+        return Feed(specs, len(specs) + 1, make_delta, stream=True)
 
+    @yields
     def generate_iter(
         self,
         prompts: Iterable[Prompt | Conversation],
@@ -82,15 +116,16 @@ class LLM:
         *,
         skip_invalid: bool = False,
         **chat_options: Any,
-    ) -> Iterator[tuple[int, Output]]:
+    ) -> Feed[tuple[int, Output]]:
         """Read prompts or conversations a window at a time, and yield (index, output) as each ends.
 
         If a prompt is invalid, or reading one fails, those before it are still yielded before the error.
         """
-        self._client.check_open()
         specs = self._factory.for_iterable(prompts, sampling_params, skip_invalid, self._chat(chat_options))
-        return self._keep_open(calls.iterate(self._client, specs))
+        window = max(MIN_WINDOW, self._client.limits.max_num_seqs)
+        return Feed(specs, window, lambda spec, update: (update.number, make_output(spec, update)))
 
+    @returns
     def generate_with_context(
         self,
         questions: str | Sequence[str],
@@ -105,42 +140,49 @@ class LLM:
         titles: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         skip_invalid: bool = False,
-    ) -> Result:
+    ) -> Batch[Result]:
         """Answer each question from its documents, which are reordered so that prompts share prefixes.
 
         `documents[i]` are question i's texts, best first, and `titles[i]` their names. `template` is the
         user's message. Each output's `document_order` holds indices into `documents[i]`.
         """
         start = time.perf_counter()
-        self._client.check_open()
         tokenizer = self._client.tokenizer
         builder = PromptBuilder(tokenizer, system, template, annotate_order, chat_template_kwargs)
         prompts, run_order = builder.build(questions, documents, titles, reorder, self._orders)
         samples = self._factory.for_batch(prompts, sampling_params, skip_invalid, RetrievalPrompt.token_ids)
-        result = calls.generate(self._client, samples, use_tqdm, start, run_order)
-        orders = (prompt.order for prompt, each in zip(prompts, samples) for _ in each)
-        for output, order in zip(result["outputs"], orders):
-            output["document_order"] = order.copy()
-        for index in run_order:
-            self._orders.remember(prompts[index], samples[index][0].prompt_ids)
-        return result
+        firsts = list(itertools.accumulate(map(len, samples), initial=0))
 
+        def finish(updates: list[Update], outputs: list[Output]) -> Result:
+            for index in run_order:
+                for output in outputs[firsts[index] : firsts[index + 1]]:
+                    output["document_order"] = prompts[index].order.copy()
+                self._orders.remember(prompts[index], samples[index][0].prompt_ids)
+            return make_result(updates, outputs, start)
+
+        order = [number for index in run_order for number in range(firsts[index], firsts[index + 1])]
+        return Batch([spec for each in samples for spec in each], make_output, finish, use_tqdm, order)
+
+    @returns
     def score(
         self, contexts: Inputs, continuations: Prompt | Sequence[Prompt], **chat_options: Any
-    ) -> list[Score]:
+    ) -> Batch[list[Score]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
-        self._client.check_open()
         specs = scoring_requests(self._factory, self._chat(chat_options), contexts, continuations)
-        return calls.score(self._client, specs)
+        return Batch(specs, make_score, lambda _, scores: scores, use_tqdm=False)
 
+    @returns
     def choose(
         self, prompts: Inputs, choices: Sequence[str] | Sequence[Sequence[str]], **chat_options: Any
-    ) -> list[Chosen]:
+    ) -> Batch[list[Chosen]]:
         """For each prompt, the likeliest of the choices and the probability of each."""
-        self._client.check_open()
         all_choices, specs = choosing_requests(self._factory, self._chat(chat_options), prompts, choices)
-        scores = iter(calls.score(self._client, specs))
-        return [make_chosen(own, [next(scores) for _ in own]) for own in all_choices]
+
+        def finish(updates: list[Update], scores: list[Score]) -> list[Chosen]:
+            rest = iter(scores)
+            return [make_chosen(own, [next(rest) for _ in own]) for own in all_choices]
+
+        return Batch(specs, make_score, finish, use_tqdm=False)
 
     @property
     def tokenizer(self) -> Any:
@@ -189,6 +231,7 @@ class LLM:
     def _chat(self, options: dict[str, Any]) -> Chat:
         return Chat(self._client.tokenizer, ChatOptions(**options), self._client.config.tool_call_parser)
 
-    def _keep_open(self, items: Iterator[T]) -> Iterator[T]:
-        """The generator refers to `self`, so an LLM that is only used through it is not closed."""
-        yield from items
+
+def _generating(samples: list[list[RequestSpec]], use_tqdm: bool) -> Batch[Result]:
+    finish = functools.partial(make_result, start=time.perf_counter())
+    return Batch([spec for each in samples for spec in each], make_output, finish, use_tqdm)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nanovllm import LLM
-from nanovllm.client.calls import MIN_WINDOW
+from nanovllm.llm import MIN_WINDOW
 from nanovllm.options.engine_config import EngineConfig
 from tests.support import VOCAB, assert_matches, engine, greedy, ids_of, random_prompts, run
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TextIO
 
-from nanovllm.client.client import EngineClient
+from nanovllm.client.client import Client
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.api import Api
 from nanovllm.serving.apis.bodies import CHAT, Defaults, Json
@@ -19,7 +19,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")
 def chat(config: EngineConfig, defaults: Defaults) -> int:
     """Returns the exit code: 1 if a piped line got no answer."""
     history, all_answered = list[Json](), True
-    with closing(EngineClient(config)) as client:
+    with closing(Client(config)) as client:
         api = Api(client, str(config.model))
         for line in _lines():
             if line in ("/exit", "/quit"):
@@ -52,24 +52,24 @@ def _lines() -> Iterator[str]:
             yield input("> ").strip()
 
 
-def _answer(client: EngineClient, completion: Completion) -> Json:
+def _answer(client: Client, completion: Completion) -> Json:
     """Print the reply as it comes, and return its message. Reasoning goes to stderr."""
     content, reasoning, start, (choice,) = "", "", time.perf_counter(), completion.choices
-    handles = client.submit(completion.specs, completion.subscription()._replace(stream=True))
     try:
-        while not (choice.is_closed or completion.error):
-            client.run_until(choice.has_news)
-            if piece := choice.take(streamed=True):
-                delta = piece["delta"]
-                reasoning += _show(delta.get("reasoning", ""), sys.stderr)
-                if reasoning and delta["content"] and not content:
-                    _show("\n\n", sys.stderr)
-                content += _show(delta["content"], sys.stdout)
+        with client.submit(completion.specs, stream=True) as call:
+            for updates in call:
+                for update in updates:
+                    completion.receive(update)
+                if piece := choice.take(streamed=True):
+                    delta = piece["delta"]
+                    reasoning += _show(delta.get("reasoning", ""), sys.stderr)
+                    if reasoning and delta["content"] and not content:
+                        _show("\n\n", sys.stderr)
+                    content += _show(delta["content"], sys.stdout)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
     finally:
-        client.cancel(handles)
         print(flush=True)
     if completion.error:
         raise ValueError(completion.error)

@@ -1,14 +1,15 @@
 """The one way to the engine. LLM, the server, run-batch, Ray and the terminal chat all go through it."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import TypeAlias
 
+from nanovllm.client.call import Call, Deliver, Dispatcher
 from nanovllm.client.requests import RequestFactory, RequestSpec
-from nanovllm.client.updates import Reporter, Subscription, Update
+from nanovllm.client.updates import Reporter
 from nanovllm.engine.caches.partial_blocks import PartialBlockScheduler
 from nanovllm.engine.caches.state import RecurrentScheduler
 from nanovllm.engine.driver import Driver
+from nanovllm.engine.loop import Engine
 from nanovllm.engine.request import Request, WaitingQueue
 from nanovllm.engine.scheduler import Scheduler
 from nanovllm.engine.waiting import PrefixOrder
@@ -23,14 +24,9 @@ from nanovllm.start import start_speculating
 from nanovllm.text.constraints.constraint import Guide
 from nanovllm.text.tokenizer import Tokenizer
 
-Handle: TypeAlias = Request | None  # a submitted request. Callers may only pass it to cancel()
 
-
-class EngineClient:
-    """Builds an engine from a config, and runs requests on it. Any thread may call any method.
-
-    Nothing runs until some thread calls `run_until` or `step`. That thread then runs everybody's requests.
-    """
+class Client:
+    """Starts an engine, and runs requests on it. Any thread may call any method."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -47,43 +43,53 @@ class EngineClient:
             self._scheduler = scheduler_type(self.executor.limits, config.enable_prefix_caching, queue_type)
         self.limits = self._scheduler.limits
         self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
-        self.counters = self._scheduler.counters
-        self._driver = Driver(self.executor, self._scheduler)
+        self._dispatcher = dispatcher = Dispatcher()
+        engine = Engine(self.executor, self._scheduler)
+        self._driver = Driver(engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
         logger.info("%s: %s", config.model, self.executor.describe())
 
-    def submit(self, specs: Sequence[RequestSpec], to: Subscription, first_number: int = 0) -> list[Handle]:
-        """Queue requests, without waiting. Their updates are numbered in order, from `first_number`."""
-        return self.submit_all((spec, to, number) for number, spec in enumerate(specs, first_number))
+    def submit(
+        self,
+        specs: Sequence[RequestSpec],
+        *,
+        stream: bool = False,
+        interval: Callable[[], float] = lambda: 0.0,
+        is_paced: bool = False,
+        caller: Hashable = None,
+    ) -> Call:
+        """Queue requests, without waiting. Their updates are numbered from 0, in the order of `specs`.
 
-    def submit_all(self, entries: Iterable[tuple[RequestSpec, Subscription, int]]) -> list[Handle]:
-        """The same for several subscribers. Requests that arrive together are ordered by prefix together."""
+        A request has one update, at its end. With `stream` it has one for each token, or for all the tokens
+        of `interval()` seconds. A paced call makes the engine step only while its thread waits for updates.
+        Calls with different values of `caller` share the engine fairly.
+        """
         self.executor.status.check_ready()
-        requests = [self._request(*entry) for entry in entries]
-        self._driver.add([request for request in requests if request])
-        return requests
 
-    def cancel(self, handles: Iterable[Handle]) -> None:
-        """Stop those that have not finished, before the next step. They get no last update."""
-        self._driver.cancel([each for each in handles if each])
+        def make_request(number: int, spec: RequestSpec, deliver: Deliver) -> Request:
+            reporter = Reporter(number, spec, self.tokenizer, deliver, interval)
+            return Request(
+                spec.prompt_ids[:],
+                spec.params,
+                spec.max_length,
+                spec.stop_ids,
+                spec.noise_key,
+                spec.first_scored,
+                listener=reporter.report,
+                streamed=stream,
+                finds_stop_string=reporter.push if spec.params.stop else None,
+                constraint=Guide(spec.rules, spec.stop_ids, spec.params.min_tokens) if spec.rules else None,
+            )
 
-    def run_until(self, done: Callable[[], object]) -> None:
-        """Step the engine until `done()`. If a step raises, all requests fail, and so does this call."""
-        self._driver.run_until(done)
-
-    def step(self) -> None:
-        """One step of `run_until`, for a caller that has work of its own between steps."""
-        self._driver.step()
-
-    @property
-    def is_idle(self) -> bool:
-        return self._driver.is_idle
+        call = Call(self._driver, self._dispatcher, make_request, is_paced)
+        call.add(specs)
+        return call
 
     def check_open(self) -> None:
         self._driver.check_open()
 
     def stats(self) -> dict[str, int]:
         """As they are between two steps, after all earlier submissions and cancellations."""
-        return self._driver.call(self.peek_stats)
+        return self._driver.run(self.peek_stats)
 
     def peek_stats(self) -> dict[str, int]:
         """As they are now, perhaps in the middle of a step. This never waits."""
@@ -97,47 +103,33 @@ class EngineClient:
             "waiting": len(scheduler.waiting) + len(scheduler.preempted),
             "kv_bytes_per_token": self.executor.kv_bytes_per_token,
             "weight_bytes": self.executor.weight_bytes,
-            **vars(self.counters),
+            **vars(scheduler.counters),
         }
 
     def is_cached(self, block_hash: bytes) -> bool:
         return block_hash in self._scheduler.block_manager
 
     def reset_prefix_cache(self) -> None:
-        self._driver.call(self._scheduler.clear_prefix_cache)
+        self._driver.run(self._scheduler.clear_prefix_cache)
 
     def update_weights(self, source: object) -> None:
         """All is checked first, in the calling thread. So an update that is refused changes nothing."""
         self.check_open()
         self.executor.status.check_weights_awake()
         update = plan_update(source, self.executor.control.writer, self.checkpoint)
-        self._driver.change(partial(self.executor.write, update))
+        self._driver.run(partial(self.executor.write, update), drop_cache=True)
 
     def sleep(self, level: int) -> None:
         if checks.integer("level", level, 1, 2) == 2:
             check_updatable(self.checkpoint, "sleep(level=2), which needs update_weights afterwards,")
-        self._driver.change(partial(self.executor.sleep, int(level)))
+        self._driver.run(partial(self.executor.sleep, int(level)), drop_cache=True)
 
     def wake_up(self, tags: Collection[str] | None) -> None:
-        self._driver.change(partial(self.executor.wake_up, read_tags(tags)), drop_cache=False)
+        self._driver.run(partial(self.executor.wake_up, read_tags(tags)))
 
     def close(self) -> None:
-        self._driver.close(self.executor.close)
-
-    def _request(self, spec: RequestSpec, to: Subscription, number: int) -> Request | None:
-        if spec.error:
-            to.deliver(Update(number, finish_reason="error", error=spec.error))
-            return None
-        reporter = Reporter(number, spec, self.tokenizer, to)
-        return Request(
-            spec.prompt_ids[:],
-            spec.params,
-            spec.max_length,
-            spec.stop_ids,
-            spec.noise_key,
-            spec.first_scored,
-            listener=reporter.report,
-            streamed=to.stream,
-            finds_stop_string=reporter.push if spec.params.stop else None,
-            constraint=Guide(spec.rules, spec.stop_ids, spec.params.min_tokens) if spec.rules else None,
-        )
+        try:
+            self._driver.close(self.executor.close)
+        except KeyboardInterrupt:  # the step that it waits for may never end, as when a worker hangs
+            self.executor.abort()
+            raise

@@ -74,7 +74,7 @@ def make_output(spec: RequestSpec, update: Update) -> Output:
         output["error"] = update.error
     if update.parsed:
         output["message"] = make_message(update.parsed)
-    _add_logprobs(output, spec, update, is_first=True)
+    _add_logprobs(output, spec, update)
     return output
 
 
@@ -99,12 +99,12 @@ def make_message_delta(parsed: Parsed) -> dict[str, Any]:
     return delta
 
 
-def _add_logprobs(output: _IfAskedFor, spec: RequestSpec, update: Update, is_first: bool) -> None:
+def _add_logprobs(output: _IfAskedFor, spec: RequestSpec, update: Update) -> None:
     params = spec.params
     if params.logprobs is not None:
         output["logprobs"] = [entry.own for entry in update.logprobs]
         output["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in update.logprobs]
-    if params.prompt_logprobs is not None and is_first and spec.prompt_ids:
+    if params.prompt_logprobs is not None and update.is_first and spec.prompt_ids:
         scores = update.prompt_logprobs
         output["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
         tops = [alternatives(entry, params.prompt_logprobs) for entry in scores]
@@ -116,7 +116,7 @@ def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
     return dict(zip(entry.top_ids[:count], entry.top_values))
 
 
-def make_score(update: Update) -> Score:
+def make_score(spec: RequestSpec, update: Update) -> Score:
     if update.error:
         return Score(logprob=math.nan, is_greedy=False, error=update.error)
     return Score(
@@ -137,7 +137,7 @@ def make_chosen(choices: Sequence[str], scores: Sequence[Score]) -> Chosen:
     return Chosen(choice=choices[index], index=index, logprobs=logprobs, probabilities=probabilities)
 
 
-def make_delta(spec: RequestSpec, update: Update, is_first: bool) -> Delta:
+def make_delta(spec: RequestSpec, update: Update) -> Delta:
     delta = Delta(
         index=update.number,
         text=update.text,
@@ -148,7 +148,7 @@ def make_delta(spec: RequestSpec, update: Update, is_first: bool) -> Delta:
         delta["error"] = update.error
     if update.parsed:
         delta["message"] = make_message_delta(update.parsed)
-    _add_logprobs(delta, spec, update, is_first)
+    _add_logprobs(delta, spec, update)
     return delta
 
 

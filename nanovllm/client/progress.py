@@ -1,10 +1,9 @@
 """The progress bar of a batch."""
 
 import time
+from collections.abc import Callable
 
 from tqdm.auto import tqdm
-
-from nanovllm.engine.scheduler import Counters
 
 REFRESH_SECONDS = 0.25
 
@@ -12,18 +11,16 @@ REFRESH_SECONDS = 0.25
 class Progress:
     """Counts finished requests, and shows the engine's latest prefill and decode rates."""
 
-    def __init__(self, total: int, counters: Counters) -> None:
+    def __init__(self, total: int, stats: Callable[[], dict[str, int]]) -> None:
         self._bar = tqdm(total=total, desc="Generating", unit="req", dynamic_ncols=True)
-        self._counters = counters
+        self._stats = stats
         self._rates = {"prefill": "0 tok/s", "decode": "0 tok/s"}
         self._last_time, self._last_counts = time.perf_counter(), self._counts()
 
-    def is_due(self) -> bool:
-        return time.perf_counter() - self._last_time > REFRESH_SECONDS
-
     def update(self, num_finished: int) -> None:
-        if self.is_due() or self._bar.n + num_finished == self._bar.total:
-            now, counts = time.perf_counter(), self._counts()
+        now = time.perf_counter()
+        if now - self._last_time > REFRESH_SECONDS or self._bar.n + num_finished == self._bar.total:
+            counts = self._counts()
             for name, new, old in zip(self._rates, counts, self._last_counts):
                 if new > old:
                     self._rates[name] = f"{(new - old) / (now - self._last_time):,.0f} tok/s"
@@ -35,4 +32,5 @@ class Progress:
         self._bar.close()
 
     def _counts(self) -> tuple[int, int]:
-        return self._counters.prefilled_tokens, self._counters.generated_tokens
+        stats = self._stats()
+        return stats["prefilled_tokens"], stats["generated_tokens"]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from nanovllm.client.collector import no_full_collections
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
@@ -39,6 +38,7 @@ class RequestSpec(NamedTuple):
     rules: Rules | None = None  # which tokens it may sample, if not all
     reply_format: ReplyFormat | None = None  # for a conversation
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
+    offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -96,7 +96,6 @@ class RequestFactory:
     def default_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
 
-    @no_full_collections()
     def for_batch(
         self,
         prompts: list[Any],

@@ -31,6 +31,7 @@ class Update(NamedTuple):
     error: str | None = None
     parsed: Parsed | None = None  # for a conversation: what is new of the reply's message
     stop_string: str | None = None  # the one that ended the request
+    is_first: bool = True  # of its request's updates
 
 
 def merge(updates: Sequence[Update]) -> Update:
@@ -43,18 +44,9 @@ def merge(updates: Sequence[Update]) -> Update:
         logprobs=tuple(chain.from_iterable(update.logprobs for update in updates)),
         offsets=tuple(chain.from_iterable(update.offsets for update in updates)),
         prompt_logprobs=updates[0].prompt_logprobs,
+        is_first=updates[0].is_first,
         parsed=updates[0].parsed and join([update.parsed or Parsed() for update in updates]),
     )
-
-
-class Subscription(NamedTuple):
-    """How a caller wants its updates."""
-
-    deliver: Callable[[Update], None]  # called inside a step, by whichever thread is stepping
-    stream: bool = False  # otherwise a request has one update, at its end
-    # The least time between two updates of a stream, in seconds. The first and the last never wait.
-    interval: Callable[[], float] = lambda: 0.0
-    offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
 
 
 class Reporter:
@@ -63,8 +55,16 @@ class Reporter:
     Tokens are decoded as late as possible, many in one call. Only stop strings need each token at once.
     """
 
-    def __init__(self, number: int, spec: RequestSpec, tokenizer: Tokenizer, to: Subscription) -> None:
-        self._number, self._spec, self._tokenizer, self._to = number, spec, tokenizer, to
+    def __init__(
+        self,
+        number: int,
+        spec: RequestSpec,
+        tokenizer: Tokenizer,
+        deliver: Callable[[Update], None],
+        interval: Callable[[], float],  # the least seconds between two updates. The first and last never wait
+    ) -> None:
+        self._number, self._spec, self._tokenizer = number, spec, tokenizer
+        self._deliver, self._interval = deliver, interval
         self._detokenizer: Detokenizer | None = None  # made on first use: queueing many requests stays quick
         self._parser = ReplyParser(spec.reply_format) if spec.reply_format else None
         self._num_decoded = self._num_reported = 0  # generated tokens
@@ -75,7 +75,7 @@ class Reporter:
         """Decode one token. True if it completes a stop string."""
         detokenizer = self._started()
         self._num_decoded += 1
-        if self._to.offsets:
+        if self._spec.offsets:
             self._offsets.append(detokenizer.num_visible)
         return detokenizer.push(token_id, may_stop=self._num_decoded > self._spec.params.min_tokens)
 
@@ -83,7 +83,7 @@ class Reporter:
         now, reason = time.perf_counter(), request.finish_reason
         if now < self._next_time and not reason:
             return
-        self._next_time = now + self._to.interval()
+        self._next_time = now + self._interval()
         first = self._num_reported
         token_ids = tuple(request.token_ids[request.prompt_length + first :])
         text, tagged = self._decode(token_ids[self._num_decoded - first :], is_last=reason is not None)
@@ -92,7 +92,7 @@ class Reporter:
             reason = "tool_calls"
         # A stop string cuts the text, and a stop token has none, so those tokens start at the text's end.
         length = self._started().num_visible
-        offsets = [min(offset, length) for offset in (*self._offsets, length)] if self._to.offsets else []
+        offsets = [min(offset, length) for offset in (*self._offsets, length)] if self._spec.offsets else []
         self._num_reported, self._offsets = first + len(token_ids), []
         update = Update(
             self._number,
@@ -109,8 +109,9 @@ class Reporter:
             request.error,
             parsed,
             self._started().stop_string,
+            first == 0,
         )
-        self._to.deliver(update)
+        self._deliver(update)
 
     def _decode(self, token_ids: Sequence[int], is_last: bool) -> tuple[str, str]:
         detokenizer = self._started()
@@ -120,7 +121,7 @@ class Reporter:
             and not self._spec.params.include_stop_str_in_output
         ):
             token_ids = token_ids[:-1]
-        if self._to.offsets:
+        if self._spec.offsets:
             for token_id in token_ids:
                 self.push(token_id)
         elif token_ids:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, TypedDict
 
 from nanovllm import llm
-from nanovllm.client import calls
 from nanovllm.client.requests import RequestSpec, as_prompts
+from nanovllm.client.work import Batch
 from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs
 from nanovllm.options import sampling_params
 from nanovllm.options.vllm_names import translate
@@ -88,7 +88,9 @@ class LLM(llm.LLM):
         self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool
     ) -> list[RequestOutput]:
         build = partial(make_completion, self._spelling)
-        finished = zip(*calls.run_all(self._client, samples, bool(use_tqdm), build))
+        finished = Batch([spec for each in samples for spec in each], build, zip, bool(use_tqdm)).run(
+            self._client
+        )
         results = []
         for specs, text in zip(samples, texts):
             updates, outputs = zip(*itertools.islice(finished, len(specs)))

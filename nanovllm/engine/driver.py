@@ -1,151 +1,130 @@
-"""The only code that steps the engine. It has no thread of its own: whoever waits for a result steps."""
+"""The engine's thread, which is the only code that steps the engine.
 
-import signal
+Python raises Ctrl-C's KeyboardInterrupt in the main thread, between any two lines. With a thread of its own,
+a step is never cut short: the interrupt only ends a caller's wait. An event loop is never blocked either.
+"""
+
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import TypeVar
 
-from nanovllm.engine.loop import Engine, Executor
+from nanovllm.engine.loop import Engine
 from nanovllm.engine.request import Request
-from nanovllm.engine.scheduler import Scheduler
 
 T = TypeVar("T")
 
 
-class _InsideStep(RuntimeError):
-    """Waiting for a step is impossible: this thread is in the middle of one."""
-
-
 class Driver:
-    """Shares one engine between threads.
+    """Runs turns. A turn is the commands that other threads have posted, and then one step.
 
-    Changes are posted as commands, which run between two steps. Posting never blocks, so an event loop or a
-    finalizer may do it.
+    It steps only while `is_wanted()`. After each turn it calls `after_turn`, with the exception if the turn
+    raised one. All requests have then failed, and the engine is usable again.
     """
 
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
-        self._engine = Engine(executor, scheduler)
-        self._lock = threading.RLock()  # a signal handler that calls us must not wait for its own thread
-        self._in_turn = False
-        self._commands: deque[Callable[[], object]] = deque()
-        self._closed = False
-
-    @property
-    def is_idle(self) -> bool:
-        return self._engine.is_idle and not self._commands
+    def __init__(
+        self,
+        engine: Engine,
+        is_wanted: Callable[[], bool],
+        after_turn: Callable[[BaseException | None], None],
+    ) -> None:
+        self._engine, self._is_wanted, self._after_turn = engine, is_wanted, after_turn
+        self.is_closed = self._has_stopped = False
+        self._start()
 
     def check_open(self) -> None:
-        if self._closed:
+        if self.is_closed:
             raise RuntimeError("this LLM has been closed")
 
+    def post(self, command: Callable[[], object]) -> None:
+        """Run `command` between two steps. This never blocks, so an event loop or a finalizer may call it."""
+        if not (self._thread.is_alive() or self.is_closed):  # a forked child has none of its parent's threads
+            self._start()
+        self._commands.put(command)
+
     def add(self, requests: list[Request]) -> None:
-        self._commands.append(partial(self._engine.add, requests))
+        self.post(partial(self._engine.add, requests))
+        self.check_open()  # afterwards: if it is still open, the command is in front of the one that closes
 
     def cancel(self, requests: list[Request]) -> None:
-        self._commands.append(partial(self._engine.cancel, requests))
+        self.post(partial(self._engine.cancel, requests))
 
-    def call(self, command: Callable[[], T]) -> T:
-        """Run `command` between two steps, and return its result."""
-        self.check_open()
+    def run(self, command: Callable[[], T], drop_cache: bool = False) -> T:
+        """Run `command` between two steps, and return its result. If it raises, only this call does."""
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("this LLM was called from inside one of its own steps")
         results: list[T] = []
-        self._commands.append(lambda: results.append(command()))
-        self.run_until(lambda: results)
-        return results[0]
-
-    def change(self, command: Callable[[], None], drop_cache: bool = True) -> None:
-        """Run `command` between two steps. If it raises, only this call does, whichever thread ran it."""
         errors: list[BaseException] = []
+        done = threading.Event()
 
-        def guarded() -> None:
+        def run_and_report() -> None:
             try:
                 if drop_cache:
-                    self._engine.drop_cache()
-            except BaseException as error:  # a step has failed, so its requests must too
-                errors.append(error)
-                self._engine.fail_all(f"the engine failed: {error!r}")
-                return
-            try:
-                command()
+                    with self._failing_all():  # it collects the step in flight, which may fail
+                        self._engine.drop_cache()
+                results.append(command())
             except BaseException as error:
                 errors.append(error)
+            done.set()
 
-        self.call(guarded)
+        self.post(run_and_report)
+        self.check_open()
+        try:
+            done.wait()
+        finally:
+            done.wait()  # after one Ctrl-C too, since the command may be reading the caller's tensors
         if errors:
-            raise errors.pop()
-
-    def run_until(self, done: Callable[[], object]) -> None:
-        """Run commands and steps until `done()`. If one raises, all requests fail, and so does this call."""
-        while not done():
-            with _deferred_interrupt() as interrupted:
-                while not (interrupted or done()):
-                    # A thread that holds the lock steps our requests too, so check `done` now and then.
-                    if self._lock.acquire(timeout=0.005):
-                        try:
-                            self._take_turn(done)
-                        finally:
-                            self._lock.release()
-
-    def step(self) -> None:
-        """Run the commands, and then one step if there are requests. It fails as `run_until` does."""
-        with self._lock:
-            self._take_turn(lambda: self._engine.is_idle)
+            raise errors.pop()  # left in the list, it would form a cycle that keeps the caller's LLM alive
+        return results[0]
 
     def close(self, free: Callable[[], None]) -> None:
-        """End all requests, and then call `free`."""
+        """End all requests, call `free`, and end the thread."""
 
-        def command() -> None:
-            try:
-                self._engine.fail_all("the engine was closed")
-                free()
-            finally:
-                self._closed = True
+        def stop() -> None:
+            self._has_stopped = True
+            self._engine.fail_all("the engine was closed")
+            free()
 
-        self._commands.append(command)
-        with suppress(_InsideStep):  # then the command runs once the step has ended
-            self.run_until(lambda: self._closed)
+        if self.is_closed:
+            return
+        self.is_closed = True
+        if not self._thread.is_alive():
+            return stop()
+        self._commands.put(stop)
+        # The garbage collector may close a dropped LLM from any thread, even from this one inside a step.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
 
-    def _take_turn(self, done: Callable[[], object]) -> None:
-        if self._in_turn:
-            raise _InsideStep("this LLM was called from inside one of its own steps, as by a signal handler")
+    def _start(self) -> None:
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run_turns, name="nanovllm-engine", daemon=True)
+        self._thread.start()
+
+    def _run_turns(self) -> None:
+        while not self._has_stopped:
+            with suppress(BaseException), self._failing_all():
+                if not self._has_work():
+                    self._commands.get()()
+                # Only the commands that are there now, so that a flood of arrivals cannot delay the step.
+                for _ in range(self._commands.qsize()):
+                    if not self._has_stopped:
+                        self._commands.get()()
+                if self._has_work():
+                    self._engine.step()
+                self._after_turn(None)
+
+    def _has_work(self) -> bool:
+        return self._is_wanted() and not self._engine.is_idle
+
+    @contextmanager
+    def _failing_all(self) -> Iterator[None]:
         try:
-            self._in_turn = True
-            # Only the commands that are there now, so that a flood of arrivals cannot delay the step.
-            for _ in range(len(self._commands)):
-                if not self._closed:
-                    self._commands.popleft()()
-            if not done():
-                self.check_open()
-                self._engine.step()
+            yield
         except BaseException as error:
-            self._engine.fail_all(f"the engine failed: {error!r}")
+            try:
+                self._engine.fail_all(f"the engine failed: {error!r}")
+            finally:
+                self._after_turn(error)
             raise
-        finally:
-            self._in_turn = False
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[list[Any]]:
-    """Delay Ctrl-C until the step has ended, which saves the prefix cache and other threads' requests.
-
-    Yields a list that is empty until Ctrl-C is pressed. A second Ctrl-C is not delayed.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield []
-        return
-    held: list[tuple[int, Any]] = []
-
-    def hold(number: int, frame: Any) -> None:
-        held.append((number, frame))
-        signal.signal(signal.SIGINT, handler)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield held
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        handler(*held[0])

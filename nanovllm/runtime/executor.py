@@ -112,6 +112,11 @@ class Executor:
     def wake_up(self, tags: Collection[str]) -> None:
         self._on_every_rank("wake_up", tags)
 
+    def abort(self) -> None:
+        """Kill the workers, which ends a step that is waiting for them. Any thread may call it."""
+        if self._workers:
+            self._workers.fail("the engine has been closed")
+
     def close(self) -> None:
         if self._workers:
             self._close_workers()

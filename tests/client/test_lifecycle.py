@@ -2,10 +2,14 @@
 
 import gc
 import itertools
+import multiprocessing
 import signal
+import subprocess
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -48,8 +52,20 @@ def before_call(monkeypatch):
     return install
 
 
-def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
+@contextmanager
+def ctrl_c_during_step(before_call, step):
+    """The step waits until the block has ended."""
+    has_ended = threading.Event()
+
+    def press():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        has_ended.wait()
+
+    before_call(Executor, "forward", step, press)
+    try:
+        yield has_ended
+    finally:
+        has_ended.set()
 
 
 def assert_recovered(llm, model):
@@ -71,32 +87,59 @@ def test_leaving_a_stream_cancels_the_rest(llm, qwen3):
 def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step):
     stream = llm.stream([5], greedy(20))
     deltas = [next(stream)]
-    before_call(Executor, "forward", step, ctrl_c)
-    with pytest.raises(KeyboardInterrupt):
+    with ctrl_c_during_step(before_call, step), pytest.raises(KeyboardInterrupt):
         run(llm, PROMPTS, greedy(200))
     assert llm.stats()["generated_tokens"] < 20
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     deltas += stream
     assert [delta["token_ids"][0] for delta in deltas] == ids_of(run(llm, [5], greedy(20)))[0]
     assert_recovered(llm, qwen3)
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_step(llm, qwen3, before_call):
-    before_call(Executor, "forward", 1, lambda: (ctrl_c(), ctrl_c(), pytest.fail("the step went on")))
-    with pytest.raises(KeyboardInterrupt):
-        run(llm, PROMPTS, greedy())
-    assert_recovered(llm, qwen3)
-
-
-def test_a_callers_own_handler_runs_and_the_call_goes_on(llm, qwen3, before_call):
+def test_a_callers_own_handler_may_use_the_llm_and_the_call_goes_on(llm, qwen3, before_call):
     seen = []
-    signal.signal(signal.SIGINT, lambda *_: seen.append(llm.stats()["running"]))
-    before_call(Executor, "forward", 5, ctrl_c)
-    assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
-    assert seen == [3]
+    with ctrl_c_during_step(before_call, 5) as step_may_end:
+        signal.signal(
+            signal.SIGINT, lambda *_: (step_may_end.set(), seen.append(llm.stats()["prompt_tokens"]))
+        )
+        assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
+    assert seen == [sum(map(len, PROMPTS))]
 
 
-def test_closing_from_inside_a_step_as_a_signal_handler_would(qwen3, before_call):
+def test_a_stream_that_is_not_read_runs_no_step(llm, qwen3):
+    stream = llm.stream([5], greedy(20))
+    next(stream)
+    llm.sleep()
+    llm.wake_up()
+    assert llm.stats()["generated_tokens"] <= 2  # the second was in flight
+    assert len(list(stream)) == 19
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_may_use_the_llm(llm, qwen3):
+    expected = ids_of(run(llm, PROMPTS, greedy()))
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(
+        target=lambda: sys.exit(ids_of(run(llm, PROMPTS, greedy())) != expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_process_may_end_while_the_engine_is_stepping(qwen3):
+    script = f"""
+import threading, nanovllm
+llm = nanovllm.LLM({str(qwen3.folder)!r}, device="cpu", num_kvcache_blocks=256)
+params = nanovllm.SamplingParams(max_tokens=1000, ignore_eos=True)
+threading.Thread(target=llm.generate, args=([[5]] * 50, params, False), daemon=True).start()
+while not llm.stats()["generated_tokens"]:
+    pass
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr
+
+
+def test_closing_from_inside_a_step_as_the_garbage_collector_may(qwen3, before_call):
     llm = LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64)
     before_call(Executor, "forward", 2, llm.close)
     assert {output["error"] for output in run(llm, PROMPTS, greedy())} == {"the engine was closed"}
@@ -230,10 +273,14 @@ def test_torchs_defaults_are_left_alone_and_change_nothing(qwen3, load_format):
     assert torch.equal(torch.get_rng_state(), state) and torch.is_grad_enabled()
 
 
-def test_a_call_leaves_the_garbage_collector_as_it_was(llama):
-    before = gc.get_threshold()
+def test_a_call_leaves_its_process_as_it_was(llama, before_call):
+    def settings():
+        collector = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()
+        return collector, signal.getsignal(signal.SIGINT), sys.getswitchinterval()
+
+    before, threads, during = settings(), set(threading.enumerate()), []
     with engine(llama.folder) as llm:
-        run(llm, [[5, 6]], greedy(2))
-        with pytest.raises(ValueError, match="no tokens"):
-            run(llm, [[5], []], greedy(2))
-    assert gc.get_threshold() == before
+        before_call(Executor, "forward", 2, lambda: during.append(settings()))
+        run(llm, [[5, 6]], greedy(3))
+    assert during == [before] and settings() == before
+    assert set(threading.enumerate()) <= threads

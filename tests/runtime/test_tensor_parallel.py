@@ -176,31 +176,31 @@ def test_an_error_that_only_a_worker_meets_is_passed_on(qwen3, tmp_path, monkeyp
         LLM(folder, device="cpu", tensor_parallel_size=2)
 
 
-def test_ctrl_c_is_survived_once_but_twice_in_a_step_stops_the_ranks(qwen3, monkeypatch, started):
-    real, presses = Runner.forward, []
+def test_ctrl_c_is_survived_but_an_exception_in_a_step_stops_the_ranks(qwen3, monkeypatch, started):
+    real, faults = Runner.forward, []
 
     def forward(runner, plan):  # the workers have the plan by now
-        while presses:
-            signal.raise_signal(presses.pop())
+        while faults:
+            faults.pop()()
         return real(runner, plan)
 
     monkeypatch.setattr(Runner, "forward", forward)
-    with engine(qwen3.folder, tensor_parallel_size=2) as llm:
-        presses += [signal.SIGINT]
+    with LLM(qwen3.folder, device="cpu", num_kvcache_blocks=256, tensor_parallel_size=2) as llm:
+        faults += [lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)]
         with pytest.raises(KeyboardInterrupt):
-            run(llm, PROMPTS, greedy())
+            run(llm, PROMPTS, greedy(200))
         assert_matches(qwen3.oracle, run(llm, PROMPTS, greedy()))
-        presses += [signal.SIGINT] * 2
-        with pytest.raises(KeyboardInterrupt):
+        faults += [lambda: 1 / 0]
+        with pytest.raises(ZeroDivisionError):
             run(llm, PROMPTS, greedy())
         assert started[0].poll() is not None
-        with pytest.raises(RuntimeError, match=r"cut short by KeyboardInterrupt.*new LLM"):
+        with pytest.raises(RuntimeError, match=r"cut short by ZeroDivisionError.*new LLM"):
             run(llm, PROMPTS, greedy())
 
 
 @contextmanager
 def ctrl_c_until_the_end():
-    """It is pressed again and again, since the first press only asks the step to end."""
+    """It is pressed once the block has had time to begin waiting."""
     ended, main = threading.Event(), threading.get_ident()
 
     def press():
@@ -224,11 +224,13 @@ def assert_ctrl_c_escapes(llm, worker):
     worker.send_signal(signal.SIGSTOP)
     with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
         run(llm, PROMPTS, greedy(logprobs=None))
-    assert worker.poll() is not None
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
+        llm.close()  # it waits for the step
+    assert worker.wait(30) is not None
 
 
 def test_ctrl_c_escapes_a_stopped_worker(qwen3, started):
-    with engine(qwen3.folder, tensor_parallel_size=2) as llm:
+    with LLM(qwen3.folder, device="cpu", num_kvcache_blocks=256, tensor_parallel_size=2) as llm:
         assert_ctrl_c_escapes(llm, started[0])
 
 
@@ -334,7 +336,7 @@ def assert_matches_both_ways(model, llm):
 @pytest.mark.gpu
 def test_two_ranks_on_one_card_over_gloo(qwen3, monkeypatch, started):
     monkeypatch.setattr(executor, "rank_devices", lambda first, size: [first] * size)
-    with engine(qwen3.folder, tensor_parallel_size=2, enforce_eager=True, **SMALL_GPU_ENGINE) as llm:
+    with LLM(qwen3.folder, tensor_parallel_size=2, enforce_eager=True, **SMALL_GPU_ENGINE) as llm:
         assert_matches_both_ways(qwen3, llm)
         assert_ctrl_c_escapes(llm, started[0])
 

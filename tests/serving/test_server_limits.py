@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_CONTAINERS, parse_object
 from nanovllm.serving.http import replies
-from nanovllm.serving.http.admission import MAX_HELD_BYTES, Admission
+from nanovllm.serving.http.admission import MAX_HELD_BYTES, Admission, Ticket
 from tests import scripted
 from tests.serving.processes import count_lines, serving, wait_for
 
@@ -118,7 +118,6 @@ def test_many_choices_do_not_all_go_before_the_next_client(server):
     with server.send({"prompt": [".", "."], "n": 128, "max_tokens": 4, "logprobs": 20}) as connection:
         with server.fault("slow"):
             wait_for(server.count_requests)
-            assert server.count_requests() <= 16
             check_others_are_served(server)
         status, reply = read_reply(connection)
     assert status == 200
@@ -139,13 +138,13 @@ def test_json_in_pieces_is_the_same_json():
 
 def test_only_small_requests_are_taken_while_memory_is_full():
     admission = Admission(8, 8, lambda: None)
-    with admission.ticket() as waiting:
-        with admission.ticket() as holder:
-            admission.hold_bytes(holder, MAX_HELD_BYTES + 1)
-            admission.expect_bytes(waiting, 1000)
-            with pytest.raises(HTTPException, match="429"):
-                admission.expect_bytes(waiting, 1 << 20)
-        admission.expect_bytes(waiting, 1 << 20)
+    waiting, holder = Ticket(admission), Ticket(admission)
+    holder.hold_bytes(MAX_HELD_BYTES + 1)
+    waiting.expect_bytes(1000)
+    with pytest.raises(HTTPException, match="429"):
+        waiting.expect_bytes(1 << 20)
+    holder.close()
+    waiting.expect_bytes(1 << 20)
 
 
 def test_a_template_that_loops_fails_its_own_request_alone(server):

@@ -229,7 +229,7 @@ class Workers:
             dead = [pipe for pipe, report in reports.items() if report.state == "died"]
             culprit = (dead or list(reports))[0]
             self._failure_is_value_error = reports[culprit].is_value_error
-            self._fail(self._describe(culprit, reports[culprit]))
+            self.fail(self._describe(culprit, reports[culprit]))
             time.sleep(GRACE_SECONDS)  # let a collective that has just begun release torch's lock
         if self._ranks.group is not None and self._device.type == "cuda":
             # This ends NCCL's kernels at once, but returns only when the graphs that use them are freed.
@@ -243,15 +243,15 @@ class Workers:
         code = self._processes[pipe].wait()
         return f"{name} died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
 
-    def _fail(self, reason: str) -> None:
-        """The part of _stop() that the watcher may do too: it waits for nothing."""
+    def fail(self, reason: str) -> None:
+        """The part of _stop() that any thread may do: it waits for nothing."""
         self._failure = self._failure or reason
         self._stopped.set()
         for process in self._processes.values():
             process.kill()  # workers hold nothing worth saving, and may be stuck in a collective
 
     def _stop(self, reason: str) -> None:
-        self._fail(reason)
+        self.fail(reason)
         vars(self).pop("control", None)  # if there is one: the watcher's abort waits for its graphs to go
         for process in self._processes.values():
             process.wait()

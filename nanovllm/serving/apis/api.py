@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nanovllm.client.client import EngineClient
+from nanovllm.client.client import Client
 from nanovllm.client.requests import RequestSpec
 from nanovllm.options import checks
 from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, Json, plain_fields
@@ -24,7 +24,7 @@ class Api:
     GENERATING = CHAT, COMPLETIONS  # the URLs of `prepare`
     CONVERTING = "/tokenize", "/detokenize"  # those of `convert`
 
-    def __init__(self, client: EngineClient, model_name: str) -> None:
+    def __init__(self, client: Client, model_name: str) -> None:
         self._client, self._model_name = client, model_name
         self._factory, self._tokenizer = client.factory, client.tokenizer
         self._spelling = Spelling(client.tokenizer)

@@ -18,7 +18,7 @@ LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lack
 
 
 class Choice:
-    """`receive` is called by the thread that steps the engine, and `take` by the one that replies."""
+    """Keeps the updates that it receives until they are taken."""
 
     def __init__(
         self,

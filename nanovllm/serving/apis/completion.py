@@ -4,7 +4,7 @@ import secrets
 import time
 
 from nanovllm.client.requests import RequestSpec
-from nanovllm.client.updates import Subscription, Update
+from nanovllm.client.updates import Update
 from nanovllm.serving.apis.bodies import Json
 from nanovllm.serving.apis.choices import Choice
 from nanovllm.serving.apis.openai_bodies import GenerationBody
@@ -28,24 +28,20 @@ def openai_error(status: int, message: str) -> Json:
 
 
 class Completion:
-    """One thread may deliver its updates while another builds its reply."""
+    """Give it the updates of `specs`, and then take its reply, or its events as they come."""
 
     names_events = False  # True: each event is sent under its "type", and no [DONE] follows the last
 
     def __init__(self, body: GenerationBody, model: str, choices: list[Choice]) -> None:
         self.body, self.choices = body, choices
-        self.specs = [choice.spec for choice in choices]
+        offsets = not body.is_chat and body.params.logprobs is not None  # only those have `text_offset`
+        self.specs = [choice.spec._replace(offsets=offsets) for choice in choices]
         self.error: str | None = None  # one failed choice fails the whole completion
         self.is_closed = False  # its last event has been taken
         self._num_unfinished = len(choices)
         self._last_event_time = time.monotonic()
         reply_id = ("chatcmpl-" if body.is_chat else "cmpl-") + secrets.token_hex(16)
         self._head: Json = {"id": reply_id, "created": int(time.time()), "model": model}
-
-    def subscription(self) -> Subscription:
-        """To submit `specs` with. Only a text completion's log-probabilities have offsets."""
-        offsets = not self.body.is_chat and self.body.params.logprobs is not None
-        return Subscription(self.receive, self.body.stream, offsets=offsets)
 
     def receive(self, update: Update) -> None:
         self.error = self.error or update.error

@@ -2,11 +2,9 @@
 
 import gc
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nanovllm.options.engine_config import EngineConfig
@@ -15,11 +13,8 @@ from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record, answered, failed
 
 if TYPE_CHECKING:  # torch takes seconds to import, and a job that is complete or runs on Ray does not need it
-    from nanovllm.client.client import EngineClient, Handle
-    from nanovllm.client.updates import Update
+    from nanovllm.client.client import Client
     from nanovllm.serving.apis.completion import Completion
-
-LINES_PER_STEP = 16  # are tokenized while the device is busy, so that a new window does not stall it
 
 
 @contextmanager
@@ -42,23 +37,22 @@ def run_here(config: EngineConfig, model_name: str, identify_model: Callable[[],
 class _Line:
     task: Task
     completion: "Completion"
-    handles: list["Handle"] = field(default_factory=list)
+    numbers: range  # of its requests
 
 
 class Replica:
-    def __init__(self, client: "EngineClient", model_name: str) -> None:
+    def __init__(self, client: "Client", model_name: str) -> None:
         from nanovllm.serving.apis.api import Api
 
         self._client, self._api = client, Api(client, model_name)
-        self._unread: deque[Task] = deque()
-        self._staged: list[_Line] = []  # submitted together, so that the engine can order them by prefix
-        self._ended: deque[_Line] = deque()
+        self._call = client.submit([])
+        self._lines: dict[int, _Line] = {}  # those that have no record yet, by the numbers of their requests
 
     @classmethod
     def load(cls, config: EngineConfig, model_name: str) -> "Replica":
-        from nanovllm.client.client import EngineClient
+        from nanovllm.client.client import Client
 
-        return cls(EngineClient(config), model_name)
+        return cls(Client(config), model_name)
 
     def run(self, job: Job) -> None:
         sizes: dict[int, int] = {}  # of the lines that have no record yet
@@ -74,54 +68,42 @@ class Replica:
                 total -= sizes.pop(record.line)
 
     def work(self, tasks: list[Task], seconds: float = 0) -> list[Record]:
-        """Add these tasks, and run for one step or for `seconds`. Returns the records of those that ended.
+        """Add these tasks, and wait until one ends, or for `seconds`. Returns the new records.
 
         If the engine fails, this raises. The lines did not cause that, so the next run must find them undone.
         """
-        client, deadline = self._client, time.perf_counter() + seconds
-        self._unread += tasks
-        records: list[Record] = []
-        while True:
-            if self._unread:
-                self._read(LINES_PER_STEP if client.peek_stats()["waiting"] else len(self._unread), records)
-            client.step()
-            while self._ended:
-                records.append(self._record(self._ended.popleft()))
-            if client.is_idle or time.perf_counter() > deadline:
-                return records
+        records, deadline = self._add(tasks), time.perf_counter() + seconds
+        while self._lines and (time.perf_counter() < deadline if seconds else not records):
+            for update in self._call.wait(max(deadline - time.perf_counter(), 0) if seconds else None):
+                if line := self._lines.get(update.number):
+                    line.completion.receive(update._replace(number=update.number - line.numbers.start))
+                    if line.completion.has_ended:
+                        records.append(self._record(line))
+        return records
 
     def close(self) -> None:
         self._client.close()
 
-    def _read(self, count: int, records: list[Record]) -> None:
-        for _ in range(min(count, len(self._unread))):
-            task = self._unread.popleft()
+    def _add(self, tasks: list[Task]) -> list[Record]:
+        """Returns the records of those that are refused."""
+        prepared, refused = [], []
+        for task in tasks:
             try:
-                self._staged.append(_Line(task, self._api.prepare(task.url, task.body)))
+                prepared.append((task, self._api.prepare(task.url, task.body)))
             except ValueError as error:
-                records.append(failed(task, str(error)))
-        if not self._unread:
-            self._submit(self._staged)
-            self._staged = []
-
-    def _submit(self, lines: list[_Line]) -> None:
-        entries = []
-        for line in lines:
-            to = line.completion.subscription()._replace(deliver=partial(self._deliver, line), stream=False)
-            entries += [(spec, to, number) for number, spec in enumerate(line.completion.specs)]
-        handles = iter(self._client.submit_all(entries))
-        for line in lines:
-            line.handles = [next(handles) for _ in line.completion.specs]
-
-    def _deliver(self, line: _Line, update: "Update") -> None:
-        if not line.completion.has_ended:
-            line.completion.receive(update)
-            if line.completion.has_ended:
-                self._ended.append(line)
+                refused.append(failed(task, str(error)))
+        if prepared:  # all at once, so that the engine can order them by prefix
+            numbers = self._call.add([spec for _, completion in prepared for spec in completion.specs])
+            for task, completion in prepared:
+                count = len(completion.specs)
+                line, numbers = _Line(task, completion, numbers[:count]), numbers[count:]
+                self._lines.update(dict.fromkeys(line.numbers, line))
+        return refused
 
     def _record(self, line: _Line) -> Record:
-        handles, line.handles = line.handles, []  # they refer to the line, and a cycle would delay freeing it
+        self._call.cancel(line.numbers)  # its other choices, if one has failed
+        for number in line.numbers:
+            del self._lines[number]
         if error := line.completion.error:
-            self._client.cancel(handles)  # its other choices
             return failed(line.task, error, "server_error")
         return answered(line.task, line.completion.reply())

@@ -12,57 +12,59 @@ MAX_HELD_BYTES = 256 << 20  # of all bodies and replies. Beyond it, only small r
 
 
 @dataclass
-class Ticket:
-    """What one request holds."""
-
-    num_bytes: int = 0
-    num_choices: int = 0  # 0 while its body arrives, and 1 until that has been parsed
-    is_large: bool = False
-
-
 class Admission:
-    """For the event loop's thread."""
+    """The limits, and the sums over all tickets. For the event loop's thread."""
 
-    def __init__(self, max_queue: int, max_requests: int, after_large: Callable[[], None]) -> None:
-        self._max_queue, self._max_requests, self._after_large = max_queue, max_requests, after_large
-        self.num_bytes = self.num_choices = self._num_requests = 0
+    max_queue: int
+    max_requests: int
+    after_large: Callable[[], None]
+    num_bytes: int = 0
+    num_choices: int = 0
+    num_requests: int = 0
+
+
+class Ticket:
+    """What one request holds, until it is closed."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._all, self._num_bytes, self._is_large = admission, 0, False
+        self._num_choices = 0  # 0 while its body arrives, and 1 until that has been parsed
+
+    def hold_bytes(self, count: int) -> None:
+        """Count this many more. It never refuses, since they exist already: see `expect_bytes`."""
+        self._num_bytes += count
+        self._all.num_bytes += count
+        self._is_large |= self._num_bytes > SMALL_BYTES
 
     @contextmanager
-    def ticket(self) -> Iterator[Ticket]:
-        ticket = Ticket()
-        try:
-            yield ticket
-        finally:
-            self.num_bytes -= ticket.num_bytes
-            self.num_choices -= ticket.num_choices
-            self._num_requests -= ticket.num_choices > 0
-            if ticket.is_large:
-                self._after_large()
+    def holding(self, num_bytes: int) -> Iterator[None]:
+        self.hold_bytes(num_bytes)
+        yield
+        self.hold_bytes(-num_bytes)
 
-    def hold_bytes(self, ticket: Ticket, count: int) -> None:
-        """Count this many more. It never refuses, since they exist already: see `expect_bytes`."""
-        ticket.num_bytes += count
-        self.num_bytes += count
-        ticket.is_large |= ticket.num_bytes > SMALL_BYTES
-
-    def expect_bytes(self, ticket: Ticket, total: int) -> None:
+    def expect_bytes(self, total: int) -> None:
         """Refuse a request that will hold `total` bytes, if that is large and the server is full."""
-        if total > SMALL_BYTES:
-            ticket.is_large = True
-            if self.num_bytes > MAX_HELD_BYTES:
-                raise _busy(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB")
+        self._is_large |= total > SMALL_BYTES
+        if total > SMALL_BYTES and self._all.num_bytes > MAX_HELD_BYTES:
+            raise _busy(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB")
 
-    def hold_choices(self, ticket: Ticket, total: int) -> None:
-        if total > (most := self._max_queue):
+    def hold_choices(self, total: int) -> None:
+        if total > (most := self._all.max_queue):
             raise HTTPException(400, f"{total} choices are more than the queue holds (--max-queue {most})")
-        if self.num_choices - ticket.num_choices + total > most:
+        if self._all.num_choices - self._num_choices + total > most:
             raise _busy(f"the queue is full (--max-queue {most})")
-        if not ticket.num_choices:
-            if self._num_requests >= self._max_requests:
-                raise _busy(f"the server has file descriptors for {self._max_requests} requests (ulimit -n)")
-            self._num_requests += 1
-        self.num_choices += total - ticket.num_choices
-        ticket.num_choices = total
+        if not self._num_choices and self._all.num_requests >= (most := self._all.max_requests):
+            raise _busy(f"the server has file descriptors for {most} requests (ulimit -n)")
+        self._all.num_requests += not self._num_choices
+        self._all.num_choices += total - self._num_choices
+        self._num_choices = total
+
+    def close(self) -> None:
+        self._all.num_bytes -= self._num_bytes
+        self._all.num_choices -= self._num_choices
+        self._all.num_requests -= self._num_choices > 0
+        if self._is_large:
+            self._all.after_large()
 
 
 def _busy(message: str) -> HTTPException:

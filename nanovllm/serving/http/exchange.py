@@ -10,9 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nanovllm.serving.apis.bodies import MAX_BODY_BYTES
-from nanovllm.serving.apis.completion import openai_error
 from nanovllm.serving.http.admission import Admission, Ticket
-from nanovllm.serving.http.replies import DONE, event
 
 BODY_SECONDS = 60  # for a body to arrive
 _PIECE_BYTES = 1 << 16  # of a reply, sent at once: a client that reads slowly then shows its progress
@@ -26,8 +24,6 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """Receives the body and calls `answer`, which is cancelled when the client leaves or the server stops."""
 
-    ticket: Ticket  # while it runs
-
     def __init__(
         self,
         http: Request,
@@ -35,9 +31,10 @@ class Exchange(Response):
         admission: Admission,
         open_exchanges: set["Exchange"],
     ) -> None:
-        self.arrival = time.perf_counter()
-        self._http, self._answer, self._admission, self._open = http, answer, admission, open_exchanges
-        self._is_stopped = self._is_streaming = self._is_replying = False
+        self.arrival, self.ticket = time.perf_counter(), Ticket(admission)
+        self._http, self._answer, self._open = http, answer, open_exchanges
+        self._is_stopped = self._is_replying = False
+        self._error_event: Callable[[int, str], bytes] | None = None  # once a stream has begun
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._task = send, asyncio.ensure_future(self._run(receive))
@@ -46,11 +43,13 @@ class Exchange(Response):
             await self._task
         except asyncio.CancelledError:
             if self._is_stopped:
-                await self._fail(HTTPException(503, "the server is shutting down"))
-        except HTTPException as error:
-            await self._fail(error)
+                message = "the server is shutting down"
+                if not self._error_event:
+                    raise HTTPException(503, message) from None
+                await send({"type": "http.response.body", "body": self._error_event(503, message)})
         finally:
             self._open.remove(self)
+            self.ticket.close()
             del self._task  # its exception refers to this object, and that cycle would delay freeing the body
 
     def stop(self) -> None:
@@ -64,52 +63,40 @@ class Exchange(Response):
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self.write(body, more=False)
 
-    async def start_stream(self) -> None:
+    async def start_stream(self, error_event: Callable[[int, str], bytes]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming = True
+        self._error_event = error_event
 
     async def write(self, data: bytes, more: bool) -> None:
-        self._admission.hold_bytes(self.ticket, len(data))
-        for start in range(0, len(data), _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            more_body = more or end < len(data)
-            await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more_body})
-        self._admission.hold_bytes(self.ticket, -len(data))
-
-    async def _fail(self, error: HTTPException) -> None:
-        if not self._is_streaming:
-            raise error
-        last = event(openai_error(error.status_code, error.detail)) + DONE
-        await self._send({"type": "http.response.body", "body": last})
+        with self.ticket.holding(len(data)):
+            for start in range(0, len(data), _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                piece = {"body": data[start:end], "more_body": more or end < len(data)}
+                await self._send({"type": "http.response.body", **piece})
 
     async def _run(self, receive: Receive) -> None:
-        with self._admission.ticket() as self.ticket:
-            raw = await self._receive_body()
-            self._admission.hold_choices(self.ticket, 1)
-            task, gone = self._task, asyncio.ensure_future(receive())  # all that can follow is the end
-            gone.add_done_callback(lambda _: task.cancel())
-            try:
-                await self._answer(self, raw)
-            finally:
-                gone.cancel()
+        try:
+            raw = await asyncio.wait_for(self._receive_body(), BODY_SECONDS)
+        except (asyncio.TimeoutError, ClientDisconnect):
+            raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        self.ticket.hold_choices(1)
+        task, gone = self._task, asyncio.ensure_future(receive())  # all that can follow is the end
+        gone.add_done_callback(lambda _: task.cancel())
+        try:
+            await self._answer(self, raw)
+        finally:
+            gone.cancel()
 
     async def _receive_body(self) -> bytearray:
-        raw = bytearray()
-
         def check(size: int) -> None:
             if size > MAX_BODY_BYTES:
                 raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            self._admission.expect_bytes(self.ticket, size)
+            self.ticket.expect_bytes(size)
 
-        async def read() -> None:
-            async for part in self._http.stream():
-                check(len(raw) + len(part))
-                self._admission.hold_bytes(self.ticket, len(part))
-                raw.extend(part)
-
+        raw = bytearray()
         check(int(self._http.headers.get("content-length", 0)))
-        try:
-            await asyncio.wait_for(read(), BODY_SECONDS)
-        except (asyncio.TimeoutError, ClientDisconnect):
-            raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        async for part in self._http.stream():
+            check(len(raw) + len(part))
+            self.ticket.hold_bytes(len(part))
+            raw.extend(part)
         return raw

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from nanovllm.client.client import EngineClient
+from nanovllm.client.client import Client
 from nanovllm.serving.apis.choices import Choice
 
 _GAUGES = {
@@ -27,14 +27,14 @@ _SECONDS = [0.001 * 2**power for power in range(20)]
 
 
 class Metrics(Collector):
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self.refused = Counter("nanovllm_refused", "HTTP requests refused", ["status"], registry=registry)
         self._ended = Counter("nanovllm_requests", "Requests ended", ["finish_reason"], registry=registry)
         # A series that first appears at 1 shows no increase, so an alert would miss the first error.
-        for status in 400, 401, 404, 405, 408, 413, 429, 500, 503:
+        for status in 400, 401, 403, 404, 405, 408, 413, 429, 500, 503:
             self.refused.labels(status)
         for reason in "stop", "length", "tool_calls", "error", "cancelled":
             self._ended.labels(reason)

@@ -1,59 +1,129 @@
-"""Replies and events as bytes, and estimates of their size, which decide where they are written."""
+"""Runs a Completion on the engine, and sends its reply or its stream of events."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
+from nanovllm.client.call import Call
+from nanovllm.client.client import Client
 from nanovllm.client.updates import Update
+from nanovllm.log import logger
 from nanovllm.serving.apis.bodies import Json, to_json
 from nanovllm.serving.apis.completion import Completion, most_logprobs
+from nanovllm.serving.http.exchange import Exchange
+from nanovllm.serving.http.lanes import SMALL_BYTES, CheckCancelled, Lanes
+from nanovllm.serving.http.metrics import Metrics
 
 Encoder = Callable[[Json], bytes]
 
-DONE = b"data: [DONE]\n\n"
+# The event loop and the engine share the GIL, and the GPU goes idle if the host is a few milliseconds late.
+# So all streams share this rate: the more there are, the more tokens each chunk carries.
+CHUNKS_PER_SECOND = 500
 _CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 128, 8, 64  # typical sizes as JSON
 _SLICE = 64  # entries of a list that are encoded at once
 
 
-def expected_bytes(completion: Completion) -> int:
-    """The most that its log-probabilities can take. Nothing else in a reply is large."""
-    return _LOGPROB_BYTES * sum(map(most_logprobs, completion.specs))
+class Replier:
+    """For the event loop's thread."""
+
+    def __init__(self, client: Client, lanes: Lanes, metrics: Metrics) -> None:
+        self.failure: str | None = None  # from a failed step until a request next ends well
+        self._client, self._lanes, self._metrics = client, lanes, metrics
+        self._num_streamed = 0
+
+    async def answer(self, completion: Completion, exchange: Exchange) -> None:
+        specs, stream = completion.specs, completion.body.stream
+        exchange.ticket.hold_choices(len(specs))
+        exchange.ticket.expect_bytes(_LOGPROB_BYTES * sum(map(most_logprobs, specs)))  # the rest is small
+        num_streamed, size = stream * min(len(specs), self._client.limits.max_num_seqs), 0
+        self._num_streamed += num_streamed
+        try:
+            with self._client.submit(specs, stream=stream, interval=self._interval, caller=object()) as call:
+                if stream:
+                    return await self._stream(completion, call, exchange)
+                while not completion.has_ended:
+                    size += await self._receive(completion, call)
+        finally:
+            self._num_streamed -= num_streamed
+            for choice in completion.choices:
+                self._metrics.observe(choice, exchange.arrival)
+        if completion.error:
+            raise HTTPException(500, completion.error)
+        await exchange.reply(await self._write(size, exchange, lambda encoder: encoder(completion.reply())))
+
+    async def _stream(self, completion: Completion, call: Call, exchange: Exchange) -> None:
+        def new_events(encoder: Encoder) -> bytes:
+            return _lines(completion, completion.events(), encoder, completion.is_closed)
+
+        await exchange.start_stream(
+            lambda status, message: _lines(
+                completion, [completion.error_event(status, message)], encode, True
+            )
+        )
+        while not completion.is_closed:
+            data = await self._write(await self._receive(completion, call), exchange, new_events)
+            await exchange.write(data, more=not completion.is_closed)
+
+    async def _receive(self, completion: Completion, call: Call) -> int:
+        """Wait for updates. Returns about how many bytes of JSON they will make."""
+        try:
+            updates = await call.wait_async()
+        except Exception as error:
+            if not self.failure:
+                logger.exception("the engine failed, and so did all its requests")
+            self.failure = failure = f"the engine failed: {error!r}"
+            unfinished = (choice for choice in completion.choices if not choice.latest.finish_reason)
+            updates = [Update(choice.index, finish_reason="error", error=failure) for choice in unfinished]
+        size = 0
+        for update in updates:
+            completion.receive(update)
+            size += _update_bytes(completion, update)
+            if update.finish_reason and not update.error:
+                self.failure = None
+        return size
+
+    async def _write(self, size: int, exchange: Exchange, write: Callable[[Encoder], bytes]) -> bytes:
+        """A little is written at once, which costs less than a change of threads."""
+        if size <= SMALL_BYTES:
+            return write(encode)
+        with exchange.ticket.holding(size):
+            return await self._lanes.run(size, lambda check: write(partial(encode_in_pieces, check=check)))
+
+    def _interval(self) -> float:
+        return (self._num_streamed - 1) / CHUNKS_PER_SECOND
 
 
-def update_bytes(completion: Completion, update: Update) -> int:
-    params, choice = completion.body.params, completion.choices[update.number]
-    num_tokens = len(update.token_ids)
-    if (completion.body.echo or completion.body.return_token_ids) and not choice.num_tokens:
-        num_tokens += len(choice.spec.prompt_ids)
-    num_values = len(update.logprobs) * (1 + (params.logprobs or 0))
-    num_values += len(update.prompt_logprobs) * (1 + (params.prompt_logprobs or 0))
+def _update_bytes(completion: Completion, update: Update) -> int:
+    spec = completion.specs[update.number]
+    echoes = update.is_first and (completion.body.echo or completion.body.return_token_ids)
+    num_tokens = len(update.token_ids) + echoes * len(spec.prompt_ids)
+    num_values = len(update.logprobs) * (1 + (spec.params.logprobs or 0))
+    num_values += len(update.prompt_logprobs) * (1 + (spec.params.prompt_logprobs or 0))
     return _CHOICE_BYTES + _TOKEN_BYTES * num_tokens + _LOGPROB_BYTES * num_values
+
+
+def _lines(completion: Completion, events: list[Json], encoder: Encoder, is_last: bool) -> bytes:
+    """As server-sent events."""
+    if completion.names_events:
+        return b"".join(
+            b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encoder(each)) for each in events
+        )
+    return b"".join(b"data: %b\n\n" % encoder(each) for each in events) + b"data: [DONE]\n\n" * is_last
 
 
 def encode(value: Json) -> bytes:
     return to_json(value).encode()
 
 
-def encode_in_pieces(value: Json, check_cancelled: Callable[[], None]) -> bytes:
+def encode_in_pieces(value: Json, check: CheckCancelled) -> bytes:
     """JSON's encoder holds the GIL until it returns, so a large value would stop every other thread."""
     pieces = []
     for piece in _pieces(value):
-        check_cancelled()
+        check()
         pieces.append(piece.encode())
     return b"".join(pieces)
-
-
-def event(value: Json, encoder: Encoder = encode) -> bytes:
-    return b"data: %b\n\n" % encoder(value)
-
-
-def whole(completion: Completion, encoder: Encoder) -> bytes:
-    return encoder(completion.reply())
-
-
-def events(completion: Completion, encoder: Encoder) -> tuple[bytes, bool]:
-    """The stream's new events, and whether more will follow."""
-    lines = [event(each, encoder) for each in completion.events()]
-    return b"".join([*lines, DONE] if completion.is_closed else lines), not completion.is_closed
 
 
 def _pieces(value: Any, name: str = "") -> Iterator[str]:

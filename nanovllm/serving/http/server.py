@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from nanovllm.client.client import EngineClient
+from nanovllm.client.client import Client
 from nanovllm.log import logger
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.http.connections import ACCEPT_BATCH, SPARE_CONNECTIONS, Connection, connection_limit
@@ -25,7 +25,7 @@ SWITCH_SECONDS = 0.0005  # every torch call releases the GIL, and by default may
 
 def serve(config: EngineConfig, settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on, once it has shut down
-    with _bind(settings.host, settings.port) as listener, closing(EngineClient(config)) as client:
+    with _bind(settings.host, settings.port) as listener, closing(Client(config)) as client:
         limit = connection_limit(settings.max_queue + 2 * SPARE_CONNECTIONS)
         service = Service(client, settings, limit - SPARE_CONNECTIONS)
         protocol: Any = partial(Connection, limit, {})
@@ -33,7 +33,7 @@ def serve(config: EngineConfig, settings: Settings) -> None:
             service.app(), loop="asyncio", http=protocol, ws="none", backlog=ACCEPT_BATCH, log_level="warning"
         )
         sys.setswitchinterval(SWITCH_SECONDS)
-        gc.freeze()  # existing objects, so that garbage collection does not stall the GPU
+        gc.freeze()  # a full collection would walk all of torch and transformers, and stall the GPU
         _Server(options, service).run([listener])
 
 
@@ -53,8 +53,6 @@ class _Server(uvicorn.Server):
         ending = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
         ending.cancel()
-        await self._service.lanes.drain()
-        self._service.thread.stop()
 
     async def _end_requests(self) -> None:
         await grace_period()

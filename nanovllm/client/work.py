@@ -1,0 +1,140 @@
+"""What a method of LLM asks of the engine: a Batch, which returns once, or a Feed, which yields.
+
+A method only prepares one of the two. LLM then runs it in the caller's thread, and AsyncLLM in a task.
+"""
+
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from nanovllm.client.call import Call
+from nanovllm.client.client import Client
+from nanovllm.client.progress import REFRESH_SECONDS, Progress
+from nanovllm.client.requests import RequestSpec
+from nanovllm.client.updates import Update
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Batch(Generic[T]):
+    """`build` makes an item of each request as it ends, while the device runs the next step.
+
+    `finish` makes the result, from all updates and items in the order of `specs`. `order` holds indices into
+    `specs`, and changes only the order in which they are queued.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[RequestSpec],
+        build: Callable[[RequestSpec, Update], Item],
+        finish: Callable[[list[Update], list[Item]], T],
+        use_tqdm: bool,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        self.use_tqdm = use_tqdm
+        self._specs, self._order = specs, order or range(len(specs))
+        self._build, self._finish = build, finish
+        self._updates: list[Any] = [None] * len(specs)
+        self._items: list[Any] = [None] * len(specs)
+
+    def run(self, client: Client) -> T:
+        with self._submitted(client) as (call, progress):
+            while call.num_unfinished:
+                self._receive(call.wait(REFRESH_SECONDS), progress)
+        return self._finish(self._updates, self._items)
+
+    async def run_async(self, client: Client) -> T:
+        with self._submitted(client) as (call, progress):
+            async for updates in call:
+                self._receive(updates, progress)
+        return self._finish(self._updates, self._items)
+
+    @contextmanager
+    def _submitted(self, client: Client) -> Iterator[tuple[Call, Progress | None]]:
+        with client.submit([self._specs[index] for index in self._order]) as call:
+            progress = Progress(len(self._specs), client.peek_stats) if self.use_tqdm else None
+            try:
+                yield call, progress
+            finally:
+                if progress:
+                    progress.close()
+
+    def _receive(self, updates: list[Update], progress: Progress | None) -> None:
+        for update in updates:
+            index = self._order[update.number]
+            self._updates[index], self._items[index] = update, self._build(self._specs[index], update)
+        if progress:
+            progress.update(len(updates))
+
+
+class Feed(Generic[T]):
+    """Yields what `build` makes of each update. With `stream`, a request has an update for each token.
+
+    It reads `window` requests from `specs` whenever no more than that many are unfinished. If reading fails,
+    the requests before the failure still run to their end.
+    """
+
+    def __init__(
+        self,
+        specs: Iterable[RequestSpec],
+        window: int,
+        build: Callable[[RequestSpec, Update], T],
+        stream: bool = False,
+    ) -> None:
+        self._source, self._window, self._build, self._stream = iter(specs), window, build, stream
+        self._unfinished: dict[int, RequestSpec] = {}  # by number
+        self._is_exhausted = False
+        self._errors: list[Exception] = []
+
+    def run(self, client: Client) -> Iterator[T]:
+        # Paced, so that between two items the caller may update the weights or sleep, with no step running.
+        with client.submit([], stream=self._stream, is_paced=True) as call, self._raising_at_the_end():
+            while self._unfinished or not self._is_exhausted:
+                client.check_open()
+                if self._wants_more():
+                    self._add(call, self._read())
+                else:
+                    yield from map(self._item, call.wait())
+
+    async def run_async(
+        self, client: Client, in_thread: Callable[[Callable[[], list[RequestSpec]]], Awaitable[Any]]
+    ) -> AsyncIterator[T]:
+        with client.submit([], stream=self._stream) as call, self._raising_at_the_end():
+            while self._unfinished or not self._is_exhausted:
+                if self._wants_more():
+                    self._add(call, await in_thread(self._read))
+                else:
+                    for update in await call.wait_async():
+                        yield self._item(update)
+
+    def _wants_more(self) -> bool:
+        return len(self._unfinished) <= self._window and not self._is_exhausted
+
+    def _read(self) -> list[RequestSpec]:
+        specs: list[RequestSpec] = []
+        try:
+            specs.extend(itertools.islice(self._source, self._window))
+        except Exception as error:
+            self._errors.append(error)
+        self._is_exhausted = len(specs) < self._window
+        return specs
+
+    def _add(self, call: Call, specs: list[RequestSpec]) -> None:
+        self._unfinished.update(zip(call.add(specs), specs))
+
+    def _item(self, update: Update) -> T:
+        spec = self._unfinished[update.number]
+        if update.finish_reason:
+            del self._unfinished[update.number]
+        return self._build(spec, update)
+
+    @contextmanager
+    def _raising_at_the_end(self) -> Iterator[None]:
+        try:
+            yield
+            if self._errors:
+                raise self._errors[0]
+        finally:
+            self._errors.clear()  # a traceback refers to this object, and that cycle would keep the LLM alive
