@@ -7,9 +7,10 @@ from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.retrieval.planner import plan_contexts
 
 if TYPE_CHECKING:
+    from nanovllm.async_llm import AsyncLLM
     from nanovllm.llm import LLM
 
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "plan_contexts"]
+__all__ = ["LLM", "AsyncLLM", "SamplingParams", "StructuredOutputsParams", "plan_contexts"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,4 +19,8 @@ def __getattr__(name: str) -> Any:
         from nanovllm.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from nanovllm.async_llm import AsyncLLM
+
+        return AsyncLLM
     raise AttributeError(f"module 'nanovllm' has no attribute {name!r}")

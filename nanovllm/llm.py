@@ -9,20 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nanovllm.client.client import Client
-from nanovllm.client.outputs import (
-    Chosen,
-    Delta,
-    Output,
-    Result,
-    Score,
-    make_chosen,
-    make_delta,
-    make_output,
-    make_result,
-    make_score,
-)
+from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score, make_delta, make_output, make_result
 from nanovllm.client.requests import Conversation, Prompt, RequestSpec, as_prompts
-from nanovllm.client.scoring import choosing_requests, scoring_requests
+from nanovllm.client.scoring import choosing, scoring
 from nanovllm.client.updates import Update
 from nanovllm.client.work import Batch, Feed
 from nanovllm.log import show_log_unless_configured
@@ -165,24 +154,31 @@ class LLM:
 
     @returns
     def score(
-        self, contexts: Inputs, continuations: Prompt | Sequence[Prompt], **chat_options: Any
+        self,
+        contexts: Inputs,
+        continuations: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = False,
+        skip_invalid: bool = False,
+        **chat_options: Any,
     ) -> Batch[list[Score]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
-        specs = scoring_requests(self._factory, self._chat(chat_options), contexts, continuations)
-        return Batch(specs, make_score, lambda _, scores: scores, use_tqdm=False)
+        return scoring(
+            self._factory, self._chat(chat_options), contexts, continuations, use_tqdm, skip_invalid
+        )
 
     @returns
     def choose(
-        self, prompts: Inputs, choices: Sequence[str] | Sequence[Sequence[str]], **chat_options: Any
+        self,
+        prompts: Inputs,
+        choices: Sequence[str] | Sequence[Sequence[str]],
+        *,
+        use_tqdm: bool = False,
+        skip_invalid: bool = False,
+        **chat_options: Any,
     ) -> Batch[list[Chosen]]:
         """For each prompt, the likeliest of the choices and the probability of each."""
-        all_choices, specs = choosing_requests(self._factory, self._chat(chat_options), prompts, choices)
-
-        def finish(updates: list[Update], scores: list[Score]) -> list[Chosen]:
-            rest = iter(scores)
-            return [make_chosen(own, [next(rest) for _ in own]) for own in all_choices]
-
-        return Batch(specs, make_score, finish, use_tqdm=False)
+        return choosing(self._factory, self._chat(chat_options), prompts, choices, use_tqdm, skip_invalid)
 
     @property
     def tokenizer(self) -> Any:

@@ -1,8 +1,6 @@
 """What callers get back: plain dicts, ready for json.dumps."""
 
-import math
 import time
-from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from nanovllm.client.requests import RequestSpec
@@ -114,27 +112,6 @@ def _add_logprobs(output: _IfAskedFor, spec: RequestSpec, update: Update) -> Non
 def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
     """The `count` likeliest tokens. An entry may hold more, if another request of its step asked for more."""
     return dict(zip(entry.top_ids[:count], entry.top_values))
-
-
-def make_score(spec: RequestSpec, update: Update) -> Score:
-    if update.error:
-        return Score(logprob=math.nan, is_greedy=False, error=update.error)
-    return Score(
-        logprob=math.fsum(entry.own for entry in update.prompt_logprobs),
-        is_greedy=all(entry.own >= entry.top_values[0] for entry in update.prompt_logprobs),
-    )
-
-
-def make_chosen(choices: Sequence[str], scores: Sequence[Score]) -> Chosen:
-    logprobs = [score["logprob"] for score in scores]
-    if errors := [score["error"] for score in scores if "error" in score]:
-        unknown = [math.nan] * len(choices)
-        return Chosen(choice=None, index=None, logprobs=logprobs, probabilities=unknown, error=errors[0])
-    index = logprobs.index(max(logprobs))
-    weights = [math.exp(logprob - logprobs[index]) for logprob in logprobs]
-    total = math.fsum(weights)
-    probabilities = [weight / total for weight in weights]
-    return Chosen(choice=choices[index], index=index, logprobs=logprobs, probabilities=probabilities)
 
 
 def make_delta(spec: RequestSpec, update: Update) -> Delta:

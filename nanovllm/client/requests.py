@@ -41,6 +41,13 @@ class RequestSpec(NamedTuple):
     offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
 
 
+def skipped(name: str, error: ValueError, params: SamplingParams, skip_invalid: bool) -> RequestSpec:
+    """The stand-in for an invalid prompt, if the caller allows one."""
+    if not skip_invalid:
+        raise ValueError(f"{name}: {error}") from None
+    return RequestSpec(array("i"), params, error=str(error))
+
+
 def as_prompts(prompts: Any) -> list[Any]:
     """One prompt or many, as a list."""
     prompts = list(_as_iterable(as_list(prompts)))
@@ -225,10 +232,7 @@ class RequestFactory:
                 return self.chat_requests(prompt, params, chat)
             return self.requests(prompt, params)
         except ValueError as error:
-            cause = str(error)
-        if not skip_invalid:
-            raise ValueError(f"prompt {index}: {cause}")
-        return [RequestSpec(array("i"), params, error=cause)] * params.n
+            return [skipped(f"prompt {index}", error, params, skip_invalid)] * params.n
 
     def _own_params(self, params: Any) -> SamplingParams:
         """A checked copy, so that the caller may go on changing theirs.

@@ -1,10 +1,14 @@
 """Requests that give a continuation its log-probability, and generate nothing."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nanovllm.client.requests import RequestFactory, RequestSpec, as_prompts
+from nanovllm.client.outputs import Chosen, Score
+from nanovllm.client.requests import RequestFactory, RequestSpec, as_prompts, skipped
+from nanovllm.client.updates import Update
+from nanovllm.client.work import Batch
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.chat import Chat
@@ -12,43 +16,83 @@ from nanovllm.text.messages import as_list
 
 # The one alternative is the likeliest token, which tells whether a continuation is the greedy one.
 _PARAMS = SamplingParams(temperature=0, seed=0, max_tokens=0, prompt_logprobs=1)
+_LEAST_SHARE = 2.0**-24  # in float32, a probability that is nearer than this to 1 is 1
 
 
-def scoring_requests(
-    factory: RequestFactory, chat: Chat, contexts: Any, continuations: Any
-) -> list[RequestSpec]:
+def scoring(
+    factory: RequestFactory, chat: Chat, contexts: Any, continuations: Any, use_tqdm: bool, skip_invalid: bool
+) -> Batch[list[Score]]:
     contexts, continuations = as_prompts(contexts), as_prompts(continuations)
     if len(contexts) != len(continuations):
         expected = f"{len(contexts)}, one a context"
         raise checks.refuse("the number of continuations", expected, len(continuations))
-    requests = []
+    specs = []
     for index, (context, continuation) in enumerate(zip(contexts, continuations)):
         try:
-            requests += _requests(factory, chat, context, [continuation])
+            specs += _requests(factory, chat, context, [continuation])
         except ValueError as error:
-            raise ValueError(f"pair {index}: {error}") from None
-    return requests
+            specs.append(skipped(f"pair {index}", error, _PARAMS, skip_invalid))
+    return Batch(specs, _score, lambda _, scores: scores, use_tqdm)
 
 
-def choosing_requests(
-    factory: RequestFactory, chat: Chat, prompts: Any, choices: Any
-) -> tuple[list[list[str]], list[RequestSpec]]:
-    """Each prompt's choices, and a request for each of those, in the same order."""
+def choosing(
+    factory: RequestFactory, chat: Chat, prompts: Any, choices: Any, use_tqdm: bool, skip_invalid: bool
+) -> Batch[list[Chosen]]:
     prompts, choices = as_prompts(prompts), as_list(choices)
     if not isinstance(choices, list | tuple):
         raise checks.refuse("choices", "a list of strings, or such a list for each prompt", choices)
-    if prompts and not (choices and isinstance(as_list(choices[0]), list | tuple)):
-        choices = [choices] * len(prompts)
+    if prompts and not any(isinstance(as_list(own), list | tuple) for own in choices):
+        choices = [_checked_choices(choices)] * len(prompts)
     elif prompts and len(choices) != len(prompts):
         raise ValueError(f"got {len(choices)} lists of choices for {len(prompts)} prompts")
-    all_choices, requests = [], []
-    for index, (prompt, own) in enumerate(zip(prompts, choices)):
+    groups: list[tuple[list[str], list[RequestSpec]]] = []  # each prompt's choices, and their requests
+    for index, (prompt, given) in enumerate(zip(prompts, choices)):
+        own = []
         try:
-            all_choices.append(_checked_choices(as_list(own)))
-            requests += _requests(factory, chat, prompt, all_choices[-1])
+            own = _checked_choices(as_list(given))
+            groups.append((own, _requests(factory, chat, prompt, own)))
         except ValueError as error:
-            raise ValueError(f"prompt {index}: {error}") from None
-    return all_choices, requests
+            groups.append((own, [skipped(f"prompt {index}", error, _PARAMS, skip_invalid)]))
+
+    def finish(updates: list[Update], _: list[Score]) -> list[Chosen]:
+        rest = iter(updates)
+        return [_chosen(own, specs, [next(rest) for _ in specs]) for own, specs in groups]
+
+    return Batch([spec for _, specs in groups for spec in specs], _score, finish, use_tqdm)
+
+
+def _score(spec: RequestSpec, update: Update) -> Score:
+    if update.error:
+        return Score(logprob=math.nan, is_greedy=False, error=update.error)
+    is_greedy = all(entry.own >= entry.top_values[0] for entry in update.prompt_logprobs)
+    return Score(logprob=_sum_from(update, 0), is_greedy=is_greedy)
+
+
+def _chosen(choices: list[str], specs: Sequence[RequestSpec], updates: Sequence[Update]) -> Chosen:
+    """A choice's probability is that of a reply that starts with it, and with no longer choice.
+
+    With a token for each digit, every reply that starts with "10" starts with "1". So "1" gets P(1) - P(10).
+    """
+    if error := next((update.error for update in updates if update.error), None):
+        unknown = [math.nan] * len(choices)
+        return Chosen(choice=None, index=None, logprobs=unknown, probabilities=unknown[:], error=error)
+    tokens = [tuple(spec.prompt_ids[spec.first_scored :]) for spec in specs]
+    index_of = {ids: index for index, ids in enumerate(tokens)}
+    kept = [1.0] * len(choices)  # of the replies that start with a choice, the share that is its own
+    for ids, update in zip(tokens, updates):
+        # Only the longest choice that it starts with: a shorter one gives up all of that one.
+        if length := next((n for n in range(len(ids) - 1, 0, -1) if ids[:n] in index_of), 0):
+            kept[index_of[ids[:length]]] -= math.exp(_sum_from(update, length))
+    logprobs = [_sum_from(update, 0) + math.log(max(own, _LEAST_SHARE)) for update, own in zip(updates, kept)]
+    best = logprobs.index(max(logprobs))
+    weights = [math.exp(logprob - logprobs[best]) for logprob in logprobs]
+    total = math.fsum(weights)
+    probabilities = [weight / total for weight in weights]
+    return Chosen(choice=choices[best], index=best, logprobs=logprobs, probabilities=probabilities)
+
+
+def _sum_from(update: Update, first: int) -> float:
+    return math.fsum(entry.own for entry in update.prompt_logprobs[first:])
 
 
 def _checked_choices(choices: Any) -> list[str]:

@@ -3,8 +3,9 @@
 A method only prepares one of the two. LLM then runs it in the caller's thread, and AsyncLLM in a task.
 """
 
+import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -98,13 +99,11 @@ class Feed(Generic[T]):
                 else:
                     yield from map(self._item, call.wait())
 
-    async def run_async(
-        self, client: Client, in_thread: Callable[[Callable[[], list[RequestSpec]]], Awaitable[Any]]
-    ) -> AsyncIterator[T]:
+    async def run_async(self, client: Client) -> AsyncGenerator[T, None]:
         with client.submit([], stream=self._stream) as call, self._raising_at_the_end():
             while self._unfinished or not self._is_exhausted:
                 if self._wants_more():
-                    self._add(call, await in_thread(self._read))
+                    self._add(call, await asyncio.to_thread(self._read))
                 else:
                     for update in await call.wait_async():
                         yield self._item(update)

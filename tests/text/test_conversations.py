@@ -151,6 +151,37 @@ def test_choose_and_score_match_transformers(llm, oracle):
     assert llm.choose([], choices) == []
 
 
+def test_a_choice_does_not_count_the_replies_that_start_with_a_longer_one(llm, oracle):
+    context, choices = llm.tokenizer.encode("Say: "), ["123", "1", "2", "12", "14"]
+    starts = {}
+    for choice, ids in zip(choices, map(llm.tokenizer.encode, choices)):
+        rows = oracle_logprobs(oracle, context + ids)[len(context) - 1 : -1]
+        starts[choice] = rows[range(len(ids)), ids].sum().exp().item()
+    own = {**starts, "1": starts["1"] - starts["12"] - starts["14"], "12": starts["12"] - starts["123"]}
+    (chosen,) = llm.choose("Say: ", choices)
+    assert chosen["logprobs"] == pytest.approx([math.log(own[choice]) for choice in choices], abs=1e-4)
+
+
+def test_ten_follows_nine(smollm):
+    with engine(smollm) as llm:
+        (chosen,) = llm.choose("Count: 5, 6, 7, 8, 9, ", [str(number) for number in range(1, 11)])
+    assert chosen["choice"] == "10" and chosen["probabilities"][-1] > 0.8
+
+
+def test_a_bad_row_may_be_skipped_and_a_bar_shown(llm, capsys):
+    prompts, options = pd.Series([None, "a", "a"]), {"skip_invalid": True, "use_tqdm": True}
+    no_prompt, good, no_choices = llm.choose(prompts, [["x", "y"], ["x", "y"], None], **options)
+    assert good["logprobs"] == pytest.approx(llm.choose("a", ["x", "y"])[0]["logprobs"], abs=1e-4)
+    assert no_prompt["choice"] is no_choices["choice"] is None
+    assert "context" in no_prompt["error"] and "choices" in no_choices["error"]
+    assert ["error" in each for each in llm.score(prompts, ["x", "x", ""], **options)] == [True, False, True]
+    assert capsys.readouterr().err.count("100%") >= 2
+    with pytest.raises(ValueError, match="prompt 0"):
+        llm.choose(prompts, ["x", "y"])
+    with pytest.raises(ValueError, match="all different"):  # a mistake in what all rows share
+        llm.choose(prompts, ["x", "x"], **options)
+
+
 def test_choose_computes_a_context_once(llm):
     before = llm.stats()["computed_tokens"]
     llm.choose(["0123456789" * 32 + "?", "abcdefghij" * 32 + "?"], list("abcdefgh"))
