@@ -5,10 +5,14 @@ from collections.abc import Callable
 from nanovllm.client.client import Client
 from nanovllm.client.requests import RequestSpec
 from nanovllm.options import checks
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, Json, plain_fields
+from nanovllm.serving.apis.anthropic_body import MessagesBody
+from nanovllm.serving.apis.anthropic_reply import MessagesReply, anthropic_error
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json, plain_fields
 from nanovllm.serving.apis.choices import Choice
 from nanovllm.serving.apis.completion import Completion, most_logprobs, openai_error
 from nanovllm.serving.apis.openai_bodies import ChatBody, DetokenizeBody, TextBody, TokenizeBody
+from nanovllm.serving.apis.responses_body import ResponsesBody
+from nanovllm.serving.apis.responses_reply import ResponsesReply
 from nanovllm.text.chat import Chat
 from nanovllm.text.spelling import Spelling
 from nanovllm.text.tokenizer import check_length
@@ -21,8 +25,8 @@ MAX_LOGPROBS = 1 << 22  # values in one reply
 class Api:
     """Any thread may call it. Whatever is wrong with a body is a ValueError."""
 
-    GENERATING = CHAT, COMPLETIONS  # the URLs of `prepare`
-    CONVERTING = "/tokenize", "/detokenize"  # those of `convert`
+    GENERATING = CHAT, COMPLETIONS, RESPONSES, MESSAGES  # the URLs of `prepare`
+    CONVERTING = "/tokenize", "/detokenize", f"{MESSAGES}/count_tokens"  # those of `convert`
 
     def __init__(self, client: Client, model_name: str) -> None:
         self._client, self._model_name = client, model_name
@@ -34,17 +38,25 @@ class Api:
         self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
     ) -> Completion:
         """Check and tokenize a request."""
-        fields = {**self._client.checkpoint.sampling_defaults, **plain_fields(fields)}
-        body = ChatBody.read(fields) if url == CHAT else TextBody.read(fields)
-        return Completion(body, self._model_name, self._choices(body, check_cancelled))
+        request = ResponsesBody.read(fields) if url == RESPONSES else None
+        translated = MessagesBody.read(fields) if url == MESSAGES else request
+        given = plain_fields(translated.chat_fields() if translated else fields)
+        body_type: type[ChatBody | TextBody] = TextBody if url == COMPLETIONS else ChatBody
+        body = body_type.read({**self._client.checkpoint.sampling_defaults, **given})
+        choices = self._choices(body, check_cancelled)
+        if request:
+            return ResponsesReply(body, self._model_name, choices, request, plain_fields(fields), self._count)
+        return (MessagesReply if translated else Completion)(body, self._model_name, choices)
 
     def convert(self, url: str, fields: Json) -> Json:
         """The reply to a request that needs only the tokenizer."""
+        if url.startswith(MESSAGES):
+            return {"input_tokens": self._tokenize(MessagesBody.read(fields).chat_fields())["count"]}
         return self._tokenize(plain_fields(fields)) if url == "/tokenize" else self._detokenize(fields)
 
     @staticmethod
     def error_body(url: str, status: int, message: str) -> Json:
-        return openai_error(status, message)
+        return (anthropic_error if url.startswith(MESSAGES) else openai_error)(status, message)
 
     def _choices(self, body: ChatBody | TextBody, check_cancelled: Callable[[], None]) -> list[Choice]:
         params, chat = body.params, self._chat(body) if isinstance(body, ChatBody) else None
@@ -76,6 +88,9 @@ class Api:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(check_length(text, self._max_chars), add_special_tokens)
+
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, False))
 
     def _tokenize(self, fields: Json) -> Json:
         """The ids that a request would have. They need not fit in max_model_len."""

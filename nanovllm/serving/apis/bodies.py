@@ -1,18 +1,22 @@
 """What the bodies of all requests have in common: the limits of their JSON, and how fields are checked."""
 
 import json
+import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from nanovllm.options import checks
 
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong entries would make a million errors
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 17  # arrays and objects. Each takes 3 bytes as JSON, and up to 200 once parsed
@@ -31,6 +35,8 @@ class Body(BaseModel, strict=True, extra="allow"):
         if not isinstance(given, dict):
             return given
         given = plain_fields(given)
+        if cls.model_config["extra"] == "ignore":
+            return given
         for name in sorted(given.keys() - cls.model_fields.keys() - {*cls.passed_on}):
             value = given.pop(name)
             if name not in cls.ignored and value not in cls.neutral.get(name, ()):
@@ -46,6 +52,8 @@ class Body(BaseModel, strict=True, extra="allow"):
         except ValidationError as error:
             first = error.errors(include_url=False)[0]
             place, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            if first["type"] == "literal_error":
+                cause += f", not {reprlib.repr(first['input'])}"
             raise ValueError(f"{place}: {cause}" if place else cause) from None
 
     def given(self, names: Collection[str]) -> Json:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
-from nanovllm.serving.apis.bodies import Body, Json
+from nanovllm.serving.apis.bodies import Body, Json, Many
 from nanovllm.text.chat import ChatOptions
 
 MAX_N = 128
@@ -25,11 +25,6 @@ BOOKKEEPING = (
     "verbosity", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
 )  # fmt: skip
 
-_NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
-    "suffix": [""], "modalities": [["text"]], "priority": [0],
-}  # fmt: skip
-
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -37,7 +32,7 @@ def _listed(value: Any) -> Any:
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
+Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
 
 
 class StreamOptions(Body):
@@ -69,7 +64,10 @@ class GenerationBody(Body):
     is_chat: ClassVar[bool] = False
     passed_on = SAMPLING
     ignored = (*BOOKKEEPING, "parallel_tool_calls")
-    neutral = _NEUTRAL
+    neutral = {
+        "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+        "suffix": [""], "modalities": [["text"]], "priority": [0], "top_logprobs": [0],
+    }  # fmt: skip
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -125,7 +123,7 @@ class ChatBody(GenerationBody):
     is_chat = True
     passed_on = SAMPLING | _CHAT_OPTIONS
 
-    messages: list[Json] = Field(min_length=1, fail_fast=True)
+    messages: Many[Json] = Field(min_length=1)
     chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
     include_reasoning: bool = True
