@@ -32,7 +32,11 @@ class Client:
         self.config = config
         self.checkpoint = checkpoint = open_checkpoint(config)
         model = checkpoint.model
-        self.tokenizer = Tokenizer(checkpoint.tokenizer_folder, chat_needs_bos=model.chat_needs_bos)
+        self.tokenizer = Tokenizer(
+            checkpoint.tokenizer_folder,
+            chat_needs_bos=model.chat_needs_bos,
+            chat_template=config.chat_template,
+        )
         queue_type = PrefixOrder if config.enable_prefix_caching and config.cache_aware else WaitingQueue
         self._scheduler: Scheduler
         if config.speculative_config:

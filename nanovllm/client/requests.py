@@ -153,7 +153,9 @@ class RequestFactory:
 
         return read()
 
-    def requests(self, prompt: Any, params: SamplingParams) -> list[RequestSpec]:
+    def requests(
+        self, prompt: Any, params: SamplingParams, reply: ReplyFormat | None = None
+    ) -> list[RequestSpec]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
         ids = self.token_ids(prompt)
         if params.truncate_prompt_tokens:
@@ -178,16 +180,15 @@ class RequestFactory:
         seed = f"{self._seed:x}/{next(self._num_unseeded)}" if params.seed is None else f"{params.seed:x}"
         noise_keys = [xxh3_64_intdigest(f"{seed}#{sample}".encode()) for sample in range(params.n)]
         first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
-        rules = self._rules.rules(ids, params)
+        rules = self._rules.rules(ids, params, reply)
         return [
-            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules) for key in noise_keys
+            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules, reply)
+            for key in noise_keys
         ]
 
     def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
         """The same for a conversation."""
-        specs = self.requests(chat.encode(chat.render(messages)), chat.constrain(params))
-        reply_format = chat.reply_format(specs[0].prompt_ids, specs[0].rules)
-        return [spec._replace(reply_format=reply_format) for spec in specs]
+        return self.requests(*chat.prompt(messages, params))
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):

@@ -108,7 +108,7 @@ def _requests(
 ) -> list[RequestSpec]:
     encode: Callable[[str], list[int]] = factory.tokenizer.encode
     if chat.applies_to(context):
-        context, encode = chat.render(context), chat.encode
+        context, encode = chat.render(context)
     encode = functools.cache(encode) if len(continuations) > 1 else encode
     specs = [_request(factory, encode, context, continuation) for continuation in continuations]
     # A space at the context's end may join some continuations only. All must be scored from one position.

@@ -87,7 +87,7 @@ class Reporter:
         first = self._num_reported
         token_ids = tuple(request.token_ids[request.prompt_length + first :])
         text, tagged = self._decode(token_ids[self._num_decoded - first :], is_last=reason is not None)
-        parsed = self._parser.feed(tagged, is_last=reason is not None) if self._parser else None
+        parsed = self._parser.feed(tagged, reason) if self._parser else None
         if reason == "stop" and self._parser and self._parser.num_calls:
             reason = "tool_calls"
         # A stop string cuts the text, and a stop token has none, so those tokens start at the text's end.
@@ -134,6 +134,5 @@ class Reporter:
     def _started(self) -> Detokenizer:
         if self._detokenizer is None:
             spec = self._spec
-            tags = spec.reply_format.tags if spec.reply_format else None
-            self._detokenizer = self._tokenizer.detokenizer(spec.prompt_ids, spec.params, tags)
+            self._detokenizer = self._tokenizer.detokenizer(spec.prompt_ids, spec.params, spec.reply_format)
         return self._detokenizer

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from nanovllm.options import checks
+from nanovllm.options.chat_template import TemplateSource
 from nanovllm.options.checks import Count, Flag, Integer, Location, Number, Positive, Text, parsed_as
 from nanovllm.options.speculative_config import read_speculative_config
 from nanovllm.options.vllm_names import explain_unknown
@@ -48,7 +49,10 @@ class EngineConfig:
     adapter: Location | None = None
     batch_invariant: Flag = False
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
-    tool_call_parser: Literal["auto", "hermes", "qwen3_xml", "llama3_json", "minicpm5"] = "auto"
+    tool_call_parser: Literal[
+        "auto", "hermes", "qwen3_xml", "llama3_json", "minicpm5", "mistral", "gemma4", "openai"
+    ] = "auto"
+    chat_template: TemplateSource | None = None
     reasoning_parser: Text | None = None  # vLLM's launch commands name one. Reasoning is always split off
     hf_overrides: dict[str, Any] | None = None
     download_dir: Location | None = None

@@ -23,7 +23,7 @@ _HARMLESS = [
 # These can, or they ask for something that we would not do. Each has the values that ask for nothing.
 _MISSING: dict[str, tuple[Any, ...]] = {
     "additional_config": ({},), "allowed_local_media_path": ("",), "attention_config": (),
-    "chat_template": (), "chat_template_content_format": ("auto", "string"), "config_format": ("auto", "hf"),
+    "chat_template_content_format": ("auto", "string"), "config_format": ("auto", "hf"),
     "convert": ("auto", "none"), "cpu_offload_gb": (0,), "data_parallel_size": (1,),
     "disable_sliding_window": (False,), "enable_lora": (False,),
     "enable_prompt_embeds": (False,), "generation_config": ("auto",), "guided_decoding_backend": ("auto",),

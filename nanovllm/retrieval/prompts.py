@@ -19,9 +19,7 @@ from nanovllm.text.tokenizer import Tokenizer
 DEFAULT_TEMPLATE = "{documents}\n\nQuestion: {question}"
 MAX_REMEMBERED = 2048  # prompts of earlier calls, whose orders a later call may follow
 
-# Random markers, which no user's text can contain. One stands where the documents go, and the other where
-# the text must be tokenized in two parts.
-_DOCUMENTS, _CUT = secrets.token_hex(16), secrets.token_hex(16)
+_DOCUMENTS = secrets.token_hex(16)  # stands where the documents go. No user's text can contain it
 
 
 @dataclass
@@ -52,19 +50,20 @@ class PromptBuilder:
         annotate_order: bool,
         chat_template_kwargs: Mapping[str, Any] | None,
     ) -> None:
-        self._tokenizer, self._chat_template_kwargs = tokenizer, chat_template_kwargs
+        self._tokenizer, self._chat_template_kwargs = tokenizer, chat_template_kwargs or {}
         checks.parse("chat_template_kwargs", chat_template_kwargs, dict[str, Any] | None)
         self._annotate_order = checks.flag("annotate_order", annotate_order)
         if checks.text("template", template).count("{documents}") != 1 or "{question}" not in template:
             raise checks.refuse("template", "text with {documents} once, and {question}", template)
         # Each document brings its own blank line, so that it ends alike wherever it stands.
         self._template = re.sub(r"\{documents\}(\r?\n){0,2}", _DOCUMENTS, template)
-        spellings = "|".join(map(re.escape, tokenizer.special_tokens.values()))
-        self._special = re.compile(spellings or "(?!)")  # with no special tokens it matches nothing
-        self._system = [] if system is None else [self._message("system", checks.text("system", system))]
+        self._system = (
+            [] if system is None else [{"role": "system", "content": checks.text("system", system)}]
+        )
         self._texts: dict[bytes, str] = {}  # of the distinct documents, by digest
         if tokenizer.transformers is None:
             raise ValueError("this checkpoint has no tokenizer files: order ids with plan_contexts() instead")
+        self._chat_template = tokenizer.template(self._chat_template_kwargs.get("chat_template"))
         self._render("?")  # raise now if the template fails for every question
 
     def build(
@@ -79,8 +78,8 @@ class PromptBuilder:
         titles = [None] * count if titles is None else _list("titles", titles, count, "question")
 
         prompts = list(map(self._read, questions, documents, titles))
-        texts = [self._as_plain(text) for text in self._texts.values()]
-        document_ids = dict(zip(self._texts, self._encode(texts)))
+        texts = self._chat_template.escape(list(self._texts.values()))
+        document_ids = dict(zip(self._texts, self._tokenizer.encode_cut(texts)))
         run_order = list(range(count))
         if reorder:
             lengths = {digest: len(ids) for digest, ids in document_ids.items()}
@@ -105,43 +104,28 @@ class PromptBuilder:
 
     def _splice(self, prompts: list[RetrievalPrompt], document_ids: dict[bytes, list[int]]) -> None:
         """Give each prompt its `ids` and `ends`, now that its order is settled."""
-        head_ids = {head: self._encode_head(head) for head in {prompt.head for prompt in prompts}}
+        head_ids = {
+            head: self._tokenizer.encode_rendered(head) for head in {prompt.head for prompt in prompts}
+        }
         tails = [prompt.tail for prompt in prompts]
         if self._annotate_order:
             tails = [
-                self._as_plain(_ranking(prompt.order, prompt.titles)) + prompt.tail for prompt in prompts
+                self._chat_template.escape(_ranking(prompt.order, prompt.titles)) + prompt.tail
+                for prompt in prompts
             ]
-        for prompt, tail_ids in zip(prompts, self._encode(tails)):
+        for prompt, tail_ids in zip(prompts, self._tokenizer.encode_cut(tails)):
             body = [document_ids[prompt.digests[position]] for position in prompt.order]
             prompt.ends = list(accumulate(map(len, body), initial=len(head_ids[prompt.head])))[1:]
             prompt.ids = list(chain(head_ids[prompt.head], *body, tail_ids))
 
     def _render(self, question: str) -> tuple[str, str]:
         """The chat template's text before the documents, and after them."""
-        user = self._message("user", self._template.replace("{question}", question))
-        text = self._tokenizer.render_chat([*self._system, user], self._chat_template_kwargs)
+        user = {"role": "user", "content": self._template.replace("{question}", question)}
+        text = self._chat_template.render([*self._system, user], self._chat_template_kwargs)
         parts = text.split(_DOCUMENTS)
         if len(parts) != 2:
             raise ValueError("the chat template must write the user's message exactly once")
         return parts[0], parts[1]
-
-    def _message(self, role: str, text: str) -> dict[str, str]:
-        return {"role": role, "content": self._as_plain(text)}
-
-    def _as_plain(self, text: str) -> str:
-        """Split any text that spells a special token, so that a document cannot end the user's turn."""
-        return self._special.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        cut = [text.split(_CUT) for text in texts]
-        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
-        ids = dict(zip(distinct, self._tokenizer.encode_inner(distinct)))
-        return [list(chain.from_iterable(map(ids.__getitem__, pieces))) for pieces in cut]
-
-    def _encode_head(self, text: str) -> list[int]:
-        first, *others = text.split(_CUT)
-        ids = self._tokenizer.with_chat_bos(self._tokenizer.encode(first, add_special_tokens=False))
-        return list(chain(ids, *self._encode(others)))
 
 
 class OrderMemory:

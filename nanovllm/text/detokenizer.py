@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from nanovllm.text.reasoning import Phase, Tracker, start_of_unfinished
+
 UNFINISHED = "\ufffd"  # how a decoder shows bytes that are not, or not yet, a character
 MAX_PENDING = 16  # tokens: without a limit, a run of invalid UTF-8 would take quadratic time
 
@@ -14,7 +16,7 @@ class Detokenizer:
     the context, and the context's text is then removed from the result.
 
     `tags` are special tokens that callers do not see, but that a stop string or a parser must.
-    So `text` holds them, and `take` leaves them out.
+    So `text` holds them, and `take` leaves them out. With a `tracker`, stop strings apply only to the answer.
     """
 
     def __init__(
@@ -25,13 +27,15 @@ class Detokenizer:
         stop: Sequence[str],
         tags: Mapping[int, str] | None = None,
         includes_stop: bool = False,
+        tracker: Tracker | None = None,
     ) -> None:
         self.text = ""
         self.stop_string: str | None = None  # the one that ended the text
         self._decode, self._is_visible, self._stop = decode, is_visible, stop
         self._tags, self._includes_stop = tags or {}, includes_stop
         self._hidden: set[int] = set()  # the positions of the tags' characters in `text`
-        self._longest_stop = max(map(len, stop), default=0)
+        self._tracker = tracker if stop else None  # None once the answer has begun
+        self._answer_start = 0  # in `text`. Until the answer begins, the earliest place where it could
         self._num_taken = 0  # characters of `text` that take() has returned
         self._pending: list[int] = []  # tokens that end in an unfinished character
         self._num_pending_shown = 0  # characters of the pending tokens that are already in `text`
@@ -46,11 +50,17 @@ class Detokenizer:
         """Add a token. If it completes a stop string, cut the text there and return True."""
         old_length = len(self.text)
         if token_id in self._tags:
+            self._end_character()
+            self._hidden.update(range(len(self.text), len(self.text) + len(self._tags[token_id])))
             self.text += self._tags[token_id]
-            self._hidden.update(range(old_length, len(self.text)))
         elif self._is_visible(token_id):
             self._append(token_id)
-        return may_stop and bool(self._stop) and self._cut_at_stop(old_length)
+        if self._tracker:
+            tracker, _, answer = self._tracker.read(self.text[old_length:])
+            unsure = 0 if tracker.phase is Phase.REASONING else len(tracker.held)
+            self._answer_start = old_length = len(self.text) - len(answer) - unsure
+            self._tracker = None if answer else tracker
+        return may_stop and bool(self._stop) and not self._tracker and self._cut_at_stop(old_length)
 
     def _append(self, token_id: int) -> None:
         self._pending.append(token_id)
@@ -70,7 +80,10 @@ class Detokenizer:
             self._num_pending_shown = max(self._num_pending_shown, len(whole))
 
     def _cut_at_stop(self, old_length: int) -> bool:
-        found = [(self.text.find(stop, max(old_length - len(stop) + 1, 0)), len(stop)) for stop in self._stop]
+        first = self._answer_start
+        found = [
+            (self.text.find(stop, max(old_length - len(stop) + 1, first)), len(stop)) for stop in self._stop
+        ]
         if max(found)[0] < 0:
             return False
         start, length = min(each for each in found if each[0] >= 0)
@@ -96,10 +109,13 @@ class Detokenizer:
 
     def flush(self) -> None:
         """Call this when the request ends. An unfinished character is added to the text as UNFINISHED."""
+        self._end_character()
+        self._stop, self._tracker = (), None
+
+    def _end_character(self) -> None:
         if self._pending:
             self.text += self._decode_pending()[self._num_pending_shown :]
-            self._pending = []
-        self._stop = ()
+            self._pending, self._num_pending_shown = [], 0
 
     def take(self) -> str:
         """Return the new text since the last call, holding back a suffix that may start a stop string."""
@@ -107,12 +123,8 @@ class Detokenizer:
 
     def take_with_tags(self) -> tuple[str, str]:
         """As `take`, but returns the new text twice: without its tags, and with them."""
-        end = len(self.text)
-        for start in range(max(self._num_taken, end - self._longest_stop + 1), end):
-            ending = self.text[start:]
-            if any(stop.startswith(ending) for stop in self._stop):
-                end = start
-                break
+        end = min((start_of_unfinished(self.text, stop) for stop in self._stop), default=len(self.text))
+        end = self._answer_start if self._tracker else max(end, self._num_taken, self._answer_start)
         start, self._num_taken = self._num_taken, end
         delta = self.text[start:end]
         if not self._hidden:

@@ -3,14 +3,26 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+from xxhash import xxh3_64_hexdigest
 
 from nanovllm.options import checks
 
 Json = dict[str, Any]
 
 MAX_TOOLS = 512
+_IDS = Annotated[list[checks.Integer], Field(min_length=1)]
+_REASONING_KEYS = "reasoning", "reasoning_content", "thinking"  # clients and templates use any of these
 _TOOL_NAME = re.compile(r"""[^\s"'<>\\]{1,256}""")  # every format writes a name without escaping it
+
+
+class Rollout(NamedTuple):
+    """In a message that was given as a whole output: the ids of the conversation up to its end."""
+
+    ids: list[int]
+    was_cut: bool  # the reply did not end its own turn
 
 
 def as_list(value: Any) -> Any:
@@ -37,6 +49,16 @@ def plain_conversation(messages: Any) -> list[Json]:
 def plain_message(message: Any) -> Json:
     if hasattr(message, "model_dump"):  # a reply of the openai package
         message = message.model_dump()
+    if (
+        isinstance(message, Mapping)
+        and isinstance(message.get("message"), Mapping)
+        and "token_ids" in message
+    ):
+        parts = [
+            checks.parse(key, as_list(message.get(key)), _IDS) for key in ("prompt_token_ids", "token_ids")
+        ]
+        rollout = Rollout(parts[0] + parts[1], message.get("finish_reason") == "length")
+        message = {**message["message"], "rollout": rollout}
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.refuse("a message", "a dict with 'role' and 'content'", message)
     plain = {name: as_list(value) for name, value in message.items() if value is not None}
@@ -47,17 +69,15 @@ def plain_message(message: Any) -> Json:
         if not isinstance(calls, list | tuple):
             raise checks.refuse("a message's tool_calls", "a list", calls)
         plain["tool_calls"] = [_plain_call(call) for call in calls]
-    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):  # templates read either name
-        plain["reasoning"] = plain["reasoning_content"] = checks.text("a message's reasoning", reasoning)
-    else:
-        plain = {name: value for name, value in plain.items() if not str(name).startswith("reasoning")}
+    if reasoning := next(filter(None, [plain.pop(key, None) for key in _REASONING_KEYS]), None):
+        plain |= dict.fromkeys(_REASONING_KEYS, checks.text("a message's reasoning", reasoning))
     may_be_empty = bool(calls) or plain["role"] in ("assistant", "tool")
     plain["content"] = _plain_content(plain.get("content", "" if may_be_empty else None))
     return plain
 
 
 def _plain_content(content: Any) -> str:
-    """Most templates take only a string."""
+    """The one place that reads a message's parts. Most templates take only a string."""
     if isinstance(content, list | tuple):
         for part in content:
             if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
@@ -66,6 +86,17 @@ def _plain_content(content: Any) -> str:
     if not isinstance(content, str):
         raise checks.refuse("a message's content", "text", content)
     return content
+
+
+def joined(first: str, second: str) -> str:
+    """The contents of two messages, as that of one."""
+    return f"{first}\n\n{second}"
+
+
+def short_id(call_id: Any) -> str:
+    """A call's id as nine letters and digits. One that has this form is kept."""
+    text = str(call_id)
+    return text if re.fullmatch("[A-Za-z0-9]{9}", text) else xxh3_64_hexdigest(ascii(text).encode())[:9]
 
 
 def _plain_call(call: Any) -> Json:
@@ -78,6 +109,8 @@ def _plain_call(call: Any) -> Json:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         parsed = arguments
+    if isinstance(arguments, str) and not isinstance(parsed, Mapping | None):
+        parsed = {"raw_arguments": arguments}  # as from a call that was cut short. The model may try again
     if not isinstance(parsed, Mapping | None):
         raise checks.refuse(f"the arguments of {function['name'][:80]!r}", "a JSON object", arguments)
     function = {"name": function["name"], "arguments": dict(parsed or {})}
@@ -105,6 +138,31 @@ def plain_tools(tools: Any) -> list[Json]:
         checks.flag(f"'strict' of the tool {name!r}", function.get("strict", False))
         by_name[name] = {"type": "function", "function": function}
     return list(by_name.values())
+
+
+def choose_functions(tools: list[Json], choice: Any) -> tuple[list[Json], bool]:
+    """The functions that `tool_choice` lets the model call, and whether it must call one."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    mode = choice
+    named: list[Any] = tools
+    if isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
+        mode, named = (
+            allowed.get("mode", "auto"),
+            checks.parse("allowed_tools.tools", allowed.get("tools"), list),
+        )
+    elif isinstance(choice, Mapping):
+        mode, named = "required", [choice]
+    names = [function["name"] for function in map(_function_of, named) if function]
+    if mode not in ("none", "auto", "required") or len(names) < len(named):
+        expected = (
+            "'none', 'auto', 'required', {'type': 'function', 'function': {'name': ...}} or allowed_tools"
+        )
+        raise checks.refuse("tool_choice", expected, choice)
+    if unknown := [name for name in names if name not in functions]:
+        raise ValueError(f"tool_choice names {unknown[0][:80]!r}, which is not among the tools")
+    if mode == "required" and not names:
+        raise ValueError("tool_choice is 'required', but there are no tools")
+    return [functions[name] for name in dict.fromkeys(names) if mode != "none"], mode == "required"
 
 
 def _describe(function: Any) -> Json:

@@ -6,27 +6,28 @@ The result does not depend on how the text is cut into pieces. Whatever is not a
 import json
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nanovllm.text.messages import Json
-from nanovllm.text.thinking import CLOSE, OPEN, Phase
-from nanovllm.text.tools.dialects import Format, without_spaces
-
-_HEAD_CHARS = 256  # are enough to see whether a call begins
+from nanovllm.text.messages import Json, short_id
+from nanovllm.text.reasoning import Phase, Tracker
+from nanovllm.text.tools.dialects import Dialect
 
 
 class Tools(NamedTuple):
-    format: Format
+    dialect: Dialect
     schemas: Mapping[str, Json]  # of each tool's parameters, by its name
     allows_many: bool
 
 
 class ReplyFormat(NamedTuple):
-    """What a parser must know of its request."""
+    """What must be known of a conversation to decode, constrain and parse its reply."""
 
-    phase: Phase  # where the prompt leaves the model
+    tracker: Tracker  # where the prompt leaves the model
     tools: Tools | None
-    tags: Mapping[int, str]  # the special tokens that it must see, even if the reply's text hides them
+    tags: Mapping[
+        int, str
+    ]  # the special tokens that the parser must see, even if the reply's text hides them
+    is_new_text: bool = False  # the reply does not continue the prompt's text, so it is decoded by itself
 
 
 class ToolCall(NamedTuple):
@@ -59,84 +60,100 @@ def join(pieces: Sequence[Parsed]) -> Parsed:
 class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self.num_calls = 0
-        self._phase, self._tools = form.phase, form.tools
+        self._tracker, self._tools = form.tracker, form.tools
+        self._reader = form.tools and CallReader(form.tools)
+        self._held = ""  # reasoning that may turn out to be its last line breaks, or calls
+        self._has_reasoning = False
+
+    def feed(self, text: str, finish_reason: str | None) -> Parsed:
+        """Returns what is now certain. With a finish reason, that is everything."""
+        self._tracker, reasoning, answer = self._tracker.read(text, is_last=finish_reason is not None)
+        reasoning = self._held + reasoning
+        end = len(reasoning)
+        # Some models call a tool without closing their reasoning. That shows only when the reply stops.
+        if self._tools and self._tracker.phase is Phase.REASONING:
+            if finish_reason == "stop":
+                end = _start_of_last_calls(reasoning, self._tools)
+                answer += reasoning[end:]
+            elif not finish_reason and (head := self._tools.dialect.head.search(reasoning, partial=True)):
+                end = head.start()
+        # The line breaks next to the markers are left out, since a template writes them again.
+        certain = reasoning[:end].rstrip("\n")
+        self._held = reasoning[len(certain) :]
+        certain = certain if self._has_reasoning else certain.lstrip("\n")
+        self._has_reasoning |= bool(certain)
+        if not self._reader:
+            return Parsed(certain, answer)
+        content, calls = self._reader.feed(answer, is_last=finish_reason is not None)
+        self.num_calls += len(calls)
+        return Parsed(certain, content, calls)
+
+
+def _start_of_last_calls(text: str, tools: Tools) -> int:
+    """From where `text` holds nothing but calls. Its length if it does not end with one."""
+    for head in tools.dialect.head.finditer(text):
+        content, calls = CallReader(tools).feed(text[head.start() :], is_last=True)
+        if calls and not content:
+            return head.start()
+    return len(text)
+
+
+class CallReader:
+    """Splits an answer into content and calls."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._num_calls = tools, 0
         self._unread = ""  # its meaning depends on what follows
         self._spaces = ""  # white space before `_unread`. It is dropped if only calls follow
-        self._has_reasoning = self._has_content = False
-        self._num_tried = 0  # characters of `_unread` that are known not to hold a whole call
+        self._has_content = False
+        self._num_tried = 0  # characters of `_unread` that are known not to hold a whole block
 
-    def feed(self, text: str, is_last: bool) -> Parsed:
-        """Returns what is now certain. After the last piece, that is everything."""
+    def feed(self, text: str, is_last: bool) -> tuple[str, tuple[ToolCall, ...]]:
         self._unread += text
-        reasoning = ""
-        if self._phase is Phase.START:
-            self._read_start(is_last)
-        if self._phase is Phase.REASONING:
-            reasoning = self._read_reasoning(is_last)
-        if self._phase is Phase.BLANK_LINE and (is_last or self._unread not in ("", "\n")):
-            self._phase, self._unread = Phase.ANSWER, self._unread.removeprefix("\n").removeprefix("\n")
-        if self._phase is not Phase.ANSWER:
-            return Parsed(reasoning)
-        if self._tools is None:
-            return Parsed(reasoning, self._take(len(self._unread)))
-        return Parsed(reasoning, *self._read_answer(self._tools, is_last))
-
-    def _read_start(self, is_last: bool) -> None:
-        """Only a tag at the very start opens reasoning."""
-        start = self._unread.lstrip()
-        if start.startswith(OPEN):
-            self._phase, self._unread = Phase.REASONING, start.removeprefix(OPEN)
-        elif is_last or not OPEN.startswith(start):
-            self._phase = Phase.ANSWER
-
-    def _read_reasoning(self, is_last: bool) -> str:
-        """The line breaks next to the tags are left out, since a template writes them again."""
-        text, closing, self._unread = self._unread.partition(CLOSE)
-        end = len(text)
-        if closing:
-            self._phase = Phase.BLANK_LINE
-        elif not is_last and (last := text.rfind("<")) >= 0 and CLOSE.startswith(text[last:]):
-            end = last
-        reasoning = text[:end].rstrip("\n")
-        if not closing:
-            self._unread = text[len(reasoning) :]
-        reasoning = reasoning if self._has_reasoning else reasoning.lstrip("\n")
-        self._has_reasoning |= bool(reasoning)
-        return reasoning
-
-    def _read_answer(self, tools: Tools, is_last: bool) -> tuple[str, tuple[ToolCall, ...]]:
-        content, calls, form = "", [], tools.format
-        while (tools.allows_many or not self.num_calls) and (start := self._unread.find(form.marker[0])) >= 0:
-            content += self._as_content(self._take(start))
-            head = without_spaces(self._unread[:_HEAD_CHARS])
-            may_be_call = any(each.startswith(head) or head.startswith(each) for each in form.heads)
-            if may_be_call and (call := self._read_call(tools)):
-                calls.append(call)
-            elif may_be_call and not is_last:
+        content, calls = "", []
+        while self._unread and (self._tools.allows_many or not self._num_calls):
+            if not (head := self._tools.dialect.head.search(self._unread, partial=not is_last)):
+                break
+            content += self._as_content(self._take(head.start()))
+            if not head.partial and (found := self._read_block()):
+                calls += found
+            elif not is_last:
                 return content, tuple(calls)
             else:
                 content += self._as_content(self._take(1))
         content += self._as_content(self._take(len(self._unread)))
-        return content + (self._spaces if is_last and not self.num_calls else ""), tuple(calls)
+        return content + (self._spaces if is_last and not self._num_calls else ""), tuple(calls)
 
-    def _read_call(self, tools: Tools) -> ToolCall | None:
-        """Reading starts from the call's beginning, so it is tried only when another closing tag has come."""
-        closing = tools.format.closing.split()[-1]
+    def _read_block(self) -> list[ToolCall]:
+        """Reading starts from the block's beginning, so it is tried only after each closing tag."""
+        dialect = self._tools.dialect
+        closing = (dialect.closing or "}").split()[-1]
         is_new = self._unread.find(closing, max(self._num_tried - len(closing) + 1, 0)) >= 0
         self._num_tried = len(self._unread)
-        call = tools.format.read(self._unread, tools.schemas) if is_new else None
-        if not (call and (arguments := _to_json(call.name, call.arguments))):
-            return None
-        self._take(call.end)
-        self.num_calls += 1
-        return ToolCall(self.num_calls - 1, "call_" + secrets.token_hex(12), call.name, arguments)
+        if not (is_new and (block := dialect.read(self._unread, self._tools.schemas))):
+            return []
+        calls: list[ToolCall] = []
+        for name, arguments in block[0]:
+            try:  # a client could not read or send back NaN or a lone surrogate
+                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                (name + text).encode()
+            except (ValueError, RecursionError):
+                return []
+            id_ = "call_" + secrets.token_hex(12)
+            id_ = short_id(id_) if dialect.has_short_ids else id_
+            calls.append(ToolCall(self._num_calls + len(calls), id_, name, text))
+        if len(calls) > 1 and not self._tools.allows_many:
+            return []
+        self._take(block[1])
+        self._num_calls += len(calls)
+        return calls
 
     def _as_content(self, text: str) -> str:
         if not (body := text.rstrip()):
             self._spaces += text
             return ""
         content, self._spaces = self._spaces + body, text[len(body) :]
-        content = content.lstrip() if self.num_calls and not self._has_content else content
+        content = content.lstrip() if self._num_calls and not self._has_content else content
         self._has_content = True
         return content
 
@@ -145,13 +162,3 @@ class ReplyParser:
         if count:
             self._num_tried = 0
         return taken
-
-
-def _to_json(name: str, arguments: Any) -> str | None:
-    """None for what a client could not read or send back, such as NaN or a lone surrogate."""
-    try:
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        (name + text).encode()
-    except (ValueError, TypeError, RecursionError):
-        return None
-    return text

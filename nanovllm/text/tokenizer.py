@@ -3,14 +3,16 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.detokenizer import Detokenizer
-from nanovllm.text.messages import plain_conversation
-from nanovllm.text.thinking import CLOSE, OPEN
+from nanovllm.text.parser import ReplyFormat
+from nanovllm.text.reasoning import MARKERS
+from nanovllm.text.template import CUT, ChatTemplate
 from nanovllm.text.tokenizer_files import load_tokenizer
 
 
@@ -20,7 +22,9 @@ class Tokenizer:
     Any number of threads may use it at once.
     """
 
-    def __init__(self, folder: Path, *, chat_needs_bos: bool = False) -> None:
+    def __init__(
+        self, folder: Path, *, chat_needs_bos: bool = False, chat_template: str | None = None
+    ) -> None:
         self.transformers: Any = load_tokenizer(folder)
         self.backend: Any = None  # the tokenizers library's own object, which encodes and decodes
         self.eos_ids: frozenset[int] = frozenset()
@@ -28,16 +32,21 @@ class Tokenizer:
         self.tag_ids: dict[str, int] = {}  # those, and the other added tokens that look like <tag>
         self._chat_needs_bos = chat_needs_bos
         self._bos: list[int] = []
+        build = functools.partial(ChatTemplate, self.transformers, self.special_tokens.values())
+        self._templates = functools.lru_cache(16)(build)
         if self.transformers is not None:
             self.backend = _without_padding(self.transformers.backend_tokenizer)
-            self.eos_ids = frozenset({self.transformers.eos_token_id} - {None})
+            self.transformers.chat_template = chat_template or self.transformers.chat_template
             self._bos = [] if self.transformers.bos_token is None else [self.transformers.bos_token_id]
             for id_, token in self.transformers.added_tokens_decoder.items():
                 if token.special:
                     self.special_tokens[id_] = token.content
                 if token.special or (token.content.startswith("<") and token.content.endswith(">")):
                     self.tag_ids[token.content] = id_
-        self._turn_starts = {id_ for tag, id_ in self.tag_ids.items() if tag not in (OPEN, CLOSE)}
+            ends = self.transformers.eos_token_id, *map(self.tag_ids.get, self.template().markers.ends)
+            self.eos_ids = frozenset(id_ for id_ in ends if id_ is not None)
+        in_markers = "".join(each.opening + each.closing for each in MARKERS.values())
+        self._turn_starts = {id_ for tag, id_ in self.tag_ids.items() if tag not in in_markers}
         self.special_tokens_in = functools.lru_cache(64)(functools.partial(_tokens_in, self.special_tokens))
 
     @functools.cached_property
@@ -80,6 +89,26 @@ class Tokenizer:
             for text, ids in zip(texts, batch)
         ]
 
+    def encode_cut(self, texts: list[str]) -> list[list[int]]:
+        """As `encode_inner`, but no token spans a CUT, which ChatTemplate puts into special tokens."""
+        cut = [text.split(CUT) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
+        ids = dict(zip(distinct, self.encode_inner(distinct)))
+        return [list(chain.from_iterable(map(ids.__getitem__, pieces))) for pieces in cut]
+
+    def encode_rendered(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """The ids of a prompt that a ChatTemplate wrote."""
+        first, is_cut, rest = text.partition(CUT)
+        ids = self.encode(first, add_special_tokens)
+        if is_cut:
+            added = self.encode("", add_special_tokens)
+            end = (
+                len(ids) - len(added) + (added[:1] == self._bos != [])
+            )  # what is added is a BOS, or comes last
+            ids[end:end] = self.encode_cut([rest])[0]
+        # Some models expect a BOS although their template leaves it out.
+        return self._bos + ids if self._chat_needs_bos and ids[:1] != self._bos else ids
+
     def encode_pair(
         self, context: str, continuation: str, encode: Callable[[str], list[int]] | None = None
     ) -> tuple[list[int], list[int]]:
@@ -96,27 +125,14 @@ class Tokenizer:
                 return ids, joined[len(ids) :]
         return encode(context), self.encode_inner([continuation])[0]
 
-    def render_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> str:
-        """A conversation as the model's chat template writes it, ready for the assistant's turn."""
-        tokenizer = self._require()
-        options = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
-        if not (tokenizer.chat_template or options.get("chat_template")):
-            raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
-        if options.get("continue_final_message"):
-            options["add_generation_prompt"] = False
-        conversation = plain_conversation(messages)
-        try:
-            return tokenizer.apply_chat_template(conversation, **options)
-        except Exception as error:  # a template may raise whatever it likes
-            raise ValueError(f"the chat template refused the conversation: {error}") from None
+    def template(self, source: str | None = None) -> ChatTemplate:
+        """The checkpoint's chat template, or the one with this text."""
+        self._require()
+        return self._templates(checks.parse("chat_template", source, str | None))
 
-    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        text = self.render_chat(messages, template_kwargs)
-        return self.with_chat_bos(self.encode(text, add_special_tokens=False))
-
-    def with_chat_bos(self, ids: list[int]) -> list[int]:
-        """Add the BOS that some models expect although their template leaves it out."""
-        return self._bos + ids if self._chat_needs_bos and ids[:1] != self._bos else ids
+    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
+        """For a conversation with no tools. Chat takes all the options."""
+        return self.encode_rendered(self.template().render(messages, template_kwargs))
 
     def last_turn(self, ids: Sequence[int]) -> str:
         """The text from the last added token on, so that a <think> in a user's message does not count."""
@@ -126,22 +142,24 @@ class Tokenizer:
         return self.decode(ids[start:])
 
     def detokenizer(
-        self, prompt_ids: Sequence[int], params: SamplingParams, tags: Mapping[int, str] | None = None
+        self, prompt_ids: Sequence[int], params: SamplingParams, reply: ReplyFormat | None = None
     ) -> Detokenizer:
-        """`tags` are special tokens that a parser must see. Those in a stop string are added to them."""
+        """`reply` is given if the prompt is a conversation."""
         if (backend := self.backend) is None:
             return Detokenizer(lambda ids: "", lambda id_: False, (), ())
         hidden = self.special_tokens if params.skip_special_tokens else ()
+        tags = reply.tags if reply else {}
         if params.stop:
-            tags = {**(tags or {}), **self.special_tokens_in("\0".join(params.stop_strings))}
+            tags = {**tags, **self.special_tokens_in("\0".join(params.stop_strings))}
         return Detokenizer(
             functools.partial(backend.decode, skip_special_tokens=False),
             # A model's vocabulary may be padded beyond its tokenizer's.
             lambda id_: id_ not in hidden and backend.id_to_token(id_) is not None,
-            prompt_ids,
+            () if reply and reply.is_new_text else prompt_ids,
             params.stop_strings,
             tags if hidden else None,
             params.include_stop_str_in_output,
+            reply.tracker if reply else None,
         )
 
     def _require(self) -> Any:

@@ -1,6 +1,5 @@
 """Loads a checkpoint's tokenizer, so that its ids and text are those of the checkpoint's own files."""
 
-import importlib
 import json
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ _TEXT_FILES = [
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja",
 ]  # fmt: skip
-_PACKAGE_OF = {"sentencepiece": "sentencepiece", "google.protobuf": "protobuf"}
+_NEEDS = {"tokenizer.model": "`pip install sentencepiece protobuf`", "vocab.json": "merges.txt"}
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -34,7 +33,10 @@ def load_tokenizer(folder: Path) -> Any:
             _copy_files(folder, Path(copy), vocabulary)
             tokenizer = loader.from_pretrained(copy, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            cause = _find_cause(folder, vocabulary) or error
+            needs = (
+                "" if is_complete else f" (a {vocabulary} with no tokenizer.json needs {_NEEDS[vocabulary]})"
+            )
+            cause = _broken_file(folder) or f"{error}{needs}"
             raise ValueError(f"cannot load the tokenizer in {folder}: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{type(tokenizer).__name__} is not supported: {folder} needs a tokenizer.json")
@@ -47,48 +49,27 @@ def _copy_files(folder: Path, copy: Path, vocabulary: str) -> None:
         target = copy / path.relative_to(folder)
         target.parent.mkdir(exist_ok=True)
         target.write_text(path.read_text("utf-8-sig"), "utf-8")
-    if vocabulary == "tokenizer.json":
-        return
-    # Without merges.txt, transformers would load a tokenizer that gives other ids.
-    if vocabulary == "vocab.json" and not (folder / "merges.txt").exists():
-        raise ValueError("it has a vocab.json, but neither merges.txt nor tokenizer.json")
-    if vocabulary == "tokenizer.model":
-        shutil.copy(folder / vocabulary, copy)
-    # These choose the tokenizer's class, if tokenizer_config.json names none.
-    config = json.loads((folder / "config.json").read_bytes())
-    kept = {name: config[name] for name in ("model_type", "tokenizer_class") if name in config}
-    (copy / "config.json").write_text(json.dumps(kept))
+    if vocabulary != "tokenizer.json":
+        # Without merges.txt, transformers would load a tokenizer that gives other ids.
+        shutil.copy(folder / ("merges.txt" if vocabulary == "vocab.json" else vocabulary), copy)
+        # These choose the tokenizer's class, if tokenizer_config.json names none.
+        config = json.loads((folder / "config.json").read_bytes())
+        kept = {name: config[name] for name in ("model_type", "tokenizer_class") if name in config}
+        (copy / "config.json").write_text(json.dumps(kept))
 
 
 def _text_files(folder: Path) -> list[Path]:
     return [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
 
 
-def _find_cause(folder: Path, vocabulary: str) -> str | None:
-    """Why loading failed. transformers' own errors name neither the file nor the package."""
-    for path in folder / vocabulary, *_text_files(folder):
-        if not path.is_file():
-            return f"{path.name} is not a file that can be read"
-        if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
-            return f"{path.name} is a git-LFS pointer, not the file itself: run `git lfs pull`"
+def _broken_file(folder: Path) -> str | None:
+    """transformers' own errors do not name the file."""
+    for path in _text_files(folder):
         try:
-            text = "" if path.suffix == ".model" else data.decode("utf-8-sig")
+            if (text := path.read_text("utf-8-sig")).startswith("version https://git-lfs"):
+                return f"{path.name} is a git-LFS pointer, not the file itself: run `git lfs pull`"
             if path.suffix == ".json" and not isinstance(json.loads(text), dict):
                 return f"{path.name} does not hold a JSON object"
-        except UnicodeDecodeError:
-            return f"{path.name} is not UTF-8 text"
-        except (ValueError, RecursionError) as error:
-            return f"{path.name} is not valid JSON: {error}"
-    if vocabulary == "tokenizer.model" and (missing := _missing_packages()):
-        return f"it has no tokenizer.json, and tokenizer.model needs `pip install {' '.join(missing)}`"
+        except (OSError, ValueError, RecursionError) as error:
+            return f"{path.name} cannot be read: {error}"
     return None
-
-
-def _missing_packages() -> list[str]:
-    missing = []
-    for module, package in _PACKAGE_OF.items():
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            missing.append(package)
-    return missing

@@ -114,7 +114,7 @@ def test_an_option_that_we_lack_is_refused_by_name(option):
 def test_an_argument_that_we_lack_is_refused_by_name(llm):
     with pytest.raises(TypeError, match="lora_request"):
         llm.generate("a", lora_request=object())
-    with pytest.raises(TypeError, match="chat_template"):
-        llm.chat([{"role": "user", "content": "a"}], chat_template="{{ messages }}")
+    with pytest.raises(TypeError, match="chat_template_content_format"):
+        llm.chat([{"role": "user", "content": "a"}], chat_template_content_format="openai")
     with pytest.raises(ValueError, match="multi_modal_data"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})

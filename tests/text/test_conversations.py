@@ -80,9 +80,11 @@ def test_a_reply_that_is_sent_back_is_written_as_transformers_writes_it(llm):
     ]:
         ids = template_ids(llm, [*ASK, plain], tools=[WEATHER])
         assert prompts_of(llm, [*ASK, given], tools=[WEATHER]) == [ids]
-    broken = {**sent, "tool_calls": [{"function": {"name": "now", "arguments": "{"}}]}
+    broken = {**sent, "tool_calls": [{"function": {"name": "now", "arguments": '{"note": "cut sh'}}]}
+    (ids,) = prompts_of(llm, [*ASK, broken])
+    assert json.dumps('{"note": "cut sh') in llm.tokenizer.decode(ids)
     with pytest.raises(ValueError, match="the arguments of 'now' must be a JSON object"):
-        llm.chat([*ASK, broken])
+        llm.chat([*ASK, {**sent, "tool_calls": [{"function": {"name": "now", "arguments": [1]}}]}])
 
 
 def test_a_turn_can_be_continued_or_left_closed(llm):

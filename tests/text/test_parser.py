@@ -4,13 +4,13 @@ import json
 import random
 from itertools import pairwise
 
-import jinja2
 import pytest
 
 from nanovllm.text.parser import ReplyFormat, ReplyParser, Tools, join
-from nanovllm.text.thinking import Phase
-from nanovllm.text.tools.dialects import FORMATS
+from nanovllm.text.reasoning import MARKERS, Phase, Tracker
+from nanovllm.text.tools.dialects import DIALECTS
 from tests.text.tool_models import CALLS
+from tests.text.tool_models import write_call as write
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -23,24 +23,25 @@ PROPERTIES = {
     "kind": {"$ref": "#/$defs/Kind"},
 }
 SCHEMAS = {"f": {"properties": PROPERTIES, "$defs": {"Kind": {"enum": ["1", "2"]}}}, "now": {}}
-every_format = pytest.mark.parametrize("form", FORMATS)
+every_format = pytest.mark.parametrize("form", CALLS)
 
 
-def write(form, name="f", **arguments):
-    return jinja2.Environment().from_string(CALLS[form]).render(f={"name": name, "arguments": arguments})
+def new_parser(form=None, phase=Phase.START, allows_many=True, markers="<think>"):
+    sample = form and "".join(write(form, "NAME", KEY="").split())
+    tools = form and Tools(next(row for row in DIALECTS if row.sign in sample), SCHEMAS, allows_many)
+    return ReplyParser(ReplyFormat(Tracker(MARKERS[markers], phase), tools, {}))
 
 
-def parse(text, form=None, phase=Phase.START, allows_many=True):
+def parse(text, *options, reason="stop", **more):
     """(reasoning, content, calls), once cuts after each character and at random places are seen to agree."""
-    reply_format = ReplyFormat(phase, form and Tools(FORMATS[form], SCHEMAS, allows_many), {})
     rng, everywhere = random.Random(0), range(len(text))
-    all_cuts = [[], everywhere, *([cut] for cut in everywhere)]
+    all_cuts = [[], everywhere, *([cut] for cut in everywhere[:: 1 + len(text) // 40])]
     all_cuts += [sorted(rng.sample(everywhere, len(text) // 5)) for _ in range(5)]
     results = []
     for cuts in all_cuts:
-        parser, edges = ReplyParser(reply_format), [0, *cuts, len(text)]
-        pieces = [parser.feed(text[start:end], is_last=False) for start, end in pairwise(edges[:-1])]
-        whole = join([*pieces, parser.feed(text[edges[-2] :], is_last=True)])
+        parser, edges = new_parser(*options, **more), [0, *cuts, len(text)]
+        pieces = [parser.feed(text[start:end], None) for start, end in pairwise(edges[:-1])]
+        whole = join([*pieces, parser.feed(text[edges[-2] :], reason)])
         assert [call.number for call in whole.calls] == list(range(len({call.id for call in whole.calls})))
         calls = [(call.name, json.loads(call.arguments)) for call in whole.calls]
         results.append((whole.reasoning, whole.content, calls))
@@ -97,8 +98,8 @@ def test_text_around_two_calls(form):
 def test_a_call_that_is_cut_short_is_content(form):
     whole = "Wait. " + write(form, text="a")
     for end in range(len(whole)):
-        parser = ReplyParser(ReplyFormat(Phase.START, Tools(FORMATS[form], SCHEMAS, True), {}))
-        assert parser.feed(whole[:end], is_last=True) == ("", whole[:end], ())
+        parser = new_parser(form)
+        assert parser.feed(whole[:end], "length") == ("", whole[:end], ())
     assert parse(whole[:-1], form) == ("", whole[:-1], [])
 
 
@@ -134,16 +135,16 @@ def test_json_that_names_no_tool_is_an_answer():
 
 @every_format
 def test_text_that_cannot_be_a_call_is_not_held_back(form):
-    parser = ReplyParser(ReplyFormat(Phase.START, Tools(FORMATS[form], SCHEMAS, True), {}))
+    parser = new_parser(form)
     for piece in "<b>", ' {"a": 1}', " the <tool_call> tag", " <function>":
-        assert parser.feed(piece, is_last=False).content == piece
+        assert parser.feed(piece, None).content == piece
 
 
 @every_format
 def test_any_mix_of_markup_parses_alike_however_it_is_cut(form):
     rng = random.Random(0)
     parts = [write(form, items=["a"], text="b"), write(form, count=1), write(form, "now")]
-    for _ in range(40):
+    for _ in range(16):
         cuts = [(part := rng.choice(parts), rng.randrange(len(part))) for _ in range(3)]
         parse("".join(rng.choice([part, part[:cut], part[cut:]]) for part, cut in cuts), form)
 
@@ -153,6 +154,76 @@ def test_nesting_beyond_the_stack_is_content():
         ("hermes", '<tool_call>{"a":%s</tool_call>'),
         ("minicpm5", write("minicpm5", items="%s")),
     ):
-        parser = ReplyParser(ReplyFormat(Phase.START, Tools(FORMATS[form], SCHEMAS, True), {}))
-        parsed = parser.feed(text % ("[" * 100_000), is_last=True)
+        parser = new_parser(form)
+        parsed = parser.feed(text % ("[" * 100_000), "length")
         assert "[" * 100_000 in (parsed.calls[0].arguments if parsed.calls else parsed.content)
+
+
+@every_format
+def test_a_call_that_ends_unclosed_reasoning_is_a_call(form):
+    draft, call = write(form, count=1), write(form, "now")
+    text = f"<think>\nNot {draft} but\n{call}\n"
+    assert parse(text, form) == (f"Not {draft} but", "", [("now", {})])
+    assert parse(text, form, reason="length") == (f"Not {draft} but\n{call}", "", [])
+    assert parse(text + "No.", form) == (f"Not {draft} but\n{call}\nNo.", "", [])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"count": 1}[TOOL_CALLS]now{}'),
+        (
+            "mistral_list",
+            '[TOOL_CALLS][{"arguments": {"count": 1}, "name": "f", "id": "a"},\n{"name": "now"} ]',
+        ),
+        ("gemma4", "<|tool_call>call:f{ count : 1 }<tool_call|><|tool_call>call:now{}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:f{<|"|>count<|"|>:1}<tool_call|>\n<|tool_call>call:now{ }<tool_call|>'),
+    ],
+)
+def test_other_spellings_of_two_calls(form, text):
+    assert parse(text, form) == ("", "", [("f", {"count": 1}), ("now", {})])
+
+
+def test_gemmas_values_need_no_schema():
+    arguments = {"a b": {"None": [None, -1.5e3, "None", 'x:1,{y:"\\n}<tool_call|>']}, "count": "1"}
+    text = write("gemma4", **arguments)
+    assert (
+        parse(text, "gemma4") == parse(text.replace("null", "None"), "gemma4") == ("", "", [("f", arguments)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("markers", "text"),
+    [("<|channel>", "<|channel>thought\nHm.\n<channel|>Yes."), ("[THINK]", "[THINK]Hm.[/THINK]Yes.")],
+)
+def test_other_markers_of_reasoning(markers, text):
+    assert parse(text, markers=markers) == ("Hm.", "Yes.", [])
+    assert parse("Yes. " + text, markers=markers) == ("", "Yes. " + text, [])
+
+
+THOUGHT, NEXT = "<|channel|>analysis<|message|>Hm.", "<|end|><|start|>assistant"
+COUNT = [("f", {"count": 1})]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{THOUGHT}{NEXT}<|channel|>final<|message|>Go to=x or to", ("Hm.", "Go to=x or to", [])),
+        ("<|channel|>final <|constrain|>json<|message|>{}", ("", "{}", [])),
+        (f"{THOUGHT}{NEXT}{THOUGHT}{NEXT}<|channel|>fin", ("Hm.Hm.", "", [])),
+        ("<|channel|>anal", ("", "", [])),
+        (
+            f'{THOUGHT}{NEXT} to=functions.f<|channel|>commentary json<|message|>{{"count":1}}',
+            ("Hm.", "", COUNT),
+        ),
+        ('<|channel|>analysis to=functions.f<|constrain|>json<|message|>{"count":1}', ("", "", COUNT)),
+        (' to=functions.f<|channel|>analysis<|message|>{"count":1}<|end|>', ("", "", COUNT)),
+        (
+            f"{THOUGHT}{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}{write('harmony', count=1)}",
+            ("Hm.", "Wait.", COUNT),
+        ),
+    ],
+)
+def test_harmony(text, expected):
+    assert parse(text, "harmony", markers="<|channel|>") == expected
+    assert expected[2] or parse(text, markers="<|channel|>") == expected

@@ -81,10 +81,10 @@ def test_a_vocabulary_and_merges_serve_without_tokenizer_json(smollm, tmp_path):
     ("name", "data", "cause"),
     [
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "is a git-LFS pointer"),
-        ("tokenizer.json", b'{"version": "1.0", "trunc', "is not valid JSON"),
-        ("tokenizer_config.json", b"", "is not valid JSON"),
+        ("tokenizer.json", b'{"version": "1.0", "trunc', "cannot be read"),
+        ("tokenizer_config.json", b"", "cannot be read"),
         ("tokenizer_config.json", b"[]", "does not hold a JSON object"),
-        ("chat_template.jinja", b"\xff\xfe{\x00", "is not UTF-8"),
+        ("chat_template.jinja", b"\xff\xfe{\x00", "cannot be read: 'utf-8'"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named(folder, name, data, cause):

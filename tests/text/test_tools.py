@@ -13,7 +13,6 @@ import pytest
 from nanovllm import SamplingParams
 from nanovllm.cli import main
 from nanovllm.serving.apis.bodies import CHAT
-from nanovllm.text.tools.dialects import FORMATS
 from tests.serving.processes import CPU, read_records, serving, start, write_lines
 from tests.support import engine
 from tests.text import tool_models
@@ -146,10 +145,13 @@ def test_a_constraint_starts_when_thinking_ends(llm):
     assert message({"enable_thinking": False}) == message({}, thinking_token_budget=0) == (None, "yes")
 
 
-@pytest.mark.parametrize(("form", "tags"), list(zip(FORMATS, ["added", "spelled", "added", "special"])))
+@pytest.mark.parametrize(
+    ("form", "tags"), list(zip(tool_models.CALLS, ["added", "spelled", "added", *["special"] * 5]))
+)
 def test_a_random_model_makes_only_valid_calls(tmp_path, form, tags):
     with engine(tool_models.random_model(tmp_path, form, tags), num_kvcache_blocks=1024) as llm:
-        params = favouring(llm, '"<end>]', "</param>", "<", n=4)
+        params = favouring(llm, '"<end>]', "</param>", "<", '<|"|>', n=4, thinking_token_budget=3)
+        params.logit_bias[llm.tokenizer.eos_token_id] = 6
         if form == "qwen3_xml":  # a bare string ends only at its tag, which takes many tokens
             tool = json.loads(
                 json.dumps(BOOK).replace('"type": "string"}', '"type": "string", "maxLength": 5}')
@@ -164,51 +166,6 @@ def test_a_random_model_makes_only_valid_calls(tmp_path, form, tags):
         for name, arguments in calls_of(output["message"]):
             jsonschema.validate(arguments, SCHEMAS[name])
     assert [[name for name, _ in calls_of(output["message"])] for output in by_name] == [["book"]] * 4
-
-
-BOOKING = {"name": "A\n<b>", "note": None, "seat": "1", "code": "07", "guests": 2, "paid": True, "places": []}
-
-
-@pytest.mark.parametrize("tags", ["spelled", "added", "special"])
-@pytest.mark.parametrize("form", FORMATS)
-def test_the_grammars_allow_what_the_template_writes_and_bar_wrong_arguments(tmp_path, form, tags):
-    from nanovllm.text.chat import Chat, ChatOptions
-    from nanovllm.text.constraints.grammar import GrammarCompiler
-    from nanovllm.text.tokenizer import Tokenizer
-
-    tool_models.save_tokenizer(tmp_path, form, tags)
-    tokenizer = Tokenizer(tmp_path)
-    compiler = GrammarCompiler(tokenizer.backend.to_str(), 320, tokenizer.eos_ids)
-
-    def allows(content, calls, answer=None, **options):
-        calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        turn = tokenizer.render_chat([{"role": "assistant", "content": content, "tool_calls": calls}])
-        text = (
-            turn.partition(":")[2]
-            .partition("<end>")[0]
-            .replace(">\n07\n", '>\n"07"\n')
-            .replace(">07<", '>"07"<')
-        )
-        chat = Chat(tokenizer, ChatOptions(tools=[STRICT_BOOK, WEATHER], **options))
-        grammar = chat.constrain(SamplingParams(structured_outputs=answer)).structured_outputs
-        matcher = compiler.compile(grammar).start.deep_copy()
-        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
-
-    good, bad, loose = ("book", BOOKING), ("book", {**BOOKING, "guests": 0}), ("get_weather", {"x": "y"})
-    assert allows("", [good], tool_choice="required") and allows("Well, 1 < {2}.\n", [good])
-    assert allows("Only text.", []) and not allows("Only text.", [], tool_choice="required")
-    assert allows("", [loose]) and not allows("", [loose], tool_choice="required")
-    assert not allows("", [bad]) and not allows("", [("other", {})])
-    assert allows("", [good, loose]) == (form != "llama3_json")
-    assert not allows("", [good, loose], parallel_tool_calls=False)
-    for answer, text in (
-        ({"json": Verdict}, '{"is_cold": true}'),
-        ({"regex": r"\d/\d"}, "1/2"),
-        ({"choice": ["a"]}, "a"),
-        ({"json_object": True}, '{"name": "bookish", "age": 3}'),
-        ({"json_object": True}, '{"names": 1}'),
-    ):
-        assert allows(text, [], answer) and allows("", [good], answer) and not allows("Text.", [], answer)
 
 
 def schema_tool(**parameters):

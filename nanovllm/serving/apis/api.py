@@ -97,7 +97,8 @@ class Api:
         wants_names = checks.flag("return_token_strs", fields.pop("return_token_strs", False))
         if "messages" in fields:
             chat = self._chat(chat_body := ChatBody.read(fields))
-            ids = chat.encode(chat.render(chat_body.messages))
+            text, encode = chat.render(chat_body.messages)
+            ids = encode(text)
         else:
             body = TokenizeBody.read(fields)
             ids = self._encode(body.prompt, body.add_special_tokens)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nanovllm.text.thinking import Phase, Thinking
+from nanovllm.text.constraints.thinking import Thinking
+from nanovllm.text.reasoning import Phase
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -47,6 +48,12 @@ class Guide:
         self._ids = array("i")  # the generated tokens
         self._restart()
 
+    def _restart(self) -> None:
+        self._thinking = self._rules.thinking  # None once the answer has begun
+        self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
+        self._num_read = 0
+        self._before: list[Thinking | None] = []  # `_thinking` before each of the last tokens that were read
+
     def advance(self, token_id: int) -> None:
         self._ids.append(token_id)
 
@@ -79,12 +86,6 @@ class Guide:
             fill_next_token_bitmask_par(threads, jobs, bits)  # on several cores, without the GIL
         return [guide._narrow(mask, each) or mask for guide, each, mask in zip(constraints, matchers, bits)]
 
-    def _restart(self) -> None:
-        self._thinking = self._rules.thinking  # None once the answer has begun
-        self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
-        self._num_read = 0
-        self._before: list[Thinking | None] = []  # `_thinking` before each of the last tokens that were read
-
     def _read(self) -> "LLMatcher | None":
         """Catch up with the tokens. Returns the matcher, if a grammar binds the next token."""
         if self._matcher is None and self._rules.grammar:
@@ -92,33 +93,32 @@ class Guide:
         for token_id in self._ids[self._num_read :]:
             self._before.append(self._thinking)
             if self._thinking:
-                thinking = self._thinking.after(token_id)
-                self._thinking = None if thinking.phase is Phase.ANSWER else thinking
+                self._thinking = self._thinking.after(token_id)
             if self._matcher and not self._thinking:
                 self._matcher.consume_token(token_id)
         self._num_read = len(self._ids)
         del self._before[:-QUICK_ROLLBACK]
-        return None if self._thinking and self._thinking.phase is Phase.REASONING else self._matcher
+        return None if self._thinking and self._thinking.tracker.phase is Phase.REASONING else self._matcher
 
     def _narrow(self, mask: np.ndarray, matcher: "LLMatcher | None") -> str | None:
         """Apply the other rules to `mask`, which is the matcher's. Returns the cause if no token is left."""
-        rules, thinking, stop_ids = self._rules, self._thinking, self._stop_ids
+        rules, stop_ids = self._rules, self._stop_ids
+        offered, is_forced = self._thinking.offer() if self._thinking else ((), False)
         if matcher is None:
             mask[:] = rules.allowed
         elif matcher.is_error():  # its mask allows EOS, which would look like a complete reply
             return f"structured_outputs failed during the reply: {matcher.get_error()}"
         elif not rules.allows_all:
             mask &= rules.allowed
-        if thinking and thinking.forced:
+        if is_forced:
             mask[:] = 0
-            set_bits(mask, thinking.forced[:1], True)
+            set_bits(mask, offered, True)
             return None
         may_be_empty = not rules.allows_all
         if rules.grammar and (matcher is None or stop_ids != rules.grammar.eos_ids):
             set_bits(mask, stop_ids, matcher is not None and matcher.is_accepting())
             may_be_empty = True
-        if thinking:
-            set_bits(mask, thinking.optional[:1], True)
+        set_bits(mask, offered, True)
         for length, endings in rules.bad_endings.items():
             if length <= self._num_read:
                 set_bits(mask, endings.get(tuple(self._ids[-length:]), ()), False)

@@ -1,5 +1,6 @@
 """Turns the fields of SamplingParams that bar tokens into the Rules that the engine follows."""
 
+import contextlib
 import functools
 import math
 import threading
@@ -12,7 +13,9 @@ from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.constraints.constraint import Grammar, Rules
-from nanovllm.text.thinking import CLOSE, OPEN, Phase, Tags, Thinking, reasoning
+from nanovllm.text.constraints.thinking import Thinking
+from nanovllm.text.parser import ReplyFormat
+from nanovllm.text.reasoning import Tracker
 from nanovllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -28,8 +31,12 @@ class RuleFactory:
         self._lock = threading.Lock()
         # The prompts of a batch mostly share their parameters.
         self._token_rules = functools.lru_cache(16)(functools.partial(_token_rules, tokenizer, vocab_size))
+        self._text_of = functools.cache(lambda id_: tokenizer.decode([id_]))
+        self._encode = functools.cache(lambda marker: tokenizer.encode_inner([marker])[0])
 
-    def rules(self, prompt_ids: Sequence[int], params: SamplingParams) -> Rules | None:
+    def rules(
+        self, prompt_ids: Sequence[int], params: SamplingParams, reply: ReplyFormat | None = None
+    ) -> Rules | None:
         """None if the request may sample any token. Raises a ValueError if a rule cannot be followed."""
         if params.logit_bias:
             checks.integer("each id of logit_bias", max(params.logit_bias), 0, self._vocab_size - 1)
@@ -43,7 +50,9 @@ class RuleFactory:
         if isinstance(form, StructuredOutputsParams):
             rules = rules._replace(grammar=self._grammar(form))
         if form or budget is not None:
-            thinking = self._thinking(prompt_ids, math.inf if budget is None else budget, bool(form))
+            tracker = reply.tracker if reply else self._tracker(prompt_ids, bool(form))
+            most = math.inf if budget is None else budget
+            thinking = Thinking(tracker, most, bool(form), self._text_of, self._encode)
             rules = rules._replace(thinking=thinking)
         return rules
 
@@ -58,36 +67,19 @@ class RuleFactory:
                 self._compiler = GrammarCompiler(tokenizer_json, self._vocab_size, self._eos_ids)
         return self._compiler.compile(form)
 
-    def _thinking(self, prompt_ids: Sequence[int], budget: float, has_grammar: bool) -> Thinking | None:
-        """Where the prompt leaves the model: inside its reasoning, about to begin it, or past it."""
+    def _tracker(self, prompt_ids: Sequence[int], has_grammar: bool) -> Tracker:
+        """For a plain prompt. A grammar waits for reasoning only if the prompt ends as a chat's would."""
         turn = self._tokenizer.last_turn(prompt_ids)
-        if turn.rfind(OPEN) > turn.rfind(CLOSE):
-            return reasoning(self._tags, budget)
-        if not has_grammar:
-            return Thinking(self._tags, Phase.START, budget)
-        if turn == self._turn_before_reasoning:
-            return Thinking(self._tags, Phase.START, budget, optional=self._tags.open)
-        return None
+        may_open = not has_grammar or turn == self._turn_before_reasoning
+        return Tracker.after_prompt(self._tokenizer.template().markers, turn, may_open)
 
     @functools.cached_property
     def _turn_before_reasoning(self) -> str | None:
-        """How the chat template ends a prompt after which the model may open the tag itself, if it does."""
-        if CLOSE not in str(self._tokenizer.transformers.chat_template):
-            return None
-        try:
-            ids = self._tokenizer.encode_chat([{"role": "user", "content": "?"}], {"enable_thinking": True})
-        except ValueError:
-            return None
-        turn = self._tokenizer.last_turn(ids)
-        return None if CLOSE in turn else turn
-
-    @functools.cached_property
-    def _tags(self) -> Tags:
-        open_, close, bracket, blank_line = map(
-            tuple, self._tokenizer.encode_inner([OPEN, CLOSE, ">", "\n\n"])
-        )
-        text_of = functools.cache(lambda id_: self._tokenizer.decode([id_]))
-        return Tags(open_, close, bracket, blank_line, text_of)
+        tokenizer, kwargs = self._tokenizer, {"enable_thinking": True}
+        with contextlib.suppress(ValueError):  # a template may refuse this conversation
+            if tokenizer.template().may_reason(kwargs):
+                return tokenizer.last_turn(tokenizer.encode_chat([{"role": "user", "content": "?"}], kwargs))
+        return None
 
 
 def _token_rules(

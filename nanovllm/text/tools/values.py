@@ -1,92 +1,131 @@
-"""The values of arguments in the XML formats, where a tool's schema must say which type a text has."""
+"""The three ways in which families write a call's arguments, and how each is read.
+
+`read(text, start, schema, closing)` gives the arguments and where they end, or None if they are broken or
+unfinished. `closing` is the text that follows them.
+"""
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nanovllm.text.messages import Json
+from nanovllm.text.tools.parameters import TYPE_NAMES, alternatives, parameter
 
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "nullable"}
-_MAX_BRANCHES = 64  # of one parameter. A schema may refer to itself
-_TYPE_NAMES = {
-    str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object",
-    type(None): "null",
-}  # fmt: skip
+NAME = r'(?P<name>[^\s"<>]{1,256}?)'
+CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
+QUOTE = '<|"|>'  # Gemma's
+
+_JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
+_QUOTED = f"{re.escape(QUOTE)}(?P<string>(?s:.*?)){re.escape(QUOTE)}"
+_NOT_JSON = re.compile(rf'{_QUOTED}|(?<=[{{,])(?P<key>[^{{}}\[\],:<"]+)(?=:)|None|"(?:[^"\\]|\\.)*"')
 
 
-class Parameter(NamedTuple):
-    types: frozenset[str] = frozenset()  # that JSON Schema names. Empty if any will do
-    is_bare: bool = False  # it is a string, or perhaps null, with no rule other than `choices`
-    choices: tuple[str, ...] = ()
+class JsonValues(NamedTuple):
+    markup: str = ""
 
-    def read(self, text: str) -> Any:
-        if self.is_bare:
-            is_null = "null" in self.types and text in ("null", "None") and text not in self.choices
-            return None if is_null else text
-        # Templates write True and None, and some write lists and dicts, as Python does.
-        for parse in json.loads, ast.literal_eval:
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(text.strip())
-                if (kind := _TYPE_NAMES.get(type(value))) and (
-                    kind in self.types or "string" not in self.types
-                ):
-                    return value
+    def read(self, text: str, start: int, schema: Json, closing: str) -> tuple[Json, int] | None:
+        found = read_json(text, len(text) - len(text[start:].lstrip()))
+        return found if found and isinstance(found[0], dict) else None
+
+
+class GemmaValues(NamedTuple):
+    """As JSON, but keys are bare, and a string stands between two QUOTE tokens with no escapes."""
+
+    markup: str = QUOTE
+
+    def read(self, text: str, start: int, schema: Json, closing: str) -> tuple[Json, int] | None:
+        def as_json(part: re.Match[str]) -> str:
+            if part["key"] or part["string"] is not None:
+                return json.dumps(part["key"].strip() if part["key"] else part["string"])
+            return "null" if part[0] == "None" else part[0]
+
+        body = match(f"(?:{_QUOTED}|[^<]+)*", text, start)
+        with suppress(ValueError, RecursionError):
+            return body and (_JSON.decode(_NOT_JSON.sub(as_json, body[0])), body.end())
+        return None
+
+
+class XmlValues(NamedTuple):
+    """An argument is `key_opening`, its key, `key_closing`, the value and `value_closing`.
+
+    A string has no quotes, so only the tool's schema tells the string "1" from the number.
+    """
+
+    key_opening: str
+    key_closing: str
+    value_closing: str
+    has_cdata: bool = False  # whether a value that holds "<" is wrapped in <![CDATA[ ]]>
+
+    @property
+    def markup(self) -> str:
+        return self.key_opening + self.value_closing + (CDATA_OPEN + CDATA_CLOSE) * self.has_cdata
+
+    def read(self, text: str, start: int, schema: Json, closing: str) -> tuple[Json, int] | None:
+        key_pattern = rf'\s*{loose(self.key_opening)}(?P<key>[^"<>\n]+){loose(self.key_closing)}'
+        # The closing tag may also stand inside a value. It counts only before what must follow it.
+        value_end = rf"{loose(self.value_closing)}(?=\s*(?:{loose(self.key_opening)}|{loose(closing)}))"
+        padding = "\n" if self.key_closing.endswith("\n") else ""
+        arguments = {}
+        while key := match(key_pattern, text, start):
+            try:
+                branches = alternatives(parameter(schema, key["key"]), schema)
+            except ValueError:  # without a grammar, nothing has checked the schema
+                branches = alternatives({}, {})
+            start, end_pattern = key.end(), value_end
+            earliest = start
+            if self.has_cdata and text.startswith(CDATA_OPEN, start):
+                start, end_pattern = start + len(CDATA_OPEN), rf"{re.escape(CDATA_CLOSE)}\s*{value_end}"
+            elif not any(each["type"] == "string" for each in branches):
+                earliest = _end_of_json(text, len(text) - len(text[start:].lstrip()))
+            if not (end := re.compile(end_pattern).search(text, earliest)):
+                return None
+            value = text[start : end.start()].removeprefix(padding).removesuffix(padding)
+            arguments[key["key"]], start = _typed(value, branches), end.end()
+        return arguments, start
+
+
+def _typed(text: str, branches: list[Json]) -> Any:
+    """The value that a template writes as `text`. It is a string unless the schema allows another type."""
+    if any(text in each.get("enum", ()) for each in branches):
         return text
+    may_be_string = any(each["type"] == "string" for each in branches)
+    source = text if may_be_string else text.strip()
+    # Templates write True and None, and some write lists and dicts, as Python does.
+    is_python = source in ("True", "False", "None") or source.startswith(("[", "{"))
+    parsers: list[Any] = [json.loads, ast.literal_eval] if is_python else [json.loads]
+    for parse in parsers:
+        with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+            json.dumps(value := parse(source), allow_nan=False)
+            kind = TYPE_NAMES[type(value)]
+            fits = any(each["type"] == kind and value in each.get("enum", [value]) for each in branches)
+            if not may_be_string or (fits and kind != "string" and text == text.strip()):
+                return value
+    return text
 
 
-def parameters_of(schema: Json) -> dict[str, Parameter]:
-    """The schema need not be valid: only a grammar checks it."""
-    properties = resolve(schema, schema).get("properties")
-    if not isinstance(properties, dict):
-        return {}
-    return {key: _parameter(_branches(each, schema)) for key, each in properties.items()}
+def _end_of_json(text: str, position: int) -> int:
+    """Where the JSON value at `position` ends or goes wrong. A tag inside one of its strings is not a tag."""
+    try:
+        return _JSON.raw_decode(text, position)[1]
+    except json.JSONDecodeError as error:
+        return len(text) if error.msg.startswith("Unterminated string") else error.pos
+    except (ValueError, RecursionError):
+        return position
 
 
-def resolve(schema: Any, root: Json) -> Json:
-    """Follow a $ref into the root's definitions, unless other rules stand beside it."""
-    if not isinstance(schema, dict):
-        return {}
-    if schema.keys() - ANNOTATIONS - {"$defs", "definitions"} == {"$ref"}:
-        section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
-        if isinstance(root.get(section), dict) and isinstance(root[section].get(name), dict):
-            return root[section][name]
-    return schema
+def read_json(text: str, position: int) -> tuple[Any, int] | None:
+    try:
+        return _JSON.raw_decode(text, position)
+    except (ValueError, RecursionError):
+        return None
 
 
-def _branches(schema: Any, root: Json) -> list[Json]:
-    """The alternatives that a schema allows, without their annotations."""
-    branches, unread = [], [schema]
-    for _ in range(_MAX_BRANCHES):
-        branch = {key: value for key, value in resolve(unread.pop(), root).items() if key not in ANNOTATIONS}
-        if branch.keys() == {"anyOf"} and isinstance(branch["anyOf"], list):
-            unread += branch["anyOf"]
-        else:
-            branches.append(branch)
-        if not unread:
-            return branches
-    return [{}]
+def loose(tags: str) -> str:
+    """A regex for these tags, with any white space between them."""
+    return r"\s*".join(map(re.escape, tags.split()))
 
 
-def _parameter(branches: list[Json]) -> Parameter:
-    all_types = [_types(branch) for branch in branches]
-    types = frozenset[str]().union(*all_types) if all(all_types) else frozenset()
-    strings = [branch for branch in branches if branch != {"type": "null"}]
-    if types - {"null"} != {"string"} or len(strings) != 1 or strings[0].keys() - {"type", "enum", "const"}:
-        return Parameter(types)
-    choices = tuple(each for each in _choices(strings[0]) if isinstance(each, str))
-    is_bare = not any("<" in each or "\n" in each for each in choices)  # those could be taken for the markup
-    return Parameter(types, is_bare, choices)
-
-
-def _types(branch: Json) -> set[str]:
-    if choices := _choices(branch):
-        return {_TYPE_NAMES.get(type(each), "array") for each in choices}
-    declared = branch.get("type", [])
-    types = set(map(str, declared if isinstance(declared, list) else [declared]))
-    return types | {"integer"} if "number" in types else types
-
-
-def _choices(branch: Json) -> list[Any]:
-    choices = [branch["const"]] if "const" in branch else branch.get("enum")
-    return choices if isinstance(choices, list) else []
+def match(pattern: str, text: str, position: int) -> re.Match[str] | None:
+    return re.compile(pattern).match(text, position)

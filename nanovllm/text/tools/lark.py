@@ -1,0 +1,96 @@
+"""Collects the rules of a grammar in llguidance's Lark.
+
+A *terminal* is a regex, which the lexer matches whole and as far as it can. It never goes back.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from nanovllm.text.constraints.grammar import choice_rule
+
+TEXT = "TEXT"  # the terminal for any text
+_MAX_TRACKED = 64  # the bits of a rule's parameter
+
+
+class Lark:
+    """Each method returns an expression for use in other rules."""
+
+    def __init__(self, tag_ids: Mapping[str, int]) -> None:
+        self._tag_ids = tag_ids
+        self._bodies = {TEXT: "/(?s:.*)/"}  # by the rule's name, with its options
+        self._names: dict[tuple[str, str, str], str] = {}
+
+    def source(self, start: str) -> str:
+        rules = {"start": start, **self._bodies}
+        return "\n".join(["%llguidance {}", *(f"{name}: {body}" for name, body in rules.items())])
+
+    def declare(self, prefix: str = "rule", option: str = "") -> str:
+        """A new name. Its rule may refer to itself, so `define` gives the body later."""
+        name = f"{prefix}{len(self._bodies)}"
+        self._bodies[name + option] = ""
+        return name
+
+    def define(self, name: str, *options: str) -> None:
+        if not options:
+            raise ValueError("no value is valid for one of them")
+        self._bodies[name] = " | ".join(each or '""' for each in options)
+
+    def rule(self, *options: str, prefix: str = "rule", option: str = "") -> str:
+        """Any one of the options. Equal rules are written once."""
+        if (key := (prefix, option, repr(options))) not in self._names:
+            self._names[key] = self.declare(prefix, option)
+            self.define(self._names[key] + option, *options)
+        return self._names[key]
+
+    def terminal(self, *options: str) -> str:
+        return self.rule(*options, prefix="T")
+
+    def literal(self, text: str) -> str:
+        """llguidance never matches an added token by its text, so those are named by id."""
+        ids = self._tag_ids
+        return " ".join(
+            f"<[{ids[part]}]>" if part in ids else choice_rule([part]) for part in self._parts(text)
+        )
+
+    def text_until(self, tag: str) -> str:
+        """Any text, up to and with the first `tag`."""
+        spelled = self.rule(f"{TEXT} {choice_rule([tag])}", option="[lazy]")
+        return f"({spelled} | {TEXT} <[{self._tag_ids[tag]}]>)" if tag in self._tag_ids else spelled
+
+    def text_then(self, terminal: str, closing: str) -> str:
+        """A match of `terminal` that does not hold the tag in `closing`, and then `closing`."""
+        tag = closing.strip()
+        if terminal == TEXT:
+            return f"{self.text_until(tag)} {self.literal(closing.partition(tag)[2])}"
+        body = f"(({terminal}) & ~({TEXT} {choice_rule([tag])} {TEXT}))"
+        # What follows must be in the same terminal, or the lexer would take it for more of the text.
+        if (first := self._parts(closing)[0]) not in self._tag_ids:
+            body, closing = f"{body} {choice_rule([first])}", closing.removeprefix(first)
+        return f"{self.terminal(body)} {self.literal(closing)}"
+
+    def any_order(
+        self, required: Sequence[str], optional: Sequence[str], other: str | None, comma: str
+    ) -> str:
+        """All the required rules and any of the optional, each once, and `other` any number of times.
+
+        A rule's parameter has a bit for each, which is set once it has come. Beyond the bits, the required
+        come first and in order, and the optional may repeat.
+        """
+        fixed, required = required[:-_MAX_TRACKED], required[-_MAX_TRACKED:]
+        listed = [*required, *optional]
+        tracked, untracked = listed[:_MAX_TRACKED], listed[_MAX_TRACKED:] + ([other] if other else [])
+        if not tracked:
+            return f"({other} ({comma} {other})*)?" if other else ""
+        some, more = self.declare(option="::_"), self.declare(option="::_")
+        options = [f"{each} {more}::set_bit({i}) %if bit_clear({i})" for i, each in enumerate(tracked)]
+        self.define(f"{some}::_", *options, *(f"{each} {more}::_" for each in untracked))
+        may_end = f" %if is_ones([0:{len(required)}])" if required else ""
+        may_go_on = "" if untracked else f" %if not(is_ones([0:{len(tracked)}]))"
+        self.define(f"{more}::_", f'""{may_end}', f"{comma} {some}::_{may_go_on}")
+        rule = self.rule("".join(f"{each} {comma} " for each in fixed) + f"{some}::0x0")
+        return rule if required else f"{rule}?"
+
+    def _parts(self, text: str) -> list[str]:
+        """`text`, cut before and after each added token."""
+        tags = sorted((tag for tag in self._tag_ids if tag in text), key=len, reverse=True)
+        return list(filter(None, re.split(f"({'|'.join(map(re.escape, tags)) or '(?!)'})", text)))
