@@ -25,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(b'{"data": [{"id": "listed"}]}')
+        self.wfile.write(json.dumps({"data": [{"id": "listed", "owned_by": self.server.owner}]}).encode())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -55,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.handle_error = [], lambda *_: None  # the client hangs up on a failed stream
+        server.owner = "someone"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -94,6 +95,13 @@ def test_sequential_and_concurrent_runs_keep_every_request(server, tmp_path, cap
             ]
             assert PAUSE <= each["ttft_s"] <= each["latency_s"] - 2 * each["time_per_token_s"]
     assert "TTFT p99" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("owner", "num_salts"), [("nanovllm", 2), ("someone", 0)])
+def test_a_run_does_not_reuse_the_cache_of_another(server, tmp_path, owner, num_salts):
+    server.owner = owner
+    bench(server, tmp_path, "--model", "m", "--concurrency", 2, 2, "--num-requests", 2)
+    assert len({body["cache_salt"] for _, _, body in server.seen if "cache_salt" in body}) == num_salts
 
 
 def test_failures_are_counted_and_named(server, tmp_path):

@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +22,7 @@ from nanovllm.serving.batch.input_file import check_line, read_lines, request_of
 
 # People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
 FORMAT, FORMAT_VERSION = "nanovllm-bench-serve", 1
+_TAKE_SALT = "nanovllm", "vllm"
 _TOPICS = "a rainbow", "a compiler", "a vaccine", "the tides", "inflation", "a violin", "a glacier", "yeast"
 
 
@@ -60,7 +62,10 @@ def bench_serve(
     """One run for each concurrency. Returns the exit code: 1 if any request failed."""
     if output:
         _check_output(output)
-    model = model or asyncio.run(target.first_model())
+    card: Json = {}
+    with suppress(OSError) if model else nullcontext():  # not every server lists its models
+        card = asyncio.run(target.first_model())
+    model = model or card["id"]
     runs: list[Json] = []
     report = {
         "format": FORMAT,
@@ -74,7 +79,9 @@ def bench_serve(
     for concurrency in concurrencies:
         count = num_requests or (len(prompts) if prompts else max(16, 2 * concurrency))
         chosen = itertools.islice(itertools.cycle(prompts or _fresh_prompts(count)), count)
-        bodies = [{**defaults.fill(body), "model": model} for body in chosen]
+        # Or a run would find its prompts in the prefix cache of the last. Other servers may refuse the field.
+        salt = {"cache_salt": secrets.token_hex(16)} if card.get("owned_by") in _TAKE_SALT else {}
+        bodies = [{**salt, **defaults.fill(body), "model": model} for body in chosen]
         print(f"{count} requests, {concurrency} at a time", file=sys.stderr)
         with sampling() as samples:
             results = asyncio.run(run_load(target, bodies, concurrency, rate or math.inf))

@@ -25,15 +25,17 @@ class Target:
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
+            read_bufsize=MAX_EVENT_BYTES // 2,  # aiohttp refuses a line of twice this size
             timeout=aiohttp.ClientTimeout(total=self.timeout),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
         )
 
-    async def first_model(self) -> str:
+    async def first_model(self) -> Json:
         try:
             async with self.session() as session, session.get(f"{self.base_url}/models") as response:
                 await _check_status(response)
-                return (await response.json(content_type=None))["data"][0]["id"]
+                card = (await response.json(content_type=None))["data"][0]
+                return {"id": card["id"], "owned_by": card.get("owned_by")}
         except _FAILURES as error:
             raise OSError(f"cannot list the models at {self.base_url}: {_describe(error)}") from None
 
@@ -41,7 +43,7 @@ class Target:
 # The exceptions that a server can cause by being down, being slow or sending a malformed reply.
 _FAILURES = (
     aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError, LookupError, TypeError, AttributeError,
-    RecursionError,
+    RecursionError, aiohttp.http.HttpProcessingError,
 )  # fmt: skip
 
 
@@ -126,21 +128,15 @@ async def _request(session: aiohttp.ClientSession, target: Target, body: Json, o
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
-    rest = b""
-    async for received in response.content.iter_any():
-        *lines, rest = (rest + received).split(b"\n")
-        if len(rest) > MAX_EVENT_BYTES:
-            raise ValueError(f"an event is larger than {MAX_EVENT_BYTES >> 20} MiB")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                yield json.loads(data)
+    async for line in response.content:
+        if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+            yield json.loads(data)
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise ValueError(
-            f"HTTP {response.status}: {(await response.content.read(500)).decode(errors='replace')}"
-        )
+        start = await response.content.read(500)
+        raise ValueError(f"HTTP {response.status}: {start.decode(errors='replace')}")
 
 
 def _count(value: object) -> int | None:

@@ -12,6 +12,7 @@ from unittest import mock
 
 from xxhash import xxh3_64_intdigest
 
+from nanovllm.client.client import Client
 from nanovllm.log import logger
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.bodies import to_json
@@ -77,7 +78,7 @@ class _Actor:
     def load(self, config: EngineConfig, model_name: str) -> str:
         """Returns the fingerprint of the model that this node has."""
         fingerprint = model_fingerprint(config)
-        self._replica = Replica.load(config, model_name)
+        self._replica = Replica(Client(config), model_name)
         gc.freeze()  # as frozen_heap() does
         return fingerprint
 

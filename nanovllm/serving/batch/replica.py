@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nanovllm.client.client import Client
 from nanovllm.options.engine_config import EngineConfig
+from nanovllm.serving.apis.api import Api
+from nanovllm.serving.apis.completion import Completion
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record, answered, failed
-
-if TYPE_CHECKING:  # torch takes seconds to import, and a job that is complete or runs on Ray does not need it
-    from nanovllm.client.client import Client
-    from nanovllm.serving.apis.completion import Completion
 
 
 @contextmanager
@@ -29,30 +27,21 @@ def frozen_heap() -> Iterator[None]:
 
 def run_here(config: EngineConfig, model_name: str, identify_model: Callable[[], str], job: Job) -> None:
     job.use_model(identify_model())
-    with closing(Replica.load(config, model_name)) as replica, frozen_heap():
-        replica.run(job)
+    with closing(Client(config)) as client, frozen_heap():
+        Replica(client, model_name).run(job)
 
 
 @dataclass
 class _Line:
     task: Task
-    completion: "Completion"
+    completion: Completion
     numbers: range  # of its requests
 
 
 class Replica:
-    def __init__(self, client: "Client", model_name: str) -> None:
-        from nanovllm.serving.apis.api import Api
-
-        self._client, self._api = client, Api(client, model_name)
-        self._call = client.submit([])
+    def __init__(self, client: Client, model_name: str) -> None:
+        self._api, self._call = Api(client, model_name), client.submit([])
         self._lines: dict[int, _Line] = {}  # those that have no record yet, by the numbers of their requests
-
-    @classmethod
-    def load(cls, config: EngineConfig, model_name: str) -> "Replica":
-        from nanovllm.client.client import Client
-
-        return cls(Client(config), model_name)
 
     def run(self, job: Job) -> None:
         sizes: dict[int, int] = {}  # of the lines that have no record yet
@@ -80,9 +69,6 @@ class Replica:
                     if line.completion.has_ended:
                         records.append(self._record(line))
         return records
-
-    def close(self) -> None:
-        self._client.close()
 
     def _add(self, tasks: list[Task]) -> list[Record]:
         """Returns the records of those that are refused."""
