@@ -37,7 +37,7 @@ _EXPECTED = {
     "list_type": "a list", "dict_type": "a dict", "literal_error": "one of {expected}",
     "greater_than": "above {gt:.15g}", "greater_than_equal": "at least {ge:.15g}",
     "less_than_equal": "at most {le:.15g}", "string_pattern_mismatch": "text that matches {pattern}",
-    "described": "{words}",
+    "model_type": "an object", "described": "{words}",
 }  # fmt: skip
 _adapter = lru_cache(1024)(TypeAdapter)
 
@@ -54,7 +54,8 @@ def parse(name: str, value: Any, kind: Any) -> Any:
         name = f"the key of {name.removesuffix('.[key]')}"
     if expected := _EXPECTED.get(error["type"]):
         raise refuse(name, expected.format(**error.get("ctx", {})), error["input"])
-    raise ValueError(f"{name}: {error['msg']}")
+    cause = error["msg"].removeprefix("Value error, ")[:500]  # it may quote the input
+    raise ValueError(f"{name}: {cause}" if name else cause)
 
 
 def parse_fields(instance: Any, cls: type) -> None:

@@ -179,6 +179,13 @@ def test_a_message_s_events_have_anthropic_s_form(server):
     assert edges == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
 
 
+def test_allowed_tools_hold_back_the_others(responses):
+    now = {"type": "function", "name": "now", "parameters": {"type": "object", "additionalProperties": False}}
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "now"}]}
+    fields = {"tools": [FUNCTION, now], "tool_choice": choice, "parallel_tool_calls": False}
+    assert responses.create(model="m", input=ASK, temperature=0, **fields).output[-1].name == "now"
+
+
 def test_json_and_how_a_response_ends(responses):
     fields = {"model": "m", "input": "Is it cold?", "reasoning": {"effort": "none"}}
     assert isinstance(responses.parse(**fields, text_format=Verdict).output_parsed, Verdict)

@@ -186,6 +186,11 @@ def test_fields_that_change_nothing_are_taken(server):
     assert answer["usage"]["prompt_tokens"] == 1 + len("system: hi\n>")
 
 
+def test_a_prompt_may_be_cut_to_what_fits(server):
+    answer = reply(server, COMPLETIONS, prompt="x" * 2000 + ">", truncate_prompt_tokens=-1, max_tokens=1)
+    assert answer["choices"][0]["text"] == "ab" and answer["usage"]["prompt_tokens"] == 1023
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = {
     "max_model_len": (COMPLETIONS, {"prompt": "x" * 1024}),
@@ -198,11 +203,11 @@ REFUSED = {
     "prompt 1": (COMPLETIONS, {"prompt": [[1], [scripted.VOCAB]]}),
     "no tokens": (COMPLETIONS, {"prompt": []}),
     "temperature": (COMPLETIONS, {"prompt": "x", "temperature": math.nan}),
-    "n: Input should be less than or equal to 128": (COMPLETIONS, {"prompt": "x", "n": 129}),
+    "n must be at most 128": (COMPLETIONS, {"prompt": "x", "n": 129}),
     "times n": (COMPLETIONS, {"prompt": ["x"] * 9, "n": 128}),
     "max-queue": (COMPLETIONS, {"prompt": "x", "n": 9}),
     "stop: Value should have at most 64": (COMPLETIONS, {"prompt": "x", "stop": ["x"] * 65}),
-    "stop.0: String should have at most 1024": (COMPLETIONS, {"prompt": "x", "stop": "x" * 1025}),
+    "stop[0]: String should have at most 1024": (COMPLETIONS, {"prompt": "x", "stop": "x" * 1025}),
     "logprobs must be at most 20": (COMPLETIONS, {"prompt": "x", "logprobs": 21}),
     "log-probabilities": (COMPLETIONS, {"prompt": ["x" * 999] * 2, "n": 128, "prompt_logprobs": 20}),
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}),
@@ -212,6 +217,7 @@ REFUSED = {
     "priority": (CHAT, {"messages": HI, "priority": 1}),
     "temprature": (CHAT, {"messages": HI, "temprature": 0}),
     "chat_template": (CHAT, {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}),
+    "'chat_template' is not supported": (CHAT, {"messages": HI, "chat_template": "/a/file"}),
     "not valid JSON": (CHAT, b"{"),
     "JSON object": (CHAT, b"[1]"),
     "utf-8": (CHAT, b'{"user": "\xff"}'),

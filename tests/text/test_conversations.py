@@ -217,11 +217,11 @@ def test_tokenize_gives_a_requests_ids_and_detokenize_its_text(server):
     ("url", "body", "cause"),
     [
         ("/tokenize", {}, "prompt: Field required"),
-        ("/tokenize", {"prompt": [1]}, "valid string"),
+        ("/tokenize", {"prompt": [1]}, "must be text"),
         ("/tokenize", {"prompt": "x" * 300_000}, "characters"),
         ("/tokenize", {"prompt": "x", "messages": ASK}, "'prompt'"),
         ("/detokenize", {"tokens": [-1]}, "position 0"),
-        ("/detokenize", {"tokens": "x"}, "tokens: Input should be a valid list"),
+        ("/detokenize", {"tokens": "x"}, "tokens must be a list"),
         (CHAT, {"messages": ASK, "n": 2, "best_of": 3}, "best_of"),
         (CHAT, {"messages": ASK, "reasoning_effort": "some"}, "reasoning_effort"),
         (CHAT, {"messages": ASK, "guided_json": {}}, "use structured_outputs"),

@@ -1,12 +1,11 @@
 """What the bodies of all requests have in common: the limits of their JSON, and how fields are checked."""
 
 import json
-import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from nanovllm.options import checks
 
@@ -47,14 +46,7 @@ class Body(BaseModel, strict=True, extra="allow"):
     @classmethod
     def read(cls: type[B], given: Json) -> B:
         """Raises a ValueError that names the first wrong field."""
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_url=False)[0]
-            place, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-            if first["type"] == "literal_error":
-                cause += f", not {reprlib.repr(first['input'])}"
-            raise ValueError(f"{place}: {cause}" if place else cause) from None
+        return checks.parse("", given, cls)
 
     def given(self, names: Collection[str]) -> Json:
         """Those of these fields that the body has, so that the others keep their defaults."""
