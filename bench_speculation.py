@@ -22,7 +22,8 @@ from benchmarks.tables import Column, Row, table
 from nanovllm import LLM, SamplingParams
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.start import open_draft
+from nanovllm.runtime.memory import DryRun
+from nanovllm.start import start
 
 MAX_TOKENS = {"full": 256, "small": 16}
 COLUMNS = [
@@ -127,7 +128,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     setup = Setup.from_args(args)
     options = {"speculative_config": {"method": "ngram"}, **setup.options_for()}
-    open_draft(EngineConfig(setup.checkpoint.folder, **options), setup.checkpoint)  # fail before any work
+    start(EngineConfig(setup.checkpoint.folder, **options), DryRun())  # fail before any work
     file = InputFile.read(args.prompts) if args.prompts else None
     cases = text_cases(args, setup, file)
     report = Report("speculation", setup, args.json, options=options, prompts=file and file.describe())

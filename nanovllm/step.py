@@ -5,29 +5,28 @@ The scheduler chooses the tokens of each step, and the runner computes them. Ter
 - The *host* is the CPU that runs Python. The *device* is the GPU, and a *kernel* is a function that it runs.
 - *Logits* are the model's scores for each possible next token. To *sample* is to pick a token from them.
 - A *step* is one forward pass of the model, over tokens of many requests, and the sampling after it.
-- A *chunk* is the run of tokens that one request has in a step: part of its prompt (prefill), or the one
+  It is *in flight* from its launch until the host has read its result.
+- A *chunk* is a run of tokens that one request has in a step: part of its prompt (prefill), or the one
   token that it sampled last (decode).
 - A *row* is a running request's index in the runner's tables, from 0 to max_num_seqs - 1.
-- The *KV cache* holds the attention keys and values of all earlier tokens, so that each is computed once.
-  It is cut into *blocks* of block_size tokens. A row's *block table* lists its blocks in order, so
+- A *cache* is what layers keep of a request's earlier tokens, so that each token is computed once.
+  Attention layers keep every token's key and value, in the *KV cache*. Recurrent layers, which some models
+  also have, keep one *state* of a fixed size for each row.
+- The KV cache is cut into *blocks* of block_size tokens. A row's *block table* lists its blocks in order, so
   position p is stored in block `table[p // block_size]`.
 - The *prefix cache* finds blocks that were computed for the same leading tokens, so that they are reused.
 - When blocks run out, a request is *preempted*: it gives up its row and blocks, and runs again later.
-- To *score* a prompt token is to report its log-probability. Skip scoring on a first reading.
-- A recurrent layer keeps one *state* for each request in place of keys and values. A *copy* of a state is
-  kept for prefix reuse. Skip both on a first reading.
-- A step is *in flight* from its launch until the host has read its result.
+- A *draft* is a guess at a request's next tokens. One step checks them all, and the right ones are kept.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from nanovllm.options.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    import numpy as np
 
 # In place of an input token that the host does not know, because the step in flight is still sampling it.
 # The runner fills it in on the device.
@@ -43,8 +42,17 @@ class Limits(NamedTuple):
     max_num_batched_tokens: int  # tokens in a step: the token budget
     max_model_len: int  # tokens in a request, prompt and output together
     block_size: int
-    num_blocks: int
-    num_states: int = 0  # only with recurrent layers: one for each row, and then the copies
+    # Each kind of cache that the model's layers declare, and its size: "paged" in blocks, "state" in states.
+    cache_sizes: Mapping[str, int]
+    spare_chunks: int = 0  # a step has room for a chunk of each row, and for this many more, which drafts use
+
+    @property
+    def num_blocks(self) -> int:
+        return self.cache_sizes["paged"]
+
+    @property
+    def max_num_chunks(self) -> int:
+        return self.max_num_seqs + self.spare_chunks
 
 
 class Admission(NamedTuple):
@@ -65,8 +73,8 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
-class ScoreSpan(NamedTuple):
-    """Asks for the log-probabilities of prompt tokens. The logits of each token score the token after it."""
+class Readout(NamedTuple):
+    """Asks for the log-probabilities of prompt tokens, which is called *scoring* them."""
 
     first: int  # an index into StepPlan.token_ids
     successors: list[int]  # successors[i] is scored by the logits of the token at first + i
@@ -75,30 +83,44 @@ class ScoreSpan(NamedTuple):
 
 @dataclass
 class StepPlan:
-    """One step. Chunk i is counts[i] tokens of the request in rows[i], starting at position starts[i]."""
+    """One step. Chunk i is counts[i] tokens of the request in rows[i], starting at position starts[i].
+
+    Each token of a draft is one more chunk of the same row, right after the request's own.
+    """
 
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # all chunks, concatenated
-    # Indices of the chunks that sample a token. A chunk in the middle of a prompt samples nothing.
-    sampled: list[int] = field(default_factory=list)
-    scored: list[ScoreSpan] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
+
+    # What the step returns. `sampled` has the indices of the chunks whose last token samples the next one.
+    sampled: list[int] = field(default_factory=list)
+    readouts: list[Readout] = field(default_factory=list)
+
+    # What the caches ask of their memory on the device.
     new_blocks: list[NewBlocks] = field(default_factory=list)
-    # Usually empty: (source, target) copies a block before the step runs.
-    copied_blocks: list[tuple[int, int]] = field(default_factory=list)
-    # Only with recurrent layers: (chunk, copy) starts a chunk from a copy of a state,
-    # and (chunk, offset, copy) saves the state from before the chunk's token `offset`.
-    restored: list[tuple[int, int]] = field(default_factory=list)
-    saved: list[tuple[int, int, int]] = field(default_factory=list)
+    copied_blocks: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the step
+    restored_states: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # (row, the copy that it starts from)
+    saved_states: list[tuple[int, int, int]] = field(default_factory=list)  # (row, tokens seen, copy to fill)
+
+    def add_chunk(self, row: int, start: int, token_ids: Iterable[int], samples: bool) -> None:
+        first = len(self.token_ids)
+        self.token_ids.extend(token_ids)
+        if samples:
+            self.sampled.append(len(self.rows))
+        self.rows.append(row)
+        self.starts.append(start)
+        self.counts.append(len(self.token_ids) - first)
 
 
 class Masks(NamedTuple):
     """Which tokens some of a step's samples may be, as under a JSON schema."""
 
     samples: list[int]  # indices into StepPlan.sampled
-    bits: "np.ndarray"  # int32, a bit mask for each of them. If its bit i is set, token i is allowed
+    bits: np.ndarray  # int32, a bit mask for each of them. If its bit i is set, token i is allowed
 
 
 class Logprobs(NamedTuple):
@@ -111,4 +133,4 @@ class Logprobs(NamedTuple):
 class StepResult(NamedTuple):
     token_ids: list[int]  # one for each of StepPlan.sampled
     logprobs: dict[int, Logprobs]  # by the index in `token_ids`, for the requests that asked for them
-    scores: list[list[Logprobs]]  # one list for each of StepPlan.scored
+    readouts: list[list[Logprobs]]  # one for each of StepPlan.readouts

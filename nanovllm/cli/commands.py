@@ -49,12 +49,15 @@ def _serve(args: argparse.Namespace) -> int:
     if key == "":  # most likely an unset shell variable, and the server would be open to all
         raise ValueError("the API key is empty")
     origins = list(map(_origin, args.allowed_origins))
+    if args.card_memory is not None:
+        checks.number("--card-memory", args.card_memory, 1, 4096)
+        if not args.dry_run:
+            raise ValueError("--card-memory only plans, so it needs --dry-run")
     if args.dry_run:
         from nanovllm.cli.dry_run import dry_run
 
         shown = {"host": args.host, "port": args.port, "served_model_name": name, "max_queue": args.max_queue}
-        dry_run(config, {**shown, "api_key": "set" if key else None})
-        return 0
+        return 0 if dry_run(config, args.card_memory, {**shown, "api_key": "set" if key else None}) else 1
     _require("serve", "starlette", "uvicorn", "prometheus_client")
     from nanovllm.serving.http.routes import Settings
     from nanovllm.serving.http.server import serve
@@ -166,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-queue", type=int, default=8192, metavar="N", help="running and waiting; default: %(default)s")
     add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="web pages that may call (CORS)")
     add("--dry-run", action="store_true", help="show the settings, device and memory, and load no weights")
+    add("--card-memory", type=float, metavar="GIB", help="with --dry-run: plan for a card of this size")
 
     batch = command("run-batch", _run_batch, "run a file of requests; a second run resumes")
     add = batch.add_argument

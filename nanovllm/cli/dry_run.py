@@ -1,88 +1,105 @@
-"""What `serve` would do, worked out from config.json alone.
+"""What `serve` would do, worked out from config.json alone, by the real start-up on torch's meta device."""
 
-The real loader builds the model on torch's meta device, and the engine's own functions size it.
-Only a step's activations are left out, because start-up measures those by running a step.
-"""
-
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
-from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.models.loading.outliers import worst_case
-from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.runtime import build
-from nanovllm.runtime.caches import states
-from nanovllm.runtime.devices import choose_device
-from nanovllm.runtime.memory import GIB, GpuBudget, cpu_cache_bytes, tensor_bytes, weight_bytes
-from nanovllm.runtime.parallel.workers import rank_devices
-from nanovllm.serving.apis.bodies import Json
-from nanovllm.start import open_draft
+from nanovllm.runtime.caches.storage import CacheLayout
+from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory
+from nanovllm.start import Started, start
+
+USEFUL_CONTEXT = 2048  # a remedy must leave room for this many tokens, or for the model's whole context
 
 
-def dry_run(config: EngineConfig, settings: Json) -> None:
-    """Print the settings and the estimate. Raises ValueError if the engine could not start."""
-    checkpoint = open_checkpoint(config, with_weights=False)
-    model, size = checkpoint.model, config.tensor_parallel_size
-    length = build.context_length(config, model)
-    check_divisible(model, size, model.is_fp8 or config.quantization == "fp8")
-    device = rank_devices(choose_device(config.device), size)[0]
-    decoder = build.load_decoder(config, checkpoint, device, Ranks(0, size), meta=True)
+def dry_run(config: EngineConfig, card_gib: float | None, settings: dict[str, Any]) -> bool:
+    """Print the settings and the plan. Returns whether the model fits, and raises for any other obstacle."""
+    dry = DryRun(card_gib)
+    try:
+        started = start(config, dry)
+    except NotEnoughMemory as error:
+        _print({**settings, **asdict(config), "memory": error})
+        remedies = list(_remedies(config, dry))
+        print("The model does not fit." + (" It would with:" if remedies else ""), *remedies, sep="\n  ")
+        return False
+    _print({**settings, **asdict(config), **_plan(started, card_gib)})
+    print(f"The model fits, with a context of up to {started.executor.limits.max_model_len:,} tokens.")
+    return True
 
-    weights, per_token = weight_bytes(decoder), build.kv_bytes_per_token(config, decoder)
-    draft_bytes = _draft_bytes(config, checkpoint, device) if config.speculative_config else 0
-    if device.type == "cuda":
-        budget = GpuBudget(device, config.gpu_memory_utilization)
-        room = budget.left() - tensor_bytes(decoder) - draft_bytes
-        steps = build.gpu_steps(room)
-        major, minor = torch.cuda.get_device_capability(device)
-        check = (
-            f"ok, {torch.cuda.get_device_name(device)} (SM{major}{minor}), {budget.size / GIB:.2f} GiB to use"
-        )
-    else:
-        room, steps, check = cpu_cache_bytes() // size, build.CPU_STEPS, "ok, the CPU"
-    limits = build.step_limits(config, decoder, steps, room)
-    limits, num_blocks = build.divide_cache(config, decoder, limits, room)
-    tokens = num_blocks * config.kvcache_block_size
 
-    cache, each = tokens * per_token, " on each rank" if size > 1 else ""
+def _plan(started: Started, card_gib: float | None) -> dict[str, Any]:
+    executor = started.executor
+    config, limits, control = executor.config, executor.limits, executor.control
+    machine = f"a card of {card_gib:g} GB" if card_gib else "the CPU"
+    if executor.device.type == "cuda" and not card_gib:
+        major, minor = torch.cuda.get_device_capability(executor.device)
+        machine = f"{torch.cuda.get_device_name(executor.device)} (SM{major}{minor})"
+    weights, per_token = executor.weight_bytes, executor.kv_bytes_per_token
+    tokens, each = limits.num_blocks * limits.block_size, " on each rank" * (config.tensor_parallel_size > 1)
+    cache = tokens * per_token
     rows = {
-        **settings,
-        **asdict(config),
-        "device": device,
-        "dtype": str(decoder.embedding.dtype).removeprefix("torch."),
-        "max_model_len": config.max_model_len or min(length, tokens),
+        "device": executor.device,
+        "dtype": executor.dtype,
+        "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
-        "sampling defaults": checkpoint.sampling_defaults,
-        "device check": check,
+        "sampling defaults": started.checkpoint.sampling_defaults,
+        "device check": f"ok, {machine}, {control.budget.size / GIB:.2f} GiB to use",
         "weights": f"about {weights / GIB:.2f} GiB ({weights:,} bytes){each}",
         "KV cache": f"up to {tokens:,} tokens of {per_token:,} bytes ({cache / GIB:.2f} GiB){each}",
     }
-    if limits.num_states:
-        rows["num_state_copies"] = limits.num_states - limits.max_num_seqs
-        rows["recurrent states"] = states.describe_states(decoder, limits) + each
-        room -= limits.num_states * states.state_bytes(decoder)
-    if draft_bytes:
-        rows["draft model"] = f"about {draft_bytes / GIB:.2f} GiB ({draft_bytes:,} bytes) with its KV cache"
-    worst = replace(decoder, layers=[worst_case(layer) for layer in decoder.layers])
-    if (at_worst := build.kv_bytes_per_token(config, worst)) > per_token:
+    if states := executor.describe_states():
+        rows["num_state_copies"] = limits.cache_sizes["state"] - limits.max_num_seqs
+        rows["recurrent states"] = states + each
+    if draft := executor.draft:
+        size = draft.weight_bytes + draft.limits.num_blocks * limits.block_size * draft.kv_bytes_per_token
+        rows["draft model"] = f"about {size / GIB:.2f} GiB ({size:,} bytes) with its KV cache"
+    worst = replace(control.decoder, layers=[worst_case(layer) for layer in control.decoder.layers])
+    if (at_worst := CacheLayout(worst, config.kv_cache_quant).bytes_per_token) > per_token:
         rows["KV cache, at worst"] = (
             f"{at_worst:,} bytes a token: a layer with a huge key bias keeps its keys "
             "unquantized, and only the weights show which do"
         )
+    return rows
+
+
+def _remedies(config: EngineConfig, dry: DryRun) -> Iterator[str]:
+    """Flags that would make the model fit. Each is tried by a dry run of its own, the mildest first."""
+    sizes = "max_model_len", "num_kvcache_blocks", "max_num_seqs", "num_state_copies"
+    single: list[dict[str, Any]] = [
+        {name: None for name in sizes if getattr(config, name) is not None},
+        {"gpu_memory_utilization": 0.95},
+        {"kv_cache_quant": "int8"},
+        {"dtype": "bfloat16"},
+        {"quantization": "fp8"},
+    ]
+    found = [text for changes in single if (text := _try(config, dry, changes))]
+    together = {name: value for changes in single for name, value in changes.items()}
+    yield from found or filter(None, [_try(config, dry, together)])
+    ranks = (size for size in (2, 4, 8) if size > config.tensor_parallel_size)
+    if split := next(filter(None, (_try(config, dry, {"tensor_parallel_size": n}) for n in ranks)), None):
+        yield split
+
+
+def _try(config: EngineConfig, dry: DryRun, changes: dict[str, Any]) -> str | None:
+    try:
+        started = start(replace(config, **changes), dry)
+    except ValueError:
+        return None
+    limits = started.executor.limits
+    if limits.max_model_len < min(
+        USEFUL_CONTEXT, config.max_model_len or started.checkpoint.model.max_positions
+    ):
+        return None
+    names = {name: "--" + name.replace("_", "-") for name in changes}
+    flags = [
+        f"no {names[name]}" if value is None else f"{names[name]} {value}" for name, value in changes.items()
+    ]
+    return f"{' '.join(flags)} (a context of up to {limits.max_model_len:,} tokens)"
+
+
+def _print(rows: dict[str, Any]) -> None:
     print("\n".join(f"{name:<25}{value}" for name, value in rows.items()))
-    if device.type == "cuda" and max(tokens, 1) * per_token > room:
-        raise budget.exceeded("the weights and the KV cache")
-    build.with_cache_size(config, limits, num_blocks)  # it raises if max_model_len does not fit
-
-
-def _draft_bytes(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> int:
-    """The draft model's weights and KV cache. N-grams need none."""
-    if (opened := open_draft(config, checkpoint, with_weights=False)) is None:
-        return 0
-    own, draft = opened
-    decoder = build.load_decoder(own, draft, device, Ranks(), meta=True)
-    tokens = (own.num_kvcache_blocks or 0) * own.kvcache_block_size
-    return weight_bytes(decoder) + tokens * build.kv_bytes_per_token(own, decoder)

@@ -6,21 +6,15 @@ from functools import partial
 from nanovllm.client.call import Call, Deliver, Dispatcher
 from nanovllm.client.requests import RequestFactory, RequestSpec
 from nanovllm.client.updates import Reporter
-from nanovllm.engine.caches.partial_blocks import PartialBlockScheduler
-from nanovllm.engine.caches.state import RecurrentScheduler
 from nanovllm.engine.driver import Driver
-from nanovllm.engine.loop import Engine
-from nanovllm.engine.request import Request, WaitingQueue
-from nanovllm.engine.scheduler import Scheduler
-from nanovllm.engine.waiting import PrefixOrder
+from nanovllm.engine.request import Request
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import open_checkpoint
 from nanovllm.models.loading.updates import check_updatable, plan_update
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.sleep import read_tags
-from nanovllm.runtime.executor import Executor
-from nanovllm.start import start_speculating
+from nanovllm.start import start
 from nanovllm.text.constraints.constraint import Guide
 from nanovllm.text.tokenizer import Tokenizer
 
@@ -37,19 +31,11 @@ class Client:
             chat_needs_bos=model.chat_needs_bos,
             chat_template=config.chat_template,
         )
-        queue_type = PrefixOrder if config.enable_prefix_caching and config.cache_aware else WaitingQueue
-        self._scheduler: Scheduler
-        if config.speculative_config:
-            self.executor, self._scheduler = start_speculating(config, checkpoint, queue_type)
-        else:
-            self.executor = Executor(config, checkpoint)
-            scheduler_type = RecurrentScheduler if model.deltanet else PartialBlockScheduler
-            self._scheduler = scheduler_type(self.executor.limits, config.enable_prefix_caching, queue_type)
-        self.limits = self._scheduler.limits
+        self._started = started = start(config, checkpoint=checkpoint)
+        self.executor, self.limits = started.executor, started.executor.limits
         self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
         self._dispatcher = dispatcher = Dispatcher()
-        engine = Engine(self.executor, self._scheduler)
-        self._driver = Driver(engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
+        self._driver = Driver(started.engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
         logger.info("%s: %s", config.model, self.executor.describe())
 
     def submit(
@@ -78,6 +64,8 @@ class Client:
                 spec.stop_ids,
                 spec.noise_key,
                 spec.first_scored,
+                keys={0: spec.params.cache_salt.encode()} if spec.params.cache_salt else {},
+                caller=caller,
                 listener=reporter.report,
                 streamed=stream,
                 finds_stop_string=reporter.push if spec.params.stop else None,
@@ -97,24 +85,13 @@ class Client:
 
     def peek_stats(self) -> dict[str, int]:
         """As they are now, perhaps in the middle of a step. This never waits."""
-        scheduler = self._scheduler
-        return {
-            "total_blocks": self.limits.num_blocks,
-            "free_blocks": scheduler.block_manager.num_free,
-            "block_size": self.limits.block_size,
-            "max_model_len": self.limits.max_model_len,
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting) + len(scheduler.preempted),
-            "kv_bytes_per_token": self.executor.kv_bytes_per_token,
-            "weight_bytes": self.executor.weight_bytes,
-            **vars(scheduler.counters),
-        }
+        return self._started.stats()
 
     def is_cached(self, block_hash: bytes) -> bool:
-        return block_hash in self._scheduler.block_manager
+        return block_hash in self._started.assembly.pool
 
     def reset_prefix_cache(self) -> None:
-        self._driver.run(self._scheduler.clear_prefix_cache)
+        self._driver.run(lambda: self._started.engine.scheduler.clear_prefix_cache())
 
     def update_weights(self, source: object) -> None:
         """All is checked first, in the calling thread. So an update that is refused changes nothing."""

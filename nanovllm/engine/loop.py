@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from nanovllm.engine.request import Request, State
-from nanovllm.engine.scheduler import ScheduledStep, Scheduler
+from nanovllm.engine.scheduler import Counters, ScheduledStep, Scheduler
 from nanovllm.step import NOT_FINITE, Masks, StepPlan, StepResult
 
 
-class Executor(Protocol):
+class StepRunner(Protocol):
     """Passes each call to the Runner, or with tensor parallelism to the Runner of every GPU.
 
     Both calls queue work on the device, and return without waiting for it. They are separate because
@@ -37,8 +37,10 @@ class Engine:
     Requests report through their listeners, from inside step(). Only one thread may call at a time.
     """
 
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
-        self._executor, self._scheduler = executor, scheduler
+    def __init__(self, executor: StepRunner, new_scheduler: Callable[[Counters], Scheduler]) -> None:
+        self.counters = Counters()
+        self.scheduler = new_scheduler(self.counters)
+        self._executor, self._new_scheduler = executor, new_scheduler
         # Separate from the scheduler's queues: an exception may occur while a request is between two of them.
         self._unfinished: dict[Request, None] = {}
         self._in_flight: tuple[ScheduledStep, Callable[[], StepResult]] | None = None
@@ -49,48 +51,43 @@ class Engine:
 
     def add(self, batch: list[Request]) -> None:
         self._unfinished.update(dict.fromkeys(batch))
-        self._scheduler.add(batch)
+        self.scheduler.add(batch)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Safe between any two steps. Listeners are not called."""
         for request in requests:
             if request in self._unfinished:
-                self._scheduler.remove(request)
+                self.scheduler.remove(request)
                 request.finish_reason = "cancelled"
                 del self._unfinished[request]
 
     def step(self) -> None:
-        if self._scheduler.needs_results():  # only with speculative decoding
+        if self.scheduler.must_wait():
             self._collect()
-        if not self._scheduler.has_room():
-            # Collecting may finish requests and so free blocks. It also gives the host the newest token of
-            # each request, which a preempted request needs in order to run again.
-            self._collect()
-            self._scheduler.make_room()
         launched = None
-        if step := self._scheduler.plan():
+        if step := self.scheduler.plan():
             self._executor.forward(step.plan)
-            launched = step, self._executor.sample(self._masks(step))  # `_masks` is None without a grammar
+            launched = step, self._executor.sample(self._masks(step))
         self._collect()  # the step before, while the device has this one to run
         self._in_flight = launched
 
     def drop_cache(self) -> None:
         """Forget all keys and values, as before the weights change. Running requests compute theirs again."""
         self._collect()
-        while self._scheduler.running:
-            self._scheduler.preempt_newest()
-        self._scheduler.clear_prefix_cache()
+        for request in reversed(list(self.scheduler.running)):
+            self.scheduler.preempt(request)
+        self.scheduler.clear_prefix_cache()
 
     def fail_all(self, message: str) -> None:
         """End every request. After an exception, the scheduler and the KV cache may be inconsistent."""
-        self._scheduler.reset()
+        self.scheduler = self._new_scheduler(self.counters)
         failed, self._unfinished, self._in_flight = self._unfinished, {}, None
         for request in failed:
             request.state, request.finish_reason, request.error = State.FINISHED, "error", message
             request.listener(request)
 
     def _masks(self, step: ScheduledStep) -> Masks | None:
-        """The tokens that constrained requests may sample. The device runs the forward pass meanwhile."""
+        """The tokens that constrained requests may sample, if any. The forward pass runs meanwhile."""
         if not any(request.constraint for request in step.sampled):
             return None
         self._collect()  # a mask depends on the token before
@@ -105,9 +102,9 @@ class Engine:
         if self._in_flight is None:
             return
         (step, wait), self._in_flight = self._in_flight, None
-        result = self._scheduler.accept(step, wait())  # it changes the result only with speculative decoding
+        result = step.accept(wait())
         now = time.perf_counter()
-        for request, scores in zip(step.scored, result.scores):
+        for request, scores in zip(step.scored, result.readouts):
             if request.finish_reason:
                 continue
             request.prompt_logprobs += scores
@@ -121,7 +118,7 @@ class Engine:
             elif request.params.max_tokens == 0:  # it only wanted its prompt scored
                 self._finish(request, "length")
             else:
-                self._scheduler.counters.generated_tokens += 1
+                self.counters.generated_tokens += 1
                 if request.params.logprobs is not None:
                     request.logprobs.append(result.logprobs[i])
                 if reason := request.record(token_id, now):
@@ -135,7 +132,7 @@ class Engine:
         self._finish(request, "error")
 
     def _finish(self, request: Request, reason: str) -> None:
-        self._scheduler.remove(request)
+        self.scheduler.remove(request)
         request.finish_reason, request.constraint = reason, None
         request.listener(request)
         del self._unfinished[request]  # last, so that fail_all() finds it if the listener is interrupted

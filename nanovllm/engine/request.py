@@ -1,13 +1,13 @@
-"""A request inside the engine, and the queue that it waits in."""
+"""A request inside the engine: its tokens, how far they are computed, and the hashes of its prefixes."""
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.step import Logprobs, Masks
@@ -59,6 +59,10 @@ class Request:
     # The first prompt position that still needs a log-probability. None if there is none, as is usual.
     # It is never 0, since nothing predicts the first token.
     next_scored: int | None = None
+    # By position, whatever else than its token ids decides what is computed from there on. A request shares
+    # nothing beyond that position with one that has another key there. `cache_salt` is a key at position 0.
+    keys: dict[int, bytes] = field(default_factory=dict)
+    caller: Hashable = None  # who sent it, if several callers must get fair shares of the engine
 
     # `listener` is called when the request finishes and, if `streamed`, after each earlier token.
     listener: Callable[["Request"], None] = lambda request: None
@@ -73,9 +77,7 @@ class Request:
     num_tokens: int = field(init=False)
     num_planned: int = 0
     row: int = -1  # while it is running
-    blocks: list[int] = field(default_factory=list)  # its block table
-    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they are hashed
-    num_published: int = 0  # how many of its leading blocks have been entered in the prefix cache
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks; none without prefix caching
     num_cached_tokens: int = 0  # prompt tokens found in the prefix cache when it was first admitted
 
     # Written by the loop. Times are from time.perf_counter().
@@ -98,9 +100,10 @@ class Request:
         """
         return (self.next_scored or self.num_tokens) - 1
 
-    def reusable_hashes(self, block_size: int) -> list[bytes]:
-        """The hashes of the leading blocks that may come from the prefix cache."""
-        return self.block_hashes[: self.first_needed // block_size]
+    @property
+    def num_committed(self) -> int:
+        """The leading tokens that are planned and whose ids the host knows. No draft is among them."""
+        return min(self.num_planned, len(self.token_ids))
 
     def record(self, token_id: int, now: float) -> str | None:
         """Append a sampled token. Returns the finish reason if it is the request's last."""
@@ -120,6 +123,25 @@ class Request:
         return "length" if len(self.token_ids) == self.max_length else None
 
 
+def extend_block_hashes(
+    hashes: list[bytes], token_ids: "array[int]", block_size: int, keys: Mapping[int, bytes] | None = None
+) -> None:
+    """Append a hash for each full block of `token_ids` that has none yet. `keys` is as in `Request`.
+
+    What is computed for a block depends on all earlier tokens, so its hash covers its own ids and the hash
+    before it. Equal hashes therefore mean equal prefixes. At 128 bits, we need not compare the tokens too.
+    """
+    data = token_ids[len(hashes) * block_size :].tobytes()
+    size = block_size * token_ids.itemsize
+    block_hash = hashes[-1] if hashes else b""
+    for end in range(size, len(data) + 1, size):
+        content = block_hash + data[end - size : end]
+        if keys and (own := sorted(item for item in keys.items() if item[0] // block_size == len(hashes))):
+            content += repr(own).encode()
+        block_hash = xxh3_128_digest(content)
+        hashes.append(block_hash)
+
+
 def fill_masks(requests: Sequence[Request]) -> tuple[Masks | None, list[tuple[Request, str]]]:
     """The masks for a step's samples, and the requests that cannot go on, each with the cause.
 
@@ -131,26 +153,3 @@ def fill_masks(requests: Sequence[Request]) -> tuple[Masks | None, list[tuple[Re
     bits = {i: mask for i, mask in results.items() if not isinstance(mask, str)}
     failures = [(requests[i], cause) for i, cause in results.items() if isinstance(cause, str)]
     return Masks(list(bits), np.stack(list(bits.values()))) if bits else None, failures
-
-
-class WaitingQueue:
-    """First come, first served. A subclass may choose another order, such as by shared prefix."""
-
-    def __init__(self) -> None:
-        # Hashes of blocks that should be evicted last, because a waiting request will need them.
-        # Only a subclass fills it.
-        self.wanted: Container[bytes] = ()
-        self._requests: OrderedDict[Request, None] = OrderedDict()  # used as an ordered set
-
-    def __len__(self) -> int:
-        return len(self._requests)
-
-    def add(self, batch: list[Request], cached: Container[object]) -> None:
-        """`cached` holds the block hashes that are in the prefix cache now. This order ignores it."""
-        self._requests.update(dict.fromkeys(batch))
-
-    def first(self) -> Request:
-        return next(iter(self._requests))
-
-    def remove(self, request: Request) -> None:
-        del self._requests[request]

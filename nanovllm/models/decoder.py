@@ -1,55 +1,104 @@
 """The forward pass of every supported model: token ids -> hidden states -> logits."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.models.mixers import DeltaNet
-from nanovllm.models.ranks import Ranks
-from nanovllm.models.shared_expert import SharedExpert
-from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Ops, Residual, Rotary, Weight
+from nanovllm.ops.types import Batch, KVCache, Norm, Ops, Residual, Rotary, Weight
+
+
+class Mixer(Protocol):
+    """The part of a layer that lets a token see earlier tokens: attention, or a recurrent rule."""
+
+    @property
+    def cache_spec(self) -> Any:
+        """What it keeps of those tokens. The caches' memory and their scheduling follow from these."""
+
+    def add(self, ops: Ops, x: Residual, norm: Norm, cache: Any, batch: Batch) -> None:
+        """x += mixer(norm(x))."""
+
+
+class FeedForward(Protocol):
+    """The part of a layer that works on each token alone: an MLP, or a mixture of experts."""
+
+    def add(self, ops: Ops, x: Residual, norm: Norm) -> None:
+        """x += mlp(norm(x))."""
+
+
+class RankGroup(Protocol):
+    """With tensor parallelism, several processes (ranks) each hold a part of every matrix.
+
+    These methods combine their results. With one process there is nothing to combine.
+    """
+
+    def look_up(self, embedding: Tensor, token_ids: Tensor, out: Tensor) -> None:
+        """out[:] = embedding[token_ids]."""
+
+    def with_all_reduce(self, ops: Ops) -> Ops:
+        """`ops`, with each addition to the residual stream summed over the ranks."""
+
+    def join_columns(self, x: Tensor, total: int) -> Tensor:
+        """The ranks' matrices side by side."""
+
+
+class KVSpec(NamedTuple):
+    """An attention layer stores a key and a value for each token and KV head. The sizes are this rank's."""
+
+    num_heads: int  # of the queries. Each KV head serves an equal share of them
+    num_kv_heads: int
+    head_dim: int
+    keeps_unquantized_keys: bool = False  # even in an 8-bit KV cache, because they are too large to round
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Weight  # the query, key and value matrices, stacked so that one matmul computes them all
+    rotary: Rotary
+    out: Weight
+    cache_spec: KVSpec
+    is_gated: bool = False  # `qkv` ends with a gate's matrix, which has a row for each channel of the result
+    scale: float = 1.0  # of what it adds to x
+
+    def add(self, ops: Ops, x: Residual, norm: Norm, cache: KVCache, batch: Batch) -> None:
+        qkv = ops.norm_linear(x, norm, self.qkv)
+        if self.is_gated:
+            qkv, gate = qkv.tensor_split([-self.out.shape[1]], 1)
+        q = ops.rope_and_store(qkv, self.rotary, cache, batch)  # all chunks are stored before any attends
+        attended = ops.attention(q, cache, batch)
+        if self.is_gated:
+            attended = ops.sigmoid_gate(attended, gate)
+        ops.add_linear(x, attended, self.out, self.scale)
 
 
 @dataclass(frozen=True)
 class MLP:
     """down(silu(gate(x)) * up(x))."""
 
-    gate_up: Weight  # the gate and up matrices, stacked so that one matmul computes both
+    gate_up: Weight  # the gate and up matrices, stacked
     down: Weight
+    scale: float = 1.0
 
-
-@dataclass(frozen=True)
-class Attention:
-    qkv: Weight  # the query, key and value matrices, stacked. With gated attention, the gate's comes last
-    rotary: Rotary
-    out: Weight
-    keeps_unquantized_keys: bool = False  # even in a quantized KV cache, because they are too large to round
+    def add(self, ops: Ops, x: Residual, norm: Norm) -> None:
+        ops.add_linear(x, ops.norm_linear(x, norm, self.gate_up, gated=True), self.down, self.scale)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The *mixer* lets a token see earlier tokens. The MLP then works on each token alone."""
-
     mixer_norm: Norm
-    mixer: Attention | DeltaNet  # only hybrid models have DeltaNet layers: skip them on a first reading
+    mixer: Mixer
     mlp_norm: Norm
-    mlp: MLP | Experts
-    shared_expert: SharedExpert | None = None  # beside Experts: an MLP that every token uses, unscaled
+    mlp: FeedForward
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A model's weights, as plain tensors.
-
-    With tensor parallelism, several processes (ranks) each hold a part of every matrix, and `ranks`
-    combines their results. With one process there is nothing to combine.
-    """
+    """A model's weights, as plain tensors."""
 
     config: ModelConfig
     ops: Ops
-    ranks: Ranks
+    ranks: RankGroup
     embedding: Tensor  # [vocab_size, hidden_size]
     layers: list[Layer]
     final_norm: Norm  # its weight is already multiplied by config.logit_scale
@@ -66,36 +115,11 @@ class Decoder:
         ops = self.ranks.with_all_reduce(self.ops)
         x = Residual(hidden)
         for layer, cache in zip(self.layers, caches):
-            if isinstance(layer.mixer, Attention):  # x = x + attention(norm(x))
-                self._add_attention(ops, x, layer.mixer_norm, layer.mixer, cache, batch)
-            else:
-                layer.mixer.add(ops, x, layer.mixer_norm, cache, batch)
-            self._add_mlp(ops, x, layer)  # x = x + mlp(norm(x))
+            layer.mixer.add(ops, x, layer.mixer_norm, cache, batch)
+            layer.mlp.add(ops, x, layer.mlp_norm)
         ops.flush(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size]. It is separate from forward(), because few of a step's tokens need logits."""
         logits = self.ops.norm_linear(Residual(hidden), self.final_norm, self.lm_head)
         return self.ranks.join_columns(logits, self.config.vocab_size)
-
-    def _add_attention(
-        self, ops: Ops, x: Residual, norm: Norm, attention: Attention, cache: KVCache, batch: Batch
-    ) -> None:
-        qkv = ops.norm_linear(x, norm, attention.qkv)
-        if self.config.gated_attention:  # the gate has a channel for each channel of attention's output
-            qkv, gate = qkv.tensor_split([-attention.out.shape[1]], 1)
-        q = ops.rope_and_store(qkv, attention.rotary, cache, batch)
-        attended = ops.attention(q, cache, batch)
-        if self.config.gated_attention:
-            attended = ops.sigmoid_gate(attended, gate)
-        ops.add_linear(x, attended, attention.out, self.config.residual_scale)
-
-    def _add_mlp(self, ops: Ops, x: Residual, layer: Layer) -> None:
-        if isinstance(layer.mlp, MLP):
-            inner = ops.norm_linear(x, layer.mlp_norm, layer.mlp.gate_up, gated=True)
-            ops.add_linear(x, inner, layer.mlp.down, self.config.residual_scale)
-        else:
-            inputs = ops.normalize(x, layer.mlp_norm)
-            if layer.shared_expert:
-                layer.shared_expert.add(ops, x, inputs)
-            ops.add_experts(x, inputs, layer.mlp, self.config.residual_scale * layer.mlp.scale)

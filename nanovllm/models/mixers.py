@@ -1,9 +1,17 @@
 """Gated DeltaNet, the recurrent mixer of a hybrid model. docs/hybrid.md explains it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nanovllm.ops.deltanet import DeltaRule, States
 from nanovllm.ops.types import Batch, Norm, Ops, Residual, Weight
+
+
+class StateSpec(NamedTuple):
+    """A recurrent layer stores one state for each request. The shapes are this rank's."""
+
+    matrices: tuple[int, int, int]  # [heads, key_dim, value_dim], in fp32
+    last_inputs: tuple[int, int]  # of the convolution: [taps, channels], in the model's dtype
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,13 @@ class DeltaNet:
     rule: DeltaRule
     out: Weight
     key_dim: int
+
+    @property
+    def cache_spec(self) -> StateSpec:
+        channels, taps = self.rule.conv.shape
+        return StateSpec(
+            (len(self.rule.log_rate), self.key_dim, len(self.rule.norm.weight)), (taps, channels)
+        )
 
     def add(self, ops: Ops, x: Residual, norm: Norm, states: States, batch: Batch) -> None:
         """x += deltanet(norm(x))."""

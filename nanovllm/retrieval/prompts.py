@@ -11,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from nanovllm.engine.caches.paged import extend_block_hashes
+from nanovllm.engine.request import extend_block_hashes
 from nanovllm.options import checks
 from nanovllm.retrieval.planner import plan_contexts
 from nanovllm.text.tokenizer import Tokenizer

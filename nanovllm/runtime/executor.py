@@ -12,29 +12,35 @@ from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.updates import WeightUpdate
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.runtime.build import context_length
-from nanovllm.runtime.caches.states import describe_states
 from nanovllm.runtime.control.control import Control
 from nanovllm.runtime.devices import choose_device
-from nanovllm.runtime.memory import GIB, weight_bytes
+from nanovllm.runtime.memory import GIB, DryRun, weight_bytes
 from nanovllm.runtime.parallel.workers import Workers, rank_devices
+from nanovllm.runtime.sizing import context_length, describe_states
+from nanovllm.runtime.transfer import step_stream
 from nanovllm.step import Masks, StepPlan, StepResult
 
 
 class Executor:
     """A step is forward(plan) and then sample(). The previous step's result may be collected in between."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, dry: DryRun | None = None) -> None:
+        """A dry run builds only rank 0, and can run no step."""
         context_length(config, checkpoint.model)  # it raises for a bad length, before anything is loaded
         self._size = size = config.tensor_parallel_size
         check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
-        self.device = choose_device(config.device)
+        # The draft model's executor, if there is one. It sleeps, wakes and closes with this one.
+        self.draft: Executor | None = None
+        self.config, self.device = config, engine_device(config, dry)
+        self._stream = None if dry else step_stream(self.device)
         self._control: Control | None = None
         self._workers: Workers | None = None
         self._cpu_plan = StepPlan()  # on a CPU, the plan of the last forward()
         try:
-            if size == 1:
-                self._control = Control(config, checkpoint, self.device, Ranks())
+            if dry and not dry.card_gib:
+                rank_devices(self.device, size)  # it raises if there are too few GPUs
+            if size == 1 or dry:
+                self._control = Control(config, checkpoint, self.device, Ranks(0, size), dry)
             else:
                 self._workers = Workers(config, checkpoint, rank_devices(self.device, size))
                 # This also runs at exit. Otherwise Python might free NCCL's communicator before the CUDA
@@ -50,7 +56,6 @@ class Executor:
         self.limits = self.control.limits
         self.dtype = str(decoder.embedding.dtype).removeprefix("torch.")
         self.weight_bytes = weight_bytes(decoder)
-        self._states = describe_states(decoder, self.limits)
 
     @property
     def control(self) -> Control:
@@ -73,7 +78,13 @@ class Executor:
         return (
             f"{self.dtype} on {self.device}{name}, a KV cache of {tokens:,} tokens "
             f"({tokens * self.kv_bytes_per_token / GIB:.2f} GiB), max_model_len {self.limits.max_model_len:,}"
-            + (f"; recurrent states: {self._states}" if self.limits.num_states else "")
+            + (f"; recurrent states: {states}" if (states := self.describe_states()) else "")
+            + (f"; the draft model: {self.draft.describe()}" if self.draft else "")
+        )
+
+    def describe_states(self) -> str | None:
+        return (
+            describe_states(self.control.layout, self.limits) if "state" in self.limits.cache_sizes else None
         )
 
     def forward(self, plan: StepPlan) -> None:
@@ -108,8 +119,12 @@ class Executor:
 
     def sleep(self, level: int) -> None:
         self._on_every_rank("sleep", level)
+        if self.draft:
+            self.draft.sleep(1)  # no update would give its weights back
 
     def wake_up(self, tags: Collection[str]) -> None:
+        if self.draft:
+            self.draft.wake_up(tags)
         self._on_every_rank("wake_up", tags)
 
     def abort(self) -> None:
@@ -118,12 +133,14 @@ class Executor:
             self._workers.fail("the engine has been closed")
 
     def close(self) -> None:
+        if self.draft:
+            self.draft.close()
         if self._workers:
             self._close_workers()
-        if self.device.type == "cuda":  # a step in flight still uses the runner's memory
-            torch.cuda.default_stream(self.device).synchronize()
+        if self._stream:  # a step in flight still uses the runner's memory
+            self._stream.synchronize()
         self._control = None
-        if self.device.type == "cuda":
+        if self._stream:
             torch.cuda.empty_cache()
 
     def _on_every_rank(self, method: str, *args: Any) -> None:
@@ -131,6 +148,10 @@ class Executor:
             self._workers.call(method, *args)
         else:
             getattr(self.control, method)(*args)
+
+
+def engine_device(config: EngineConfig, dry: DryRun | None) -> torch.device:
+    return torch.device("cuda", 0) if dry and dry.card_gib else choose_device(config.device)
 
 
 def _run_step(control: Control, plan: StepPlan, masks: Masks | None) -> StepResult:

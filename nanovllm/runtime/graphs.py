@@ -15,8 +15,7 @@ from functools import partial
 import torch
 
 from nanovllm.ops.types import Batch, SamplingTensors
-from nanovllm.runtime.caches.segments import segment_capacity
-from nanovllm.runtime.caches.tiles import Tiler
+from nanovllm.runtime.caches.work import CacheWork
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.outputs.sampling import Needs
 from nanovllm.runtime.transfer import Layout, Upload, host_buffer
@@ -51,15 +50,15 @@ class StepGraphs:
     """
 
     def __init__(
-        self, limits: Limits, hidden_size: int, tiler: Tiler, like: StepInputs, device: torch.device
+        self, limits: Limits, hidden_size: int, cutter: CacheWork, like: StepInputs, device: torch.device
     ) -> None:
         """`like` is any step's inputs. It gives the dtypes, and every dimension but the first."""
         self._token_sizes = graph_sizes(limits.max_num_batched_tokens, hidden_size)
-        self._row_sizes = graph_sizes(limits.max_num_seqs, hidden_size)
+        self._row_sizes = graph_sizes(limits.max_num_chunks, hidden_size)
         shapes = [("forward", size, True) for size in self._token_sizes if size > 1]
         shapes += [("forward", size, False) for size in self._row_sizes]
         layouts = {
-            shape: Layout(like, self._lengths(*shape[1:], limits, tiler))
+            shape: Layout(like, self._lengths(*shape[1:], limits, cutter))
             for shape in sorted(shapes, reverse=True)
         }
         size = max(layout.size for layout in layouts.values())
@@ -103,13 +102,14 @@ class StepGraphs:
         """Call this only after a forward() that found a graph."""
         self.replays["sample", _round_up(count, self._row_sizes), _SAMPLE_KINDS[needs.bit_length()]]()
 
-    def _lengths(self, tokens: int, mixed: bool, limits: Limits, tiler: Tiler) -> StepInputs:
+    def _lengths(self, tokens: int, mixed: bool, limits: Limits, cutter: CacheWork) -> StepInputs:
         """The length of each input in a forward graph of this size.
 
         The sampler's inputs come first and always have the same length. So they are always at the same
         addresses, and any sample graph can follow any forward graph.
         """
         samples = self._row_sizes[-1]
+        tiles, segments = cutter.capacity(tokens, limits.max_num_chunks, mixed)
         return StepInputs(
             sample_from=samples,
             sampling=SamplingTensors._make(samples for _ in SamplingTensors._fields),
@@ -118,10 +118,10 @@ class StepGraphs:
             batch=Batch(
                 positions=tokens,
                 slots=tokens,
-                chunks=min(tokens, limits.max_num_seqs),
+                chunks=min(tokens, limits.max_num_chunks),
                 block_tables=None,  # they stay on the device
-                tiles=tiler.capacity(tokens, limits.max_num_seqs, mixed),
-                segments=segment_capacity(tokens, limits.max_num_seqs, mixed) if limits.num_states else None,
+                tiles=tiles,
+                segments=segments,
             ),
         )
 
@@ -134,7 +134,7 @@ def _round_up(count: int, sizes: list[int]) -> int:
 def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
     """Record each function, and return what replays it. They share memory, so give the largest first.
 
-    The functions are not run before they are recorded, which would double the time. So Runner.warm_up must
+    The functions are not run before they are recorded, which would double the time. So Launcher.warm_up must
     have set up cuBLAS. Triton loads its kernels during the recording, which the relaxed mode allows.
     """
     pool = torch.cuda.graph_pool_handle()

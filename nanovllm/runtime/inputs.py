@@ -4,17 +4,27 @@ A plan says only what is new. What stays the same from step to step, such as a r
 its sampling parameters, is kept here under the request's row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from nanovllm.ops.types import Array, Batch, SamplingTensors
-from nanovllm.runtime.caches.segments import cut_segments
-from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.outputs.sampling import SampleRows, SamplingStates
-from nanovllm.runtime.transfer import host_buffer
-from nanovllm.step import Limits, NewBlocks, StepPlan
+from nanovllm.step import Admission, Limits, NewBlocks, StepPlan
+
+
+class SamplingTable(Protocol):
+    """The sampling parameters of each row, such as its temperature."""
+
+    def admit(self, admission: Admission) -> None: ...
+
+    def select(self, rows: np.ndarray, lengths: np.ndarray) -> SamplingTensors:
+        """These rows sample in this step, and have this many tokens. The length is part of the seed."""
+
+
+class WorkCutter(Protocol):
+    def cut(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> tuple[Any, Any]:
+        """The `tiles` and `segments` of a `Batch`: its chunks, in pieces that a GPU computes in parallel."""
 
 
 class StepInputs(NamedTuple):
@@ -32,10 +42,10 @@ class StepInputs(NamedTuple):
 class RequestStates:
     """What the runner remembers about each running request, indexed by its row."""
 
-    def __init__(self, limits: Limits, vocab_size: int, tiler: Tiler, device: torch.device) -> None:
-        self.block_size = limits.block_size
-        self.sampling = SamplingStates(limits.max_num_seqs, vocab_size)
-        self._tiler, self._is_recurrent = tiler, limits.num_states > 0
+    def __init__(
+        self, limits: Limits, sampling: SamplingTable, cutter: WorkCutter, device: torch.device
+    ) -> None:
+        self.block_size, self._sampling, self._cutter = limits.block_size, sampling, cutter
         # For each row, the index of its latest token among the samples of the step that sampled it.
         self._sample_index = np.zeros(limits.max_num_seqs, np.int32)
         # The host computes slots from its copy of the block tables, and attention reads the device's copy.
@@ -43,10 +53,10 @@ class RequestStates:
         self._block_tables = np.zeros((limits.max_num_seqs, max_blocks), np.int32)
         self.device_block_tables = torch.zeros(self._block_tables.shape, dtype=torch.int32, device=device)
 
-    def prepare(self, plan: StepPlan) -> tuple[StepInputs, SampleRows]:
-        """Record the plan's new requests and blocks. Returns its inputs, and the requests that sample."""
+    def prepare(self, plan: StepPlan) -> StepInputs:
+        """Record the plan's new requests and blocks, and return its inputs as NumPy arrays."""
         for admission in plan.admitted:
-            self.sampling.admit(admission)
+            self._sampling.admit(admission)
         if plan.new_blocks:
             self._extend_block_tables(plan.new_blocks)
 
@@ -67,21 +77,17 @@ class RequestStates:
 
         # A chunk that reaches the end of its request samples the next token, from its last token's logits.
         sampled = slice(None) if len(plan.sampled) == len(rows) else np.array(plan.sampled, np.intp)
-        # `samples` holds those requests' settings, such as the temperature, and a seed for this position.
-        samples = self.sampling.select(rows[sampled], lengths[sampled])
-
-        # For the GPU's attention kernel only, which wants the chunks cut into pieces of equal work.
-        tiles = self._tiler.tiles(chunks, self._block_tables)
-        segments = cut_segments(plan, chunks) if self._is_recurrent else None
+        sampled_rows = rows[sampled]
+        tiles, segments = self._cutter.cut(plan, chunks, self._block_tables)
         inputs = StepInputs(
             sample_from=ends[sampled] - 1,
-            sampling=samples.tensors(),
+            sampling=self._sampling.select(sampled_rows, lengths[sampled]),
             token_ids=np.frombuffer(plan.token_ids, np.int32),
             in_flight_from=self._sample_index[token_rows],
             batch=Batch(positions, slots, chunks, self.device_block_tables, tiles, segments),
         )
-        self._sample_index[samples.rows] = np.arange(len(plan.sampled))  # for the next step
-        return inputs, samples
+        self._sample_index[sampled_rows] = np.arange(len(plan.sampled))  # for the next step
+        return inputs
 
     def _extend_block_tables(self, new_blocks: list[NewBlocks]) -> None:
         """Write the new entries to both copies of the tables. Only those entries are uploaded."""
@@ -91,7 +97,10 @@ class RequestStates:
         for row, first, new in new_blocks:
             indices += range(row * width + first, row * width + first + len(new))
             blocks += new
-        host = host_buffer(2 * len(indices), device, torch.int64)
+        # A GPU copies from pinned memory by itself, so the host need not wait for the copy.
+        host = torch.empty(
+            2 * len(indices), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
+        )
         changes = host.numpy().reshape(2, -1)
         changes[:] = indices, blocks
         changes[1] += 1  # block 0 of the cache is for padding, so the scheduler's block b is block b + 1 here

@@ -17,6 +17,11 @@ from torch import Tensor
 Tree = TypeVar("Tree", bound=tuple)
 
 
+def step_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """Always the same stream, whichever thread asks: work on one stream runs in the order of the calls."""
+    return torch.cuda.default_stream(device) if device.type == "cuda" else None
+
+
 @contextmanager
 def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
     """Run without autograd, and on `stream` if there is one, whatever the calling thread uses."""

@@ -117,8 +117,8 @@ def test_vllm_s_flags_set_our_options(model, capsys):
 
 
 def test_a_dry_run_refuses_what_a_start_would(model, capsys, monkeypatch):
-    assert main(["serve", model, "--dry-run", "--num-kvcache-blocks", "2", "--max-model-len", "64"]) == 2
-    assert "does not fit" in capsys.readouterr().err
+    assert main(["serve", model, "--dry-run", "--num-kvcache-blocks", "2", "--max-model-len", "64"]) == 1
+    assert "max_model_len=64 does not fit" in capsys.readouterr().out
     assert main(["serve", model, "--dry-run", *CPU, "--attention-backend", "flash_attn"]) == 2
     assert "Hopper" in capsys.readouterr().err
     old_card = {

@@ -16,10 +16,10 @@ import torch
 
 from nanovllm import LLM
 from nanovllm.client.updates import Reporter
-from nanovllm.engine.caches.paged import BlockManager
+from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.request import Request
 from nanovllm.engine.scheduler import Scheduler
-from nanovllm.runtime.caches.storage import CacheMemory
+from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.executor import Executor
 from nanovllm.runtime.runner import Launched
 from tests import scripted
@@ -149,7 +149,7 @@ def test_closing_from_inside_a_step_as_the_garbage_collector_may(qwen3, before_c
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Scheduler, "add", 1), (BlockManager, "allocate", 2), (BlockManager, "release", 1),
+        (Scheduler, "add", 1), (BlockPool, "allocate", 2), (BlockPool, "release", 1),
         (Executor, "forward", 1), (Executor, "forward", 4), (Executor, "sample", 4), (Launched, "result", 3),
         (Request, "record", 5), (Reporter, "report", 1),
     ],
@@ -170,7 +170,7 @@ def test_an_exception_anywhere_ends_every_request(llm, qwen3, before_call, owner
 def test_a_request_between_two_queues_is_not_lost_to_an_exception(llm, before_call):
     stream = llm.stream(PROMPTS, greedy(200))
     next(stream)  # the last prompt is still waiting
-    before_call(BlockManager, "share", 1, lambda: 1 / 0)
+    before_call(BlockPool, "share", 1, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(llm, [5], greedy())
     assert [delta["finish_reason"] for delta in stream].count("error") == 3
@@ -213,13 +213,19 @@ def test_use_after_close_is_an_error_and_a_second_close_is_not(qwen3):
 @pytest.fixture
 def storages(monkeypatch):
     """Weak references to the weights and caches made from now on. The cycle collector is off meanwhile."""
-    references, original = [], CacheMemory.__init__
+    references = []
 
-    def init(self, decoder, *args):
-        original(self, decoder, *args)
-        references.extend([weakref.ref(decoder.embedding), weakref.ref(self.caches[0].keys)])
+    def watch(kind, tensor_of):
+        original = kind.__init__
 
-    monkeypatch.setattr(CacheMemory, "__init__", init)
+        def init(self, *args):
+            original(self, *args)
+            references.append(weakref.ref(tensor_of(self, *args)))
+
+        monkeypatch.setattr(kind, "__init__", init)
+
+    watch(CacheLayout, lambda layout, decoder, quant: decoder.embedding)
+    watch(CacheMemory, lambda memory, *args: memory.layers[0].keys)
     gc.disable()
     yield references
     gc.enable()

@@ -18,7 +18,7 @@ from tests.support import engine, oracle_logprobs, random_prompts, tiny_model
 from tests.text.tool_models import save_tokenizer
 
 PATTERN = r"[a-c]{3,12}-\d{2}"
-SMALL = {"kvcache_block_size": 4, "num_kvcache_blocks": 30, "max_num_batched_tokens": 24, "max_num_seqs": 6}
+SMALL = {"kvcache_block_size": 4, "num_kvcache_blocks": 27, "max_num_batched_tokens": 24, "max_num_seqs": 6}
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
 
 

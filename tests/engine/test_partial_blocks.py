@@ -6,12 +6,7 @@ import pytest
 import torch
 
 from nanovllm.engine.caches import partial_blocks
-from nanovllm.engine.caches.partial_blocks import PartialBlockScheduler
-from nanovllm.engine.drafts.policy import Policy
-from nanovllm.step import Limits
-from tests.engine import test_scheduler
-from tests.engine.test_scheduler import Device, Simulation, random_request, simulate, tokens
-from tests.engine.test_speculation_scheduler import Guesser, speculating
+from tests.engine.simulation import Simulation, limits_of, tokens
 from tests.runtime.test_graphs import graphed
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run, tiny_model
 
@@ -30,30 +25,11 @@ def num_copies(outputs):
     return [output["num_cached_tokens"] for output in outputs].count(27)
 
 
-def short_request(rng, earlier, max_model_len):
-    """Short prompts have much in common, and many fit a step."""
-    return random_request(rng, earlier, min(max_model_len, 8))
-
-
-@pytest.mark.parametrize("drafts", [False, True])
-def test_random_traffic_reads_the_right_slots_and_leaks_nothing(drafts, monkeypatch):
-    monkeypatch.setattr(partial_blocks, "MIN_ADMITTED", 1)
-    monkeypatch.setattr(test_scheduler, "random_request", short_request)
-    copies, run_plan = [], Device.run
-    monkeypatch.setattr(
-        Device, "run", lambda self, plan: copies.extend(plan.copied_blocks) or run_plan(self, plan)
-    )
-    for seed in range(1000):
-        kind = speculating(Guesser(0.3), Policy(3)) if drafts else PartialBlockScheduler
-        simulate(seed, True, seed % 2 == 0, kind)
-    assert len(copies) > 150
-
-
 @pytest.mark.parametrize(("shared", "reused"), [(300, 300), (291, 288), (9, 9)])
 def test_a_flood_reuses_an_instruction_to_its_end_if_that_is_worth_a_copy(shared, reused):
     rng = random.Random(0)
     instruction = tokens(rng, shared)
-    simulation = Simulation(Limits(256, 4096, 1024, 16, 4096), kind=PartialBlockScheduler)
+    simulation = Simulation(limits_of(256, 4096, 1024, 16, 4096))
     requests = simulation.complete([instruction + tokens(rng, 40) for _ in range(500)])
     assert {request.num_cached_tokens for request in requests[220:]} == {reused}
     counters = simulation.counters
@@ -64,7 +40,7 @@ def test_a_flood_reuses_an_instruction_to_its_end_if_that_is_worth_a_copy(shared
 def test_prompts_that_come_one_by_one_copy_nothing():
     rng = random.Random(0)
     instruction = tokens(rng, 300)
-    simulation = Simulation(Limits(1, 4096, 1024, 16, 4096), kind=PartialBlockScheduler)
+    simulation = Simulation(limits_of(1, 4096, 1024, 16, 4096))
     requests = simulation.complete([instruction + tokens(rng, 40) for _ in range(50)])
     assert {request.num_cached_tokens for request in requests[1:]} == {288}
 
@@ -112,3 +88,11 @@ def test_scales_and_the_ids_for_penalties_are_copied_too(qwen3, device, small_fl
     assert (num_copies(copied), num_copies(plain)) == (8, 0)
     assert ids_of(copied) == ids_of(plain)
     assert [output["logprobs"] for output in copied] == [output["logprobs"] for output in plain]
+
+
+def test_requests_with_different_salts_share_nothing(qwen3, small_floods):
+    rows = table_rows()
+    params = [greedy(1, cache_salt=str(i % 40)) for i in range(len(rows))]
+    with engine(qwen3.folder, cache_aware=False, **FLOOD) as llm:
+        cached = [output["num_cached_tokens"] for output in run(llm, rows, params)]
+    assert set(cached[:40]) == {0} and min(cached[40:]) >= 16

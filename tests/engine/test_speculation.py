@@ -77,7 +77,7 @@ def assert_same(actual, expected):
         assert actual == (pytest.approx(expected, abs=1e-3) if isinstance(expected, float) else expected)
 
 
-TIGHT = {"num_kvcache_blocks": 30, "kvcache_block_size": 4, "max_num_batched_tokens": 24}
+TIGHT = {"num_kvcache_blocks": 24, "kvcache_block_size": 4, "max_num_batched_tokens": 32}
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_verification_runs_in_graphs(qwen3, device, monkeypatch):
     with graphed(
         qwen3.folder, device, max_num_seqs=3, max_num_batched_tokens=64, speculative_config=config
     ) as llm:
-        graphs, fitted = llm._client.executor.control.runner._graphs, []
+        graphs, fitted = llm._client.executor.control.runtime.launcher.graphs, []
         forward = graphs.forward
         monkeypatch.setattr(graphs, "forward", lambda inputs: fitted.append(forward(inputs)) or fitted[-1])
         assert_matches(qwen3.oracle, run(llm, prompts, greedy(40)) + run(llm, prompts[:1], greedy(40)))

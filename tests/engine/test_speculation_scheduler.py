@@ -1,62 +1,27 @@
-"""The drafters, the policy and the speculative scheduler, with no model."""
+"""The drafters, the policy and verification, with no model."""
 
 import random
 from array import array
+from collections import Counter
 
 import pytest
 
-from nanovllm.engine.drafts import costs
 from nanovllm.engine.drafts.draft_model import DraftModel
-from nanovllm.engine.drafts.drafter import Drafter
 from nanovllm.engine.drafts.ngram import NgramDrafter, find_match
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
-from nanovllm.engine.drafts.speculating import SpeculativeScheduler
 from nanovllm.engine.request import Request
-from nanovllm.models.families import read_model_config
-from nanovllm.step import NOT_FINITE, Limits, StepResult
-from tests.engine.test_scheduler import (
+from nanovllm.step import NOT_FINITE, StepResult
+from tests.engine.simulation import (
+    COST,
     PARAMS,
-    VOCAB,
     Device,
+    Guesser,
     Simulation,
-    next_token,
+    limits_of,
+    random_limits,
     run_alone,
     simulate,
-    states_of,
 )
-
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151_936, "hidden_size": 4096, "head_dim": 128,
-    "intermediate_size": 12_288, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
-    "max_position_embeddings": 40_960,
-}  # fmt: skip
-COST = costs.StepCost.of(read_model_config(QWEN3_8B), costs.GPU, 16_400_000_000, 147_456, num_ranks=1)
-
-
-class Guesser(Drafter):
-    """Knows what the simulated model will say, and gets a share of it wrong."""
-
-    def __init__(self, error_rate, predict=lambda ids: next_token(states_of(ids)[-1]), any_length=False):
-        self.error_rate, self.predict, self.any_length = error_rate, predict, any_length
-        self.rng = random.Random(0)
-
-    def streak(self, request):
-        return self.rng.choice([None, 0, 1, 20]) if self.any_length else 0
-
-    def propose(self, requests, counts):
-        drafts = []
-        for request, count in zip(requests, counts):
-            ids = request.token_ids.tolist()
-            for _ in range(self.rng.randint(0, count) if self.any_length else count):
-                ids.append((self.predict(ids) + (self.rng.random() < self.error_rate)) % VOCAB)
-            drafts.append(ids[len(request.token_ids) :])
-        return drafts
-
-    def forget(self, request):
-        pass
-
-    def reset(self):
-        pass
 
 
 class DraftDevice(Device):
@@ -76,59 +41,33 @@ class DraftDevice(Device):
         return lambda token_ids=self.token_ids: StepResult(token_ids, {}, [])
 
 
-def speculating(drafter, policy, max_samples=256):
-    return lambda *arguments: SpeculativeScheduler(*arguments, drafter, policy, max_samples)
-
-
-def totals(counters, *names):
-    return [sum(getattr(each, name) for each in counters) for name in names]
-
-
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_random_traffic_with_drafts_of_random_length_and_acceptance(prefix_caching):
-    counters = []
-    for seed in range(400):
-        rng = random.Random(seed)
-        drafter = rng.choice([NgramDrafter(1, 3), *(Guesser(rate, any_length=True) for rate in (0, 0.3, 1))])
-        count = rng.randint(1, 7)
-        kind = speculating(
-            drafter, rng.choice([Policy(count), AdaptivePolicy(count, COST)]), rng.choice([6, 40])
-        )
-        counters.append(simulate(seed, prefix_caching, prefix_caching, kind))
-    preemptions, drafted, accepted = totals(counters, "preemptions", "drafted_tokens", "accepted_tokens")
-    assert preemptions > 30 and drafted > 1.3 * accepted > 500
-
-
 @pytest.mark.parametrize("error_rate", [0, 0.3])
 def test_a_draft_model_keeps_its_own_small_cache_right(error_rate):
     """Any stale key would change a draft of the model that makes no errors."""
-    counters = []
+    totals = Counter()
     for seed in range(120):
         rng = random.Random(seed)
-
-        def kind(limits, *arguments, rng=rng):
-            size, num_blocks = limits.block_size, rng.choice([4, 12, 64])
-            own = Limits(rng.choice([1, 3, 16]), 16, min(size * num_blocks, 20), size, num_blocks)
-            drafter = DraftModel(DraftDevice(own, error_rate), COST)
-            return speculating(drafter, Policy(rng.randint(1, 5)))(limits, *arguments)
-
-        counters.append(simulate(seed, True, True, kind))
-    drafted, accepted = totals(counters, "drafted_tokens", "accepted_tokens")
+        limits, num_blocks = random_limits(rng, spare_chunks=250), rng.choice([4, 12, 64])
+        size = limits.block_size
+        own = limits_of(rng.choice([1, 3, 16]), 16, min(size * num_blocks, 20), size, num_blocks)
+        drafter = DraftModel(DraftDevice(own, error_rate), own, COST)
+        totals.update(simulate(rng, limits, drafts=(drafter, Policy(rng.randint(1, 5)))))
+    drafted, accepted = totals["drafted_tokens"], totals["accepted_tokens"]
     assert accepted > 300 and (drafted == accepted) == (error_rate == 0)
 
 
 def test_a_draft_model_computes_a_shared_prompt_once():
-    limits = Limits(8, 64, 256, 4, 512)
+    limits = limits_of(8, 64, 256, 4, 512, spare_chunks=56)
     device = DraftDevice(limits, 0)
     simulation = Simulation(
-        limits, run=Device(limits).run, kind=speculating(DraftModel(device, COST), Policy(3))
+        limits, run=Device(limits).run, drafts=(DraftModel(device, limits, COST), Policy(3))
     )
     simulation.complete([[0, 1] * 100] * 8, 12)
     assert simulation.counters.accepted_tokens >= 8 * 6 and device.num_tokens < 200 + 8 * 16
 
 
 def test_nan_from_a_wrong_draft_does_not_fail_the_request():
-    limits = Limits(2, 64, 64, 2, 64)
+    limits = limits_of(2, 64, 64, 2, 64, copies=4, spare_chunks=8)
     device = Device(limits)
 
     def run(plan):
@@ -137,7 +76,7 @@ def test_nan_from_a_wrong_draft_does_not_fail_the_request():
             NOT_FINITE if plan.rows.count(row) > 1 else id_ for row, id_ in zip(plan.rows, token_ids)
         ], scores
 
-    simulation = Simulation(limits, run=run, kind=speculating(Guesser(1), Policy(3)))
+    simulation = Simulation(limits, run=run, drafts=(Guesser(1), Policy(3)))
     for request in simulation.complete([[0, 1, 1], [1, 0]], 20):
         assert request.token_ids.tolist() == run_alone(request)
     assert simulation.counters.drafted_tokens == 6
@@ -167,15 +106,15 @@ def test_lookup_copies_what_followed(ids, draft):
 
 def drafts_per_token(drafter, num_requests, num_tokens, policy=None):
     """With a model that always says 0."""
-    kind = speculating(drafter, policy or AdaptivePolicy(4, COST), 1024)
-    simulation = Simulation(Limits(1024, 8192, 4096, 16, 8192), prefix_caching=False, kind=kind)
+    drafts = drafter, policy or AdaptivePolicy(4, COST)
+    simulation = Simulation(limits_of(1024, 8192, 4096, 16, 8192), prefix_caching=False, drafts=drafts)
     simulation.complete([[1] * 8] * num_requests, num_tokens)
     return simulation.counters.drafted_tokens / simulation.counters.generated_tokens
 
 
 def test_the_policy_drafts_less_as_the_batch_grows_or_acceptance_falls():
     def share(error_rate, num_requests, num_tokens):
-        return drafts_per_token(Guesser(error_rate, lambda ids: 0), num_requests, num_tokens)
+        return drafts_per_token(Guesser(error_rate, lambda ids, keys: 0), num_requests, num_tokens)
 
     assert share(0, 1, 200) > 0.75  # four drafts for five tokens
     assert share(0.3, 4, 100) > 2 * share(0.3, 400, 30)
@@ -184,8 +123,8 @@ def test_the_policy_drafts_less_as_the_batch_grows_or_acceptance_falls():
 
 def test_the_policy_tries_a_failed_drafter_again():
     policy = AdaptivePolicy(4, COST)
-    drafts_per_token(Guesser(1, lambda ids: 0), 1, 300, policy)
-    assert drafts_per_token(Guesser(0, lambda ids: 0), 1, 2000, policy) > 0.5
+    drafts_per_token(Guesser(1, lambda ids, keys: 0), 1, 300, policy)
+    assert drafts_per_token(Guesser(0, lambda ids, keys: 0), 1, 2000, policy) > 0.5
 
 
 def test_a_good_drafter_that_starts_with_two_errors_is_not_stopped():
@@ -199,11 +138,11 @@ def test_a_good_drafter_that_starts_with_two_errors_is_not_stopped():
         def seconds(self, requests, depth):
             return COST.step(1, 0) / 4  # so it pays only if about half of its tokens are kept
 
-    assert drafts_per_token(Unlucky(0, lambda ids: 0), 1, 100) > 0.6
+    assert drafts_per_token(Unlucky(0, lambda ids, keys: 0), 1, 100) > 0.6
 
 
 def test_a_free_drafter_is_judged_without_verifying():
-    policy, drafter = AdaptivePolicy(4, COST), Guesser(1, lambda ids: 0)
+    policy, drafter = AdaptivePolicy(4, COST), Guesser(1, lambda ids, keys: 0)
     drafter.is_free = True
     drafts_per_token(drafter, 1, 100, policy)
     assert drafts_per_token(drafter, 1, 1000, policy) == 0

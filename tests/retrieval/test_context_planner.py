@@ -11,8 +11,7 @@ import pytest
 
 from benchmarks.workloads import make_workload
 from nanovllm import SamplingParams, plan_contexts
-from nanovllm.engine.caches.paged import extend_block_hashes
-from nanovllm.engine.request import Request
+from nanovllm.engine.request import Request, extend_block_hashes
 from nanovllm.engine.waiting import PrefixOrder
 
 
@@ -124,15 +123,15 @@ def test_bad_input_names_its_cause(arguments, cause):
 
 
 def test_the_wanted_keys_are_exactly_those_of_the_waiting_prompts():
-    rng, order, waiting = random.Random(3), PrefixOrder(), []
+    rng, order, waiting = random.Random(3), PrefixOrder((), wanted := Counter()), []
     for _ in range(1500):  # enough arrivals for several trees
         request = Request(array("i", rng.choices(range(3), k=rng.randrange(6))), SamplingParams(), 9)
         extend_block_hashes(request.block_hashes, request.token_ids, 1)
-        order.add([request], ())
+        order.add([request])
         waiting.append(request)
         while len(waiting) > rng.randrange(20, 60):
             order.remove(waiting.pop(rng.randrange(len(waiting))))
-        assert set(order.wanted) == {key for each in waiting for key in each.block_hashes}
+        assert set(wanted) == {key for each in waiting for key in each.block_hashes}
 
 
 def test_it_imports_no_torch():

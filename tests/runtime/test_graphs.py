@@ -28,22 +28,28 @@ def device(request):
 def graphed(folder, device, **options):
     device, _, attention = device.partition("-")
     with support.engine(folder, device=device, **options) as llm, pytest.MonkeyPatch.context() as patch:
-        runner = llm._client.executor.control.runner
+        runner, launcher = llm._client.executor.control.runtime
         if device == "cpu":
             runner.decoder = replace(runner.decoder, ops=TiledOps() if attention == "tiled" else TorchOps())
-            patch.setattr("nanovllm.runtime.runner.capture", lambda work, device: dict(work))
-            runner.capture_graphs()
+            patch.setattr("nanovllm.runtime.launcher.capture", lambda work, device: dict(work))
+            launcher.capture_graphs(runner)
         replayed = set()
-        for shape, replay in runner._graphs.replays.items():
-            runner._graphs.replays[shape] = lambda shape=shape, replay=replay: (replayed.add(shape), replay())
+        for shape, replay in launcher.graphs.replays.items():
+            launcher.graphs.replays[shape] = lambda shape=shape, replay=replay: (
+                replayed.add(shape),
+                replay(),
+            )
         yield llm
         assert replayed
 
 
 def poison(llm):
-    runner = llm._client.executor.control.runner
+    runner = llm._client.executor.control.runtime.runner
     with torch.inference_mode():
-        for tensor in [runner._hidden, *(t for cache in runner.cache.caches for t in cache if t is not None)]:
+        for tensor in [
+            runner._hidden,
+            *(t for cache in runner.memory.layers for t in cache if t is not None),
+        ]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type
 
 
@@ -106,9 +112,9 @@ def test_a_result_collected_between_forward_and_sample(qwen3, device):
         executor = llm._client.executor
         admitted = [Admission(0, greedy(logprobs=None), 0, 5, frozenset())]
         blocks = [NewBlocks(0, 0, [0])]
-        executor.forward(StepPlan([0], [0], [5], array("i", prompt), [0], [], admitted, blocks))
+        executor.forward(StepPlan([0], [0], [5], array("i", prompt), admitted, [0], new_blocks=blocks))
         first = executor.sample(None)
-        executor.forward(StepPlan([0], [5], [1], array("i", [IN_FLIGHT]), [0]))
+        executor.forward(StepPlan([0], [5], [1], array("i", [IN_FLIGHT]), sampled=[0]))
         token_ids = first().token_ids
         token_ids += executor.sample(None)().token_ids
     assert_matches(qwen3.oracle, [{"prompt_token_ids": prompt, "token_ids": token_ids}])

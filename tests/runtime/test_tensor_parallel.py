@@ -152,7 +152,7 @@ def test_a_bad_size_starts_no_worker(qwen3, tmp_path, monkeypatch, started, size
 
 def test_one_rank_has_no_worker_and_no_group(qwen3, started):
     with engine(qwen3.folder) as llm:
-        assert not started and llm._client.executor.control.runner.decoder.ranks.group is None
+        assert not started and llm._client.executor.control.decoder.ranks.group is None
 
 
 @pytest.mark.parametrize("stage", ["wait", "Control"])

@@ -1,27 +1,95 @@
-"""Allocates the blocks of the KV cache, and keeps the prefix cache. A block is only a number here."""
+"""The KV cache of attention layers: each request's blocks, and the prefix cache. A block is a number here."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Container, Iterable
 
-from xxhash import xxh3_128_digest
+from nanovllm.engine.caches.cache import Cache
+from nanovllm.engine.request import Request, State
+from nanovllm.step import Limits, NewBlocks, StepPlan
+
+# A request is admitted with blocks for this many generated tokens, or for 1/32 of the KV cache if that is
+# less. Without this headroom, new requests fill the cache and are preempted as soon as they generate.
+HEADROOM = 64
 
 
-def extend_block_hashes(hashes: list[bytes], token_ids: "array[int]", block_size: int) -> None:
-    """Append a hash for each full block of `token_ids` that has none yet.
+class PagedCache(Cache):
+    """A request keeps the blocks of all its tokens for as long as it runs, since attention reads them all."""
 
-    A block's keys and values depend on all earlier tokens, so its hash covers its own ids and the hash
-    before it. Equal hashes therefore mean equal prefixes. At 128 bits, we need not compare the tokens too.
-    """
-    data = token_ids[len(hashes) * block_size :].tobytes()
-    size = block_size * token_ids.itemsize
-    block_hash = hashes[-1] if hashes else b""
-    for end in range(size, len(data) + 1, size):
-        block_hash = xxh3_128_digest(block_hash + data[end - size : end])
-        hashes.append(block_hash)
+    def __init__(self, limits: Limits, pool: "BlockPool") -> None:
+        self.pool, self.block_size = pool, limits.block_size
+        self.tables: dict[Request, list[int]] = {}  # the block table of each running request
+        self._headroom = min(HEADROOM, limits.num_blocks * limits.block_size // 32)
+        self._num_published: dict[Request, int] = {}  # its leading blocks that are in the prefix cache
+        self._growing: set[Request] = set()  # running requests that may need more blocks than they began with
+
+    def match(self, request: Request, limit: int) -> int:
+        return len(self._cached_blocks(request, limit)) * self.block_size
+
+    def fits(self, request: Request, start: int, end: int) -> int:
+        # A running request's next token may take any free block. A new request or a draft must leave one
+        # for each growing request, or it would soon cause a preemption.
+        spare = self.pool.num_free - len(self._growing)
+        if request.state is State.RUNNING:
+            capacity = len(self.tables[request]) * self.block_size
+            own_tokens = min(request.num_tokens, capacity + self.pool.num_free * self.block_size)
+            return min(end, max(own_tokens, capacity + max(spare, 0) * self.block_size))
+        # Cached blocks that nobody uses count as free, so sharing them uses up free blocks too.
+        cached = self._cached_blocks(request, start)
+        needed = self._first_blocks(request) - len(cached) + self.pool.count_free(cached)
+        return end if needed <= spare else start
+
+    def extend(self, request: Request, start: int, end: int, plan: StepPlan) -> None:
+        if request in self.tables:
+            table = self.tables[request]
+            first, needed = len(table), self._blocks_for(end)
+        else:  # it starts with the blocks of its match, and new ones for all its other tokens
+            table = self.tables[request] = self._cached_blocks(request, start)
+            self.pool.share(table)
+            self._num_published[request] = len(table)
+            first, needed = 0, self._first_blocks(request)
+            if needed < self._blocks_for(request.max_length - 1):
+                self._growing.add(request)
+        if needed > first:
+            table += self.pool.allocate(needed - len(table))
+            plan.new_blocks.append(NewBlocks(request.row, first, table[first:]))
+
+    def commit(self, request: Request) -> None:
+        """Publish each full block: enter it in the prefix cache. That happens once its write is *planned*.
+
+        So the write has not run yet. That is safe because the device runs steps in order, and within a step
+        a layer stores all keys and values before its attention reads any. So even a request that is admitted
+        to this same step may share the block. If the step raises, the whole prefix cache is dropped.
+        """
+        first, end = self._num_published[request], request.num_committed // self.block_size
+        if first < end:
+            self.pool.publish(request.block_hashes[first:end], self.tables[request][first:end])
+            self._num_published[request] = end
+
+    def release(self, request: Request, is_reusable: bool) -> None:
+        """Its full blocks stay in the prefix cache, where it finds them again if it was only preempted."""
+        if is_reusable:
+            self.commit(request)
+        else:
+            self.pool.withdraw(request.block_hashes)
+        self.pool.release(self.tables.pop(request))
+        del self._num_published[request]
+        self._growing.discard(request)
+
+    def clear(self) -> None:
+        self.pool.withdraw_all()
+
+    def _cached_blocks(self, request: Request, length: int) -> list[int]:
+        return self.pool.lookup(request.block_hashes[: length // self.block_size])
+
+    def _first_blocks(self, request: Request) -> int:
+        """How many blocks it is admitted with. Its last token is never an input, and so is never stored."""
+        return self._blocks_for(min(request.num_tokens + self._headroom, request.max_length - 1))
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return (num_tokens + self.block_size - 1) // self.block_size
 
 
-class BlockManager:
+class BlockPool:
     """Counts the requests that use each block. A block that none uses is free.
 
     The prefix cache maps a block hash to the block that holds those keys and values. A free block stays in

@@ -8,25 +8,16 @@ It does not follow the main model's steps: it computes the tokens that it lacks 
 """
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
-from nanovllm.engine.caches.paged import BlockManager
+from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.drafts.costs import StepCost
 from nanovllm.engine.drafts.drafter import Drafter
+from nanovllm.engine.loop import StepRunner
 from nanovllm.engine.request import Request
-from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, StepPlan, StepResult
+from nanovllm.step import IN_FLIGHT, Admission, Limits, NewBlocks, StepPlan
 
 MAX_DECODES = 8  # a request that lacks more tokens than this catches up by prefill
-
-
-class DraftExecutor(Protocol):
-    limits: Limits
-
-    def forward(self, plan: StepPlan) -> None: ...
-
-    def sample(self, masks: None) -> Callable[[], StepResult]: ...
 
 
 @dataclass
@@ -54,18 +45,18 @@ class _Sequence:
 
 
 class DraftModel(Drafter):
-    def __init__(self, executor: DraftExecutor, cost: StepCost) -> None:
-        self._executor, self._limits, self._cost = executor, executor.limits, cost
+    def __init__(self, executor: StepRunner, limits: Limits, cost: StepCost) -> None:
+        self._executor, self._limits, self._cost = executor, limits, cost
         self.reset()
 
     def reset(self) -> None:
         self._sequences: dict[Request, _Sequence] = {}
-        self._block_manager = BlockManager(self._limits.num_blocks)
+        self._pool = BlockPool(self._limits.num_blocks)
         self._free_rows = list(range(self._limits.max_num_seqs))
 
     def forget(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
-            self._block_manager.release(sequence.blocks)
+            self._pool.release(sequence.blocks)
             self._free_rows.append(sequence.row)
 
     def streak(self, request: Request) -> int | None:
@@ -105,7 +96,7 @@ class DraftModel(Drafter):
             plans.append(StepPlan())
             for sequence, count in held:
                 if depth < count:
-                    _add_chunk(plans[-1], sequence.row, sequence.num_computed + depth - 1, [IN_FLIGHT], True)
+                    plans[-1].add_chunk(sequence.row, sequence.num_computed + depth - 1, [IN_FLIGHT], True)
 
         waits = []
         for plan in plans if held else ():
@@ -119,28 +110,28 @@ class DraftModel(Drafter):
 
     def _has_room(self, request: Request) -> bool:
         """Whether a request that is not held yet would get a row, and blocks for all its tokens."""
-        capacity = self._block_manager.num_free * self._limits.block_size
+        capacity = self._pool.num_free * self._limits.block_size
         return bool(self._free_rows) and len(request.token_ids) <= capacity
 
     def _reserve(self, request: Request, count: int, plan: StepPlan) -> int:
         """Give the request a row, and blocks for a draft of `count` tokens. Returns how many of those fit."""
-        manager, size, length = self._block_manager, self._limits.block_size, len(request.token_ids)
+        pool, size, length = self._pool, self._limits.block_size, len(request.token_ids)
         if request not in self._sequences:
             if not self._has_room(request):
                 return 0
-            cached = manager.lookup(request.reusable_hashes(size))
-            manager.share(cached)
+            cached = pool.lookup(request.block_hashes[: request.first_needed // size])
+            pool.share(cached)
             row, params = self._free_rows.pop(), replace(request.params, logprobs=None)
             self._sequences[request] = _Sequence(row, cached, len(cached) * size, len(cached))
             plan.admitted.append(
                 Admission(row, params, request.noise_key, request.prompt_length, request.stop_ids)
             )
         sequence = self._sequences[request]
-        capacity = min((len(sequence.blocks) + manager.num_free) * size, self._limits.max_model_len - 1)
+        capacity = min((len(sequence.blocks) + pool.num_free) * size, self._limits.max_model_len - 1)
         if (count := min(count, capacity - length + 1)) < 1:
             self.forget(request)  # the others can go on with its blocks
             return 0
-        sequence.blocks += manager.allocate(-(-(length + count - 1) // size) - len(sequence.blocks))
+        sequence.blocks += pool.allocate(-(-(length + count - 1) // size) - len(sequence.blocks))
         if new_blocks := sequence.blocks[sequence.num_sent :]:
             plan.new_blocks.append(NewBlocks(sequence.row, sequence.num_sent, new_blocks))
             sequence.num_sent = len(sequence.blocks)
@@ -156,23 +147,14 @@ class DraftModel(Drafter):
             if len(prefills[-1].token_ids) == budget:
                 prefills.append(StepPlan())
             end = min(len(ids) - 1, start + budget - len(prefills[-1].token_ids))
-            _add_chunk(prefills[-1], sequence.row, start, ids[start:end].tolist(), False)
+            prefills[-1].add_chunk(sequence.row, start, ids[start:end], False)
             start = end
         for position in range(start, len(ids)):
-            _add_chunk(last, sequence.row, position, [ids[position]], position == len(ids) - 1)
+            last.add_chunk(sequence.row, position, [ids[position]], position == len(ids) - 1)
         sequence.num_computed, sequence.draft = len(ids), []
 
         # Not the blocks that `last` fills: the prefill of a request that shared them would run too early.
         first, end = sequence.num_published, min(start // self._limits.block_size, len(request.block_hashes))
         if first < end:
-            self._block_manager.publish(request.block_hashes[first:end], sequence.blocks[first:end])
+            self._pool.publish(request.block_hashes[first:end], sequence.blocks[first:end])
             sequence.num_published = end
-
-
-def _add_chunk(plan: StepPlan, row: int, start: int, token_ids: list[int], samples: bool) -> None:
-    if samples:
-        plan.sampled.append(len(plan.rows))
-    plan.rows.append(row)
-    plan.starts.append(start)
-    plan.counts.append(len(token_ids))
-    plan.token_ids.extend(token_ids)

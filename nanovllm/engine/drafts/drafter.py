@@ -1,4 +1,4 @@
-"""What the scheduler asks of a drafter.
+"""What speculation asks of a drafter.
 
 A *draft* is a guess at a request's next few tokens. A wrong draft costs time, and never changes the output.
 """

@@ -11,21 +11,21 @@ The second input was therefore right, and so is its sample, c, and in turn d. Bu
 sample is dropped. The step yields b, c and d.
 """
 
-from array import array
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from nanovllm.engine.request import Request, fill_masks
 from nanovllm.engine.scheduler import ScheduledStep
-from nanovllm.step import Masks
+from nanovllm.step import Masks, StepResult
 
 
 class Draft(NamedTuple):
     request: Request
-    token_ids: list[int]  # empty if the request only decodes
+    token_ids: list[int]  # empty if the request has no draft
     streak: int  # as the drafter gave it
     first: int  # the index of the request's first sample in the step
 
@@ -37,22 +37,22 @@ class Draft(NamedTuple):
         return len(self.token_ids)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Verification(ScheduledStep):
-    """Each request has a sample for its newest token, and then one for each drafted token."""
+    """A request with a draft has a sample for its newest token, and then one for each drafted token."""
 
-    drafts: list[Draft] = field(default_factory=list)
+    drafts: list[Draft]  # one for each request that samples
+    count_valid: Callable[[Draft, list[int]], int]  # how many of a request's samples are kept
 
-    def add(self, request: Request, token_ids: list[int], streak: int) -> None:
-        plan, first, count = self.plan, len(self.sampled), 1 + len(token_ids)
-        start = len(request.token_ids) - 1
-        self.drafts.append(Draft(request, token_ids, streak, first))
-        self.sampled += [request] * count
-        plan.rows += [request.row] * count
-        plan.starts += range(start, start + count)
-        plan.counts += [1] * count
-        plan.sampled += range(first, first + count)
-        plan.token_ids += array("i", [request.token_ids[start], *token_ids])
+    def accept(self, result: StepResult) -> StepResult:
+        """Drop from this step and from `result` the samples that follow a rejected token."""
+        kept: list[int] = []
+        for draft in self.drafts:
+            if not draft.request.finish_reason:
+                kept += range(draft.first, draft.first + self.count_valid(draft, result.token_ids))
+        self.sampled = [self.sampled[i] for i in kept]
+        logprobs = {new: result.logprobs[old] for new, old in enumerate(kept) if old in result.logprobs}
+        return result._replace(token_ids=[result.token_ids[i] for i in kept], logprobs=logprobs)
 
     def masks(self) -> tuple[Masks | None, list[tuple[Request, str]]]:
         """Each sample's mask is the one that plain decoding would use, if the draft before it were right."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.config import DeltaNetConfig, ModelConfig, MoEConfig, Rope
-from nanovllm.models.decoder import MLP, Attention, Decoder, Layer
+from nanovllm.models.decoder import MLP, Attention, Decoder, KVSpec, Layer
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
@@ -16,9 +16,9 @@ from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
 from nanovllm.models.mixers import DeltaNet
+from nanovllm.models.mixture import Mixture
 from nanovllm.models.ranks import Ranks
 from nanovllm.models.rope import rope_table
-from nanovllm.models.shared_expert import SharedExpert
 from nanovllm.ops import int4
 from nanovllm.ops.deltanet import DeltaRule
 from nanovllm.ops.types import Experts, Norm, Ops, Rotary, Weight
@@ -77,10 +77,9 @@ class Loader:
             mixer_norm=self._norm(f"{name}.input_layernorm", config.hidden_size),
             mixer=mixer,
             mlp_norm=self._norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
-            mlp=self._experts(name, moe) if moe else self._mlp(f"{name}.mlp", config.mlp_width),
-            shared_expert=self._shared_expert(name, moe) if moe and moe.shared_width else None,
+            mlp=self._mixture(name, moe) if moe else self._mlp(f"{name}.mlp", config.mlp_width),
         )
-        return protect_keys(layer, config, self.ranks) if self.quantized_cache else layer
+        return protect_keys(layer, self.ranks) if self.quantized_cache else layer
 
     def _attention(self, name: str, rotations: Tensor) -> Attention:
         config = self.config
@@ -103,7 +102,10 @@ class Loader:
         out = Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows)
         q_norm = self._norm(f"{name}.q_norm", head_dim) if config.qk_norm else None
         k_norm = self._norm(f"{name}.k_norm", head_dim) if config.qk_norm else None
-        return Attention(qkv, Rotary(q_norm, k_norm, rotations), self._linear(out, bias=config.out_bias))
+        rotary = Rotary(q_norm, k_norm, rotations)
+        spec = KVSpec(config.num_heads // self.ranks.size, kv_heads.stop - kv_heads.start, head_dim)
+        out_weight = self._linear(out, bias=config.out_bias)
+        return Attention(qkv, rotary, out_weight, spec, config.gated_attention, config.residual_scale)
 
     def _deltanet(self, name: str, sizes: DeltaNetConfig) -> DeltaNet:
         """A rank has some of the heads. So it takes its share of the queries, the keys and the values."""
@@ -138,19 +140,20 @@ class Loader:
         out = table.matrix(Part(f"{name}.out_proj.weight", (hidden, value_width), columns=values))
         return DeltaNet(*matrices, rule, out, sizes.key_dim)
 
-    def _shared_expert(self, layer: str, moe: MoEConfig) -> SharedExpert:
-        name = f"{layer}.{self.config.names.shared_expert}"
-        mlp, gate = (
-            self._mlp(name, moe.shared_width),
-            Part(f"{name}_gate.weight", (1, self.config.hidden_size)),
-        )
-        share = Weight(self.table.tensor(gate)) if moe.shared_is_gated else None
-        return SharedExpert(mlp.gate_up, mlp.down, share)
+    def _mixture(self, layer: str, moe: MoEConfig) -> Mixture:
+        config, experts = self.config, self._experts(layer, moe)
+        name = f"{layer}.{config.names.shared_expert}"
+        shared = self._mlp(name, moe.shared_width) if moe.shared_width else None
+        gate = Part(f"{name}_gate.weight", (1, config.hidden_size))
+        shared_gate = Weight(self.table.tensor(gate)) if moe.shared_is_gated else None
+        return Mixture(experts, config.residual_scale, shared, shared_gate)
 
     def _mlp(self, name: str, width: int) -> MLP:
         gate, up, down = self._mlp_parts(name, width)
         bias = self.config.mlp_bias
-        return MLP(self._linear(gate, up, bias=bias), self._linear(down, bias=bias))
+        return MLP(
+            self._linear(gate, up, bias=bias), self._linear(down, bias=bias), self.config.residual_scale
+        )
 
     def _mlp_parts(self, name: str, width: int) -> tuple[Part, Part, Part]:
         hidden, share = self.config.hidden_size, self.ranks.share(width)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from nanovllm.models.config import ModelConfig
 from nanovllm.models.decoder import Attention, Decoder, Layer
 from nanovllm.models.ranks import Ranks
 
@@ -18,26 +17,26 @@ def worst_case(layer: Layer) -> Layer:
     """The result of `protect_keys` that needs the most KV cache, whatever the layer's values are."""
     if not isinstance(attention := layer.mixer, Attention):
         return layer
-    return replace(layer, mixer=replace(attention, keeps_unquantized_keys=attention.qkv.bias is not None))
+    return replace(layer, mixer=_with_keys(attention, attention.qkv.bias is not None))
 
 
-def protect_keys_again(decoder: Decoder) -> Decoder:
+def protect_keys_again(decoder: Decoder, ranks: Ranks) -> Decoder:
     """After the weights have changed. It returns another decoder only if the cache needs another layout."""
     layers, has_changed = [], False
     for layer in decoder.layers:
         if isinstance(old := layer.mixer, Attention):
-            plain = replace(old, rotary=old.rotary._replace(balance=None), keeps_unquantized_keys=False)
-            layer = protect_keys(replace(layer, mixer=plain), decoder.config, decoder.ranks)
+            plain = replace(old, rotary=old.rotary._replace(balance=None))
+            layer = protect_keys(replace(layer, mixer=plain), ranks)
             new = layer.mixer
             assert isinstance(new, Attention)
-            has_changed |= new.keeps_unquantized_keys != old.keeps_unquantized_keys
+            has_changed |= new.cache_spec != old.cache_spec
             if old.rotary.balance is not None and new.rotary.balance is not None:
                 old.rotary.balance.copy_(new.rotary.balance)  # CUDA graphs hold its address
         layers.append(layer)
     return replace(decoder, layers=layers) if has_changed else decoder
 
 
-def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
+def protect_keys(layer: Layer, ranks: Ranks) -> Layer:
     """There are two remedies. Both are chosen from the weights, assuming that the input is white noise.
 
     A channel that is large because of its weights is balanced: it is divided in the keys and multiplied
@@ -50,8 +49,8 @@ def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
     attention = layer.mixer
     if not isinstance(attention, Attention) or attention.qkv.data.is_meta:  # for meta, see `worst_case`
         return layer
-    qkv, rotary, head_dim = attention.qkv, attention.rotary, config.head_dim
-    num_heads, num_kv_heads = config.num_heads // ranks.size, max(config.num_kv_heads // ranks.size, 1)
+    qkv, rotary, spec = attention.qkv, attention.rotary, attention.cache_spec
+    num_heads, num_kv_heads, head_dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
     matrix = qkv.values(torch.float32) * layer.mixer_norm.weight
     sizes = matrix.norm(dim=1).view(-1, head_dim)  # [q, k and v heads, head_dim]: each channel's RMS
     bias = torch.zeros_like(sizes) if qkv.bias is None else qkv.bias.float().view_as(sizes)
@@ -59,7 +58,7 @@ def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
 
     is_huge = bias[keys].abs() > HUGE_BIAS * sizes[keys].median(1, keepdim=True).values
     if ranks.all_reduce(is_huge.sum()[None]).item():
-        return replace(layer, mixer=replace(attention, keeps_unquantized_keys=True))
+        return replace(layer, mixer=_with_keys(attention, unquantized=True))
 
     power = sizes.square() + bias.square()
     q_power, k_power = power[queries], power[keys]
@@ -75,4 +74,8 @@ def protect_keys(layer: Layer, config: ModelConfig, ranks: Ranks) -> Layer:
     balance = k_power**0.25 / q_power**0.25
     balance = (balance / balance.median(1, keepdim=True).values).clamp(1 / 256, 256)
     rotary = rotary._replace(balance=balance)
-    return replace(layer, mixer=replace(attention, rotary=rotary, keeps_unquantized_keys=False))
+    return replace(layer, mixer=_with_keys(replace(attention, rotary=rotary), unquantized=False))
+
+
+def _with_keys(attention: Attention, unquantized: bool) -> Attention:
+    return replace(attention, cache_spec=attention.cache_spec._replace(keeps_unquantized_keys=unquantized))

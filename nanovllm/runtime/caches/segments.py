@@ -9,15 +9,18 @@ from nanovllm.step import StepPlan
 def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
     """`chunks` is as in `Batch`, with no padding."""
     sources, counts = chunks[:, 0].copy(), chunks[:, 2]
-    for chunk, copy in plan.restored:
-        sources[chunk] = copy
+    chunk_of = {}  # each row's first chunk
+    if plan.restored_states or plan.saved_states:
+        chunk_of = dict(zip(reversed(plan.rows), reversed(range(len(chunks)))))
+    for row, copy in plan.restored_states:
+        sources[chunk_of[row]] = copy
     whole = np.zeros((len(chunks), 4), np.int32)  # each chunk as one segment
     whole[:, 0], whole[:, 2] = np.arange(len(chunks)), counts
     # For each longer chunk, the offsets at which a segment must start, and their copies.
     cuts = {chunk: {0: 0} for chunk in np.flatnonzero(counts > 1).tolist()}
-    for chunk, offset, copy in plan.saved:
-        if chunk in cuts:
-            cuts[chunk][offset] = copy
+    for row, position, copy in plan.saved_states:
+        if (chunk := chunk_of[row]) in cuts:
+            cuts[chunk][position - plan.starts[chunk]] = copy
         else:
             whole[chunk, 3] = copy
 
@@ -37,9 +40,9 @@ def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
     )
 
 
-def segment_capacity(num_tokens: int, max_num_seqs: int, mixed: bool) -> Segments:
+def segment_capacity(num_tokens: int, max_num_chunks: int, mixed: bool) -> Segments:
     """The length of each array in a CUDA graph. A rare step that needs more runs eagerly."""
-    chunks = min(num_tokens, max_num_seqs)
+    chunks = min(num_tokens, max_num_chunks)
     scans = min(chunks, 8 + num_tokens // 32) if mixed else 0
     # A chunk's last segment is short, and each copy cuts one more. A lone prompt has up to a dozen copies.
     prefill = min(num_tokens // SEGMENT + 2 * scans + 12, num_tokens) if mixed else 0

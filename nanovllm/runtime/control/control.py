@@ -18,11 +18,12 @@ from nanovllm.models.loading.updates import WeightGroup
 from nanovllm.models.loading.writer import Writer
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.runtime.build import build_runner, restart_runner
+from nanovllm.runtime.build import Runtime, build_runtime, restart_runtime
+from nanovllm.runtime.caches.storage import CacheLayout
 from nanovllm.runtime.control.sleep import TAGS, Offloaded
-from nanovllm.runtime.memory import tensors_in
-from nanovllm.runtime.runner import Launched, Runner
-from nanovllm.runtime.transfer import on_stream
+from nanovllm.runtime.memory import DryRun, new_budget, tensors_in
+from nanovllm.runtime.runner import Launched
+from nanovllm.runtime.transfer import on_stream, step_stream
 from nanovllm.step import Masks, StepPlan
 
 
@@ -52,31 +53,47 @@ class Status:
 class Control:
     """The executor calls these methods on every rank. Only `forward` and `sample` may overlap a step."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: torch.device, ranks: Ranks):
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        ranks: Ranks,
+        dry: DryRun | None = None,
+    ) -> None:
         self._config, self._device, self._ranks = config, device, ranks
+        self._stream = None if dry else step_stream(device)
         entries: list[Entry] = []
-        runner = build_runner(config, checkpoint, device, ranks, entries)
-        self.decoder, self.limits = runner.decoder, runner.limits
+        with torch.cuda.device(device if self._stream else -1):
+            self.budget = new_budget(config, device, dry)
+            runtime = build_runtime(config, checkpoint, device, ranks, self.budget, entries, dry)
+        self.decoder, self.limits = runtime.runner.decoder, runtime.runner.limits
         storage = Storage.choose(config.quantization, checkpoint.model.quantization, is_dummy=False)
         self.writer = Writer(entries, self.decoder.embedding.dtype, device, storage)
-        self.status = Status(runner.cache.bytes_per_token, self.writer.missing)
+        self.status = Status(self.layout.bytes_per_token, self.writer.missing)
         self.given: Tensors | None = None  # only on rank 0, during `write`
-        self._runner: Runner | None = runner  # it owns the KV cache and the CUDA graphs
+        self._runtime: Runtime | None = runtime
         self._offloaded: Offloaded | None = None
         self._has_stale_keys = False  # the weights have changed since `protect_keys` looked at them
 
     @property
-    def runner(self) -> Runner:
-        assert self._runner, "the executor runs no step while the engine sleeps"
-        return self._runner
+    def runtime(self) -> Runtime:
+        assert self._runtime, "the executor runs no step while the engine sleeps"
+        return self._runtime
+
+    @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout(self.decoder, self._config.kv_cache_quant)
 
     def forward(self, plan: StepPlan) -> None:
         if self._has_stale_keys:  # not done by the update itself, which may be one call for each tensor
             self._protect_keys_again()
-        self.runner.forward(plan)
+        with self._on_device():
+            self.runtime.runner.forward(plan)
 
     def sample(self, masks: Masks | None) -> Launched:
-        return self.runner.sample(masks)
+        with self._on_device():
+            return self.runtime.runner.sample(masks)
 
     def write(self, checkpoint: Checkpoint | None, groups: list[WeightGroup]) -> None:
         """Each rank reads its own parts of a checkpoint. Otherwise rank 0 sends one group at a time."""
@@ -94,7 +111,7 @@ class Control:
     def sleep(self, level: int) -> None:
         with self._on_device():
             self._wait()
-            self.status.asleep, self._runner = set(TAGS), None
+            self.status.asleep, self._runtime = set(TAGS), None
             weights = tensors_in([entry.destination for entry in self.writer.entries])
             self._offloaded = self._offloaded or Offloaded(weights, tensors_in(self.decoder))
             if level == 2:
@@ -104,7 +121,7 @@ class Control:
             torch.cuda.empty_cache()
 
     def wake_up(self, tags: Collection[str]) -> None:
-        if self._runner:
+        if self._runtime:
             return
         with self._on_device():
             # Otherwise a weight could land in a larger block that the caller has freed, and keep all of it.
@@ -127,11 +144,11 @@ class Control:
         asleep = status.asleep - set(tags)
         if not asleep:  # whichever tag comes last, since the graphs need the addresses of both
             try:
-                self._runner = restart_runner(self._config, self.decoder, self.limits)
+                self._runtime = restart_runtime(self._config, self.decoder, self._ranks, self.limits)
             except BaseException:
                 status.asleep = {"kv_cache"}
                 raise
-            status.kv_bytes_per_token = self._runner.cache.bytes_per_token
+            status.kv_bytes_per_token = self.layout.bytes_per_token
         status.asleep = asleep
 
     def _from_rank_0(self, group: WeightGroup) -> Tensors:
@@ -149,16 +166,16 @@ class Control:
     def _protect_keys_again(self) -> None:
         """How a quantized cache stores keys depends on the weights. No request has keys in it now."""
         with self._on_device():
-            decoder = protect_keys_again(self.decoder)
+            decoder = protect_keys_again(self.decoder, self._ranks)
         self._has_stale_keys = False
         if decoder is not self.decoder:
             logger.info("the new weights change which layers keep 16-bit keys, so the KV cache is rebuilt")
-            self.decoder, self._runner = decoder, None
+            self.decoder, self._runtime = decoder, None
             self.wake_up([])
 
     def _on_device(self) -> AbstractContextManager[None]:
-        return on_stream(torch.cuda.default_stream(self._device) if self._device.type == "cuda" else None)
+        return on_stream(self._stream)
 
     def _wait(self) -> None:
-        if self._device.type == "cuda":
-            self._ranks.wait_for(torch.cuda.default_stream(self._device))
+        if self._stream:
+            self._ranks.wait_for(self._stream)

@@ -1,11 +1,11 @@
-"""Sampling with more than a temperature and filters: biases, penalties, masks and log-probabilities.
+"""From logits to tokens: biases, penalties and masks before the sampler, and log-probabilities after it.
 
 Their inputs and results are in buffers at fixed addresses, so CUDA graphs can record all of it. A step that
 needs none of it uploads nothing here, and replays a graph without it.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,10 +16,9 @@ from nanovllm.models.decoder import Decoder
 from nanovllm.ops.edits import GRAPH_ALTERNATIVES, Edits, EditTables, LogprobTensors
 from nanovllm.ops.types import SamplingTensors
 from nanovllm.options.sampling_params import MAX_BIASES
-from nanovllm.runtime.inputs import RequestStates
-from nanovllm.runtime.outputs.sampling import Needs, SampleRows
+from nanovllm.runtime.outputs.sampling import Needs, SampleRows, SamplingStates
 from nanovllm.runtime.transfer import host_buffer, to_device
-from nanovllm.step import Logprobs, Masks, ScoreSpan
+from nanovllm.step import Limits, Logprobs, Masks, Readout
 
 Fields = TypeVar("Fields", Edits, LogprobTensors, SamplingTensors)
 
@@ -27,7 +26,7 @@ Fields = TypeVar("Fields", Edits, LogprobTensors, SamplingTensors)
 class PendingLogprobs(NamedTuple):
     """Log-probabilities that the device is still copying to the host."""
 
-    indices: np.ndarray  # of each row, among the step's samples or the span's tokens
+    indices: np.ndarray  # of each row, among the step's samples or the readout's tokens
     columns: np.ndarray  # how many of each row's columns were asked for
     tensors: LogprobTensors
 
@@ -50,38 +49,45 @@ def read_logprobs(parts: list[PendingLogprobs]) -> dict[int, Logprobs]:
     return found
 
 
-def slice_rows(max_num_seqs: int) -> int:
+def slice_rows(max_samples: int) -> int:
     """fp32 logits for a whole step would take gigabytes, so they are made this many rows at a time."""
-    return max(max_num_seqs // 16 * 4, 32)  # a multiple of 4, which keeps slices of int32 aligned
+    return max(max_samples // 16 * 4, 32)  # a multiple of 4, which keeps slices of int32 aligned
 
 
 class LogitsProcessor:
     """For each step, call `prepare`, then `sample` or a recording of it, and then `download`."""
 
     def __init__(
-        self, decoder: Decoder, requests: RequestStates, slot_token_ids: Tensor, processed_logprobs: bool
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        states: SamplingStates,
+        block_tables: Tensor,
+        slot_token_ids: Tensor,
+        processed_logprobs: bool,
     ) -> None:
-        self._decoder, self._states, self._processed = decoder, requests.sampling, processed_logprobs
+        self._decoder, self._states, self._processed = decoder, states, processed_logprobs
         self._ops = decoder.ops
         self._device, self._vocab_size = slot_token_ids.device, decoder.config.vocab_size
-        self._slice_rows = slice_rows(len(self._states.params))
-        rows = -(-len(self._states.params) // 4) * 4
+        self._slice_rows = slice_rows(limits.max_num_chunks)
+        rows = -(-limits.max_num_chunks // 4) * 4
         ints = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
         self._inputs = ints(1 + len(Edits._fields), rows).zero_()
         self._device_columns, self._edits = self._inputs[0], _as_edits(self._inputs[1:], torch.float32)
         self._tables = EditTables(
             biases=ints(rows * MAX_BIASES, 2),
             masks=ints(rows, -(-self._vocab_size // 32)),
-            block_tables=requests.device_block_tables,
-            token_ids=slot_token_ids.view(-1, requests.block_size),
+            block_tables=block_tables,
+            token_ids=slot_token_ids.view(-1, limits.block_size),
         )
         self._logprobs = self._new_logprobs(rows, GRAPH_ALTERNATIVES)
         # For each sample, 1 + the alternatives that it asks for, or 0. Each is in one of these arrays.
         self._few = self._many = np.zeros(0, np.int32)
         self._pending: list[PendingLogprobs] = []
 
-    def prepare(self, samples: SampleRows, masks: Masks | None) -> Needs:
+    def prepare(self, masks: Masks | None) -> Needs:
         """Upload what the step's sampling needs beyond its StepInputs."""
+        samples = self._states.selected
         needs = samples.needs | Needs.EDITS if masks else samples.needs
         if needs <= Needs.FILTERS:
             return needs
@@ -108,13 +114,16 @@ class LogitsProcessor:
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, needs: Needs, out: Tensor) -> None:
         """Write the sampled ids to `out`."""
+        if needs <= Needs.FILTERS:
+            out[: len(logits)] = self._ops.sample(logits, sampling, needs == Needs.FILTERS)
+            return
         size = self._slice_rows if needs >= Needs.EDITS else len(logits)
         for part in _slices(len(logits), size):
             raw = edited = logits[part]
             params = _take(sampling, part)
             if Needs.EDITS in needs:
                 edited = self._ops.edit_logits(raw, _take(self._edits, part), self._tables)
-            out[part] = ids = self._decoder.ops.sample(edited, params, Needs.FILTERS in needs)
+            out[part] = ids = self._ops.sample(edited, params, Needs.FILTERS in needs)
             x, distribution = (edited, params) if self._processed else (raw, None)
             if Needs.LOGPROBS in needs:
                 self._ops.logprobs(
@@ -127,23 +136,24 @@ class LogitsProcessor:
                     theirs = distribution and _take(distribution, at)
                     self._pending.append(self._report(part.start + rows, x[at], ids[at], theirs, columns))
 
-    def download(self, needs: Needs) -> list[PendingLogprobs]:
+    def download(self, needs: Needs) -> Callable[[], dict[int, Logprobs]]:
         """Queue the copy of the step's log-probabilities to the host."""
         pending, self._pending = self._pending, []
         if Needs.LOGPROBS in needs:
             tensors = _to_host(_take(self._logprobs, slice(len(self._few))))
             pending.append(PendingLogprobs(np.arange(len(self._few)), self._few, tensors))
-        return pending
+        return functools.partial(read_logprobs, pending)
 
-    def score(self, hidden: Tensor, span: ScoreSpan) -> list[PendingLogprobs]:
+    def read_out(self, hidden: Tensor, readout: Readout) -> Callable[[], list[Logprobs]]:
         """The log-probabilities of prompt tokens, from the hidden states of the tokens before them."""
-        ids = to_device(np.array(span.successors, np.int32), self._device)
-        hidden, indices = hidden[span.first : span.first + len(ids)], np.arange(len(ids))
-        columns = 1 + min(span.num_alternatives, self._vocab_size)
-        return [
+        ids = to_device(np.array(readout.successors, np.int32), self._device)
+        hidden, indices = hidden[readout.first : readout.first + len(ids)], np.arange(len(ids))
+        columns = 1 + min(readout.num_alternatives, self._vocab_size)
+        pending = [
             self._report(indices[part], self._decoder.logits(hidden[part]), ids[part], None, columns)
             for part in _slices(len(ids), self._slice_rows)
         ]
+        return lambda: list(read_logprobs(pending).values())
 
     def _report(
         self, indices: np.ndarray, logits: Tensor, ids: Tensor, sampling: SamplingTensors | None, columns: int

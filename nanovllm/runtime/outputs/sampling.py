@@ -60,6 +60,8 @@ class SampleRows(NamedTuple):
 class SamplingStates:
     """Indexed by row."""
 
+    selected: SampleRows  # those of the latest step
+
     def __init__(self, max_num_seqs: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self.params = np.zeros(max_num_seqs, _PARAMS)
@@ -92,5 +94,6 @@ class SamplingStates:
             bits = np.array(list(biases.values()), np.float32).view(np.int32)
             self.biases[row] = np.stack([np.array(list(biases), np.int32), bits], 1)
 
-    def select(self, rows: np.ndarray, lengths: np.ndarray) -> SampleRows:
-        return SampleRows(rows, lengths, self.params.take(rows))
+    def select(self, rows: np.ndarray, lengths: np.ndarray) -> SamplingTensors:
+        self.selected = SampleRows(rows, lengths, self.params.take(rows))
+        return self.selected.tensors()

@@ -1,0 +1,126 @@
+"""Chooses an engine's limits, from its options and from the memory that is left after the weights.
+
+A recurrent state is as large as the keys and values of thousands of tokens, and each running request has
+one. So the number of rows follows from the memory too, and what the rows leave goes to copies and blocks.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nanovllm.log import logger
+from nanovllm.models.config import ModelConfig
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime.caches.storage import CacheLayout
+from nanovllm.runtime.memory import GIB, MIB, NotEnoughMemory
+from nanovllm.step import Limits
+
+# (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the KV cache.
+# So on a GPU the defaults depend on the memory that is left after the weights, which is the key here.
+GPU_STEPS = {16 * GIB: (1024, 16_384), 2 * GIB: (256, 2048), 0: (64, 512)}
+CPU_STEPS = 64, 1024
+LARGEST_STEPS = 4096, 65_536  # options are capped at this: more gains nothing, and takes memory
+MAX_DRAFTING_CHUNKS = 256  # a small max_num_seqs gets room for its drafts, up to this many chunks in a step
+MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
+COPY_SHARE = 0.25  # of the memory for copies of states and for blocks
+MAX_DEFAULT_COPIES = 1024
+TYPICAL_LENGTH = 2048  # by default there are as many states for rows as requests of this many tokens fit
+
+
+def context_length(config: EngineConfig, model: ModelConfig) -> int:
+    if (config.max_model_len or 0) > model.max_positions:
+        raise ValueError(
+            f"max_model_len={config.max_model_len} is beyond {model.max_positions}, set by {model.limited_by}"
+        )
+    return config.max_model_len or model.max_positions
+
+
+@dataclass(frozen=True)
+class Sizing:
+    config: EngineConfig
+    layout: CacheLayout
+    smallest: Callable[[int], int]  # over the ranks, which must all have the same limits
+
+    def step_limits(self, length: int, room: int, is_gpu: bool) -> Limits:
+        """The limits before the KV cache has any blocks. `room` is the memory left after the weights."""
+        config = self.config
+        defaults = GPU_STEPS[max(size for size in GPU_STEPS if size <= room)] if is_gpu else CPU_STEPS
+        rows = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
+        tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], rows * length)
+        rows, sizes = min(rows, tokens), {"paged": 0}
+        if self.layout.bytes_per_state:
+            rows = sizes["state"] = self._rows_with_states(rows, room)
+        drafts = (config.speculative_config or {}).get("num_speculative_tokens", 0)
+        spare_chunks = max(min(rows * (1 + drafts), MAX_DRAFTING_CHUNKS, tokens) - rows, 0)
+        return Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
+
+    def with_caches(self, limits: Limits, room: int) -> Limits:
+        """Divide `room`, the memory for all caches. There may be no blocks, if it is too little."""
+        per_token = self.layout.bytes_per_token + 4  # a slot also holds its token's id
+        sizes = dict(limits.cache_sizes)
+        if "state" in sizes:
+            room -= sizes["state"] * self.layout.bytes_per_state
+            copies = self._count_copies(room, per_token) if self.config.enable_prefix_caching else 0
+            room -= copies * self.layout.bytes_per_state
+            sizes["state"] += copies
+        fitting = min(max(room, 0) // (per_token * limits.block_size), MAX_DEFAULT_BLOCKS)
+        sizes["paged"] = self.config.num_kvcache_blocks or self.smallest(fitting)
+        return limits._replace(cache_sizes=sizes)
+
+    def cache_bytes(self, limits: Limits) -> int:
+        states = limits.cache_sizes.get("state", 0) * self.layout.bytes_per_state
+        return states + limits.num_blocks * limits.block_size * self.layout.bytes_per_token
+
+    def with_context_that_fits(self, limits: Limits) -> Limits:
+        """A request of max_model_len must fit in the cache, or it could never finish."""
+        capacity = limits.num_blocks * limits.block_size
+        if capacity >= 2**31 - limits.block_size:
+            raise ValueError(
+                f"the KV cache must hold 1 to 2**31 tokens, not {capacity}: set num_kvcache_blocks"
+            )
+        if capacity >= limits.max_model_len:
+            return limits
+        if self.config.max_model_len:
+            raise NotEnoughMemory(
+                f"max_model_len={limits.max_model_len} does not fit the KV cache, which holds {capacity} "
+                "tokens. Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
+            )
+        logger.info("max_model_len is cut to the %d tokens that the KV cache holds", capacity)
+        return limits._replace(max_model_len=capacity)
+
+    def _rows_with_states(self, rows: int, room: int) -> int:
+        config, per_state, per_token = self.config, self.layout.bytes_per_state, self.layout.bytes_per_token
+        if config.max_num_seqs:
+            if rows * per_state > room:
+                raise NotEnoughMemory(
+                    f"max_num_seqs={rows} needs {rows * per_state / GIB:.2f} GiB, since each running request "
+                    f"has a state of {per_state / MIB:.1f} MiB, but only {room / GIB:.2f} GiB is left "
+                    "for caches"
+                )
+            return rows
+        fitting = int(room / (per_state + TYPICAL_LENGTH * per_token / (1 - COPY_SHARE)))
+        if config.num_kvcache_blocks:  # leave half of the rest for a step's activations and the copies
+            rest = room - config.num_kvcache_blocks * config.kvcache_block_size * per_token
+            fitting = min(fitting, rest // (2 * per_state), config.num_kvcache_blocks)
+        return self.smallest(min(max(fitting, 1), rows))
+
+    def _count_copies(self, room: int, per_token: int) -> int:
+        config, per_state = self.config, self.layout.bytes_per_state
+        if (count := config.num_state_copies) is None:
+            if config.num_kvcache_blocks:
+                tokens = config.num_kvcache_blocks * config.kvcache_block_size
+                room = min(room, int(tokens * per_token / (1 - COPY_SHARE)))
+            return self.smallest(min(max(int(COPY_SHARE * room) // per_state, 0), MAX_DEFAULT_COPIES))
+        if count and count * per_state > room:
+            raise NotEnoughMemory(
+                f"num_state_copies={count} needs {count * per_state / GIB:.2f} GiB, at {per_state / MIB:.1f} "
+                f"MiB each, but only {max(room, 0) / GIB:.2f} GiB is left for them and the KV cache"
+            )
+        return count
+
+
+def describe_states(layout: CacheLayout, limits: Limits) -> str:
+    size, rows, count = layout.bytes_per_state, limits.max_num_seqs, limits.cache_sizes["state"]
+    return (
+        f"{rows:,} for running requests and {count - rows:,} copies, {size / MIB:.1f} MiB each "
+        f"({count * size / GIB:.2f} GiB)"
+    )

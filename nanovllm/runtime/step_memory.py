@@ -1,0 +1,63 @@
+"""The memory that a step needs: plans that reach its peak, and an estimate for when none can be run."""
+
+from array import array
+
+from nanovllm.models.decoder import MLP, Decoder, Layer
+from nanovllm.models.mixture import Mixture
+from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.runtime.graphs import graph_sizes
+from nanovllm.runtime.memory import MIB
+from nanovllm.runtime.outputs.logits import slice_rows
+from nanovllm.step import Admission, Limits, Readout, StepPlan
+
+SETUP_BYTES = 96 * MIB  # cuBLAS's workspaces, and the allocator's rounding
+
+
+def trial_plans(limits: Limits) -> list[StepPlan]:
+    """Steps that together reach the peak memory use, and run every kind of sampling. They use block 0."""
+    plain = _largest_plan(limits, SamplingParams(top_k=2))
+    processed = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
+    processed.readouts = [
+        Readout(0, [0] * min(len(processed.token_ids), 2 * slice_rows(limits.max_num_chunks)), 20)
+    ]
+    one_token = limits._replace(max_num_batched_tokens=1, max_model_len=1)
+    return [plain, processed, _largest_plan(one_token, SamplingParams(logprobs=0))]
+
+
+def _largest_plan(limits: Limits, params: SamplingParams) -> StepPlan:
+    """As many tokens and samples as the limits allow, one of them with the longest context."""
+    chunks = list(range(min(limits.max_num_chunks, limits.max_num_batched_tokens)))
+    rows = [chunk % limits.max_num_seqs for chunk in chunks]
+    counts, spare = [], limits.max_num_batched_tokens - len(chunks)
+    for _ in chunks:
+        counts.append(1 + min(spare, limits.max_model_len - 1))
+        spare -= counts[-1] - 1
+    starts = [0] * (len(chunks) - 1) + [limits.max_model_len - counts[-1]]
+    admitted = [Admission(row, params, 0, 1, frozenset()) for row in set(rows)]
+    return StepPlan(rows, starts, counts, array("i", [0]) * sum(counts), admitted, sampled=chunks)
+
+
+def estimate_step_bytes(decoder: Decoder, limits: Limits, has_graphs: bool) -> int:
+    """What `trial_plans` would measure, from the shapes alone."""
+    model, itemsize = decoder.config, decoder.embedding.dtype.itemsize
+    samples, hidden = limits.max_num_chunks, model.hidden_size
+
+    def peak(tokens: int) -> int:
+        activations = tokens * itemsize * (2 * hidden + max(map(_widest, decoder.layers)))
+        logits = model.vocab_size * (samples * itemsize + slice_rows(samples) * 2 * 4)
+        return activations + logits
+
+    tables = limits.max_num_seqs * 4 * (limits.max_model_len // limits.block_size)
+    masks = samples * model.vocab_size // 8
+    total = limits.max_num_batched_tokens * hidden * itemsize + tables + masks
+    total += peak(limits.max_num_batched_tokens) + SETUP_BYTES
+    return total + (peak(graph_sizes(limits.max_num_batched_tokens, hidden)[-1]) if has_graphs else 0)
+
+
+def _widest(layer: Layer) -> int:
+    """The channels that a token needs at once: the results of the MLP's first matmul, and of the next op."""
+    if isinstance(layer.mlp, Mixture):
+        experts = layer.mlp.experts
+        return experts.top_k * (experts.gate_up.shape[1] + experts.down.shape[1])
+    assert isinstance(layer.mlp, MLP)
+    return 3 * layer.mlp.gate_up.shape[0] // 2

@@ -1,0 +1,268 @@
+"""The real loop and scheduler, against a device that remembers the prefix behind each slot and each state."""
+
+import random
+from array import array
+from itertools import groupby
+from typing import NamedTuple
+
+from nanovllm import SamplingParams
+from nanovllm.engine.assembly import Assembly
+from nanovllm.engine.drafts import costs
+from nanovllm.engine.drafts.drafter import Drafter
+from nanovllm.engine.loop import Engine
+from nanovllm.engine.request import Request
+from nanovllm.models.families import read_model_config
+from nanovllm.step import IN_FLIGHT, Limits, StepResult
+
+PARAMS = SamplingParams(prompt_logprobs=0)
+VOCAB, EOS = 3, 2
+KEYS = [{}, {0: b"salt"}, {2: b"red"}, {2: b"blue"}]  # a request's noise_key is an index into these
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151_936, "hidden_size": 4096, "head_dim": 128,
+    "intermediate_size": 12_288, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "max_position_embeddings": 40_960,
+}  # fmt: skip
+COST = costs.StepCost.of(read_model_config(QWEN3_8B), costs.GPU, 16_400_000_000, 147_456, num_ranks=1)
+
+
+def limits_of(rows, tokens, length, block_size, blocks, copies=None, spare_chunks=0):
+    states = {} if copies is None else {"state": rows + copies}
+    return Limits(rows, tokens, length, block_size, {"paged": blocks, **states}, spare_chunks)
+
+
+def digest_after(digest, token_id, key):
+    """Stands for a token's keys and values, and for the state after it. Both depend on its whole prefix."""
+    return hash((digest, token_id, int.from_bytes(key or b"", "big")))
+
+
+def digests_of(ids, keys):
+    digests = [0]
+    for position, id_ in enumerate(ids):
+        digests.append(digest_after(digests[-1], id_, keys.get(position)))
+    return digests[1:]
+
+
+def next_token(digest):
+    return EOS if digest % 11 == 0 else digest >> 8 & 1
+
+
+def run_alone(request):
+    ids = request.token_ids[: request.prompt_length].tolist()
+    while True:
+        ids.append(next_token(digests_of(ids, request.keys)[-1]))
+        if len(ids) == request.max_length or ids[-1] in request.stop_ids:
+            return ids
+
+
+class Score(NamedTuple):
+    own: int  # in place of a log-probability, the digest that it came from
+    successor: int
+
+
+class Device:
+    """Knows only what the plans tell it."""
+
+    def __init__(self, limits):
+        self.limits, self.slots, self.tables, self.keys, self.sampled = limits, {}, {}, {}, {}
+        self.states, self.aside = {}, {}  # a state is the digests of the tokens that it has seen
+        self.seen = {"copied blocks": 0, "restored states": 0, "states saved from a draft": 0}
+
+    def slot(self, row, position):
+        return self.tables[row][position // self.limits.block_size], position % self.limits.block_size
+
+    def run(self, plan):
+        limits, size = self.limits, self.limits.block_size
+        assert len(plan.token_ids) == sum(plan.counts) <= limits.max_num_batched_tokens
+        rows = [row for row, _ in groupby(plan.rows)]  # with drafts, a row has several chunks in a row
+        assert len(set(rows)) == len(rows) and max(rows) < limits.max_num_seqs
+        assert len(plan.rows) <= limits.max_num_chunks
+        for admission in plan.admitted:
+            self.tables[admission.row], self.keys[admission.row] = [], KEYS[admission.noise_key]
+            self.states[admission.row], self.aside[admission.row] = [], []
+        for row, first, blocks in plan.new_blocks:
+            assert first == len(self.tables[row]) and max(blocks) < limits.num_blocks
+            self.tables[row] += blocks
+        assert len(plan.copied_blocks) * size <= limits.max_num_batched_tokens
+        self.slots |= {(new, i): self.slots[old, i] for old, new in plan.copied_blocks for i in range(size)}
+        self.seen["copied blocks"] += len(plan.copied_blocks)
+
+        ids, written, chunks = iter(plan.token_ids), set(), []
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts):
+            assert count > 0 and start + count <= limits.max_model_len
+            digest = self.slots[self.slot(row, start - 1)][1] if start else 0
+            chunks.append([])
+            for position in range(start, start + count):
+                id_ = self.sampled[row] if (id_ := next(ids)) == IN_FLIGHT else id_
+                digest, slot = (
+                    digest_after(digest, id_, self.keys[row].get(position)),
+                    self.slot(row, position),
+                )
+                assert slot not in written
+                written.add(slot)
+                self.slots[slot] = id_, digest
+                chunks[-1].append(digest)
+        # Attention comes after all the stores, and must find one unbroken prefix in each row's slots.
+        prefixes = {}
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts):
+            seen_ids, seen_digests = zip(*(self.slots[self.slot(row, p)] for p in range(start + count)))
+            assert list(seen_digests) == digests_of(seen_ids, self.keys[row])
+            prefixes.setdefault(row, list(seen_digests[:start]))
+        if "state" in limits.cache_sizes:
+            self.run_states(plan, chunks, prefixes)
+
+        token_ids = [next_token(chunks[chunk][-1]) for chunk in plan.sampled]
+        self.sampled = {plan.rows[chunk]: id_ for chunk, id_ in zip(plan.sampled, token_ids)}
+        digests = [digest for chunk in chunks for digest in chunk]
+        return token_ids, [list(map(Score, digests[each.first :], each.successors)) for each in plan.readouts]
+
+    def run_states(self, plan, chunks, prefixes):
+        """Only a row's first chunk changes its state. The drafted tokens after it are kept aside."""
+        sources, written = dict(plan.restored_states), [copy for _, _, copy in plan.saved_states]
+        assert len(set(written)) == len(written) and not set(written) & set(sources.values())
+        assert all(self.limits.max_num_seqs <= copy < self.limits.cache_sizes["state"] for copy in written)
+        self.seen["restored states"] += len(sources)
+        lengths = {}
+        for row, indices in groupby(range(len(chunks)), plan.rows.__getitem__):
+            first, *drafted = indices
+            state, start = self.states[sources.get(row, row)], plan.starts[first]
+            assert len(state) <= start and (state + self.aside[row])[:start] == prefixes[row]
+            lengths[row] = len(state), start
+            self.states[row] = prefixes[row] + chunks[first]
+            self.aside[row] = [digest for index in drafted for digest in chunks[index]]
+        for row, position, copy in plan.saved_states:
+            assert lengths[row][0] <= position < len(self.states[row])
+            self.states[copy] = self.states[row][:position]
+            self.seen["states saved from a draft"] += position < lengths[row][1]
+
+
+class Simulation:
+    """It is the engine's executor, and `run` stands for the device."""
+
+    def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None, drafts=None, caches=()):
+        self.assembly = Assembly(limits, prefix_caching, cache_aware, drafts)
+        self.engine = Engine(self, self.assembly)
+        self.scheduler, self.pool, self.counters = (
+            self.engine.scheduler,
+            self.assembly.pool,
+            self.engine.counters,
+        )
+        self.scheduler.caches = [*self.scheduler.caches, *caches]
+        self.run = run or (lambda plan: ([0] * len(plan.sampled), []))
+        self.admitted = []
+
+    def forward(self, plan):
+        by_row = {request.row: request for request in self.scheduler.running}
+        self.admitted += [by_row[admission.row] for admission in plan.admitted]
+        self.results = self.run(plan)
+
+    def sample(self, masks):
+        token_ids, readouts = self.results
+        return lambda: StepResult(token_ids, {}, readouts)
+
+    def complete(self, prompts, num_generated=1):
+        requests = [Request(array("i", prompt), PARAMS, len(prompt) + num_generated) for prompt in prompts]
+        self.engine.add(requests)
+        while not self.engine.is_idle:
+            self.engine.step()
+        assert self.pool.num_free == self.scheduler.limits.num_blocks
+        return requests
+
+
+class Guesser(Drafter):
+    """Knows what the simulated model will say, and gets a share of it wrong."""
+
+    def __init__(self, error_rate, predict=None, any_length=False):
+        self.error_rate, self.any_length, self.rng = error_rate, any_length, random.Random(0)
+        self.predict = predict or (lambda ids, keys: next_token(digests_of(ids, keys)[-1]))
+
+    def streak(self, request):
+        return self.rng.choice([None, 0, 1, 20]) if self.any_length else 0
+
+    def propose(self, requests, counts):
+        drafts = []
+        for request, count in zip(requests, counts):
+            ids = request.token_ids.tolist()
+            for _ in range(self.rng.randint(0, count) if self.any_length else count):
+                ids.append((self.predict(ids, request.keys) + (self.rng.random() < self.error_rate)) % VOCAB)
+            drafts.append(ids[len(request.token_ids) :])
+        return drafts
+
+    def forget(self, request):
+        pass
+
+    def reset(self):
+        pass
+
+
+def tokens(rng, count):
+    return rng.choices(range(50_000), k=count)
+
+
+def random_limits(rng, **more):
+    block_size, num_blocks = rng.choice([1, 2, 3, 4]), rng.choice([3, 5, 8, 12, 32, 32])
+    length = min(block_size * num_blocks, rng.choice([8, 24, 24]))
+    return limits_of(rng.randint(1, 6), rng.choice([1, 2, 5, 40, 40]), length, block_size, num_blocks, **more)
+
+
+def random_request(rng, earlier, max_model_len, callers):
+    length = rng.randint(1, rng.choice([max_model_len - 1, max_model_len // 2]))
+    like = rng.choice(earlier) if earlier else None
+    stem = like.token_ids[: rng.choice([length, rng.randint(0, length)])].tolist() if like else []
+    index = like.noise_key if like and rng.random() < 0.7 else rng.randrange(len(KEYS))
+    ids = array("i", stem + rng.choices(range(VOCAB), k=length - len(stem)))
+    return Request(
+        ids,
+        PARAMS,
+        max_length=rng.randint(length + 1, max_model_len),
+        stop_ids=frozenset([EOS] if rng.random() < 0.5 else []),
+        noise_key=index,
+        next_scored=1 if length > 1 and rng.random() < 0.3 else None,
+        keys=KEYS[index],
+        caller=rng.choice(callers),
+    )
+
+
+def simulate(rng, limits, callers=(None,), **options):
+    """Random traffic must give each request its plain result, and leak nothing. Returns what happened."""
+    device = Device(limits)
+    simulation = Simulation(limits, run=device.run, **options)
+    engine, scheduler, pool = simulation.engine, simulation.scheduler, simulation.pool
+    paged, requests, scored = scheduler.caches[0], [], set()
+    for _ in range(3000):
+        if len(requests) < 20 and rng.random() < 0.3:
+            batch = [
+                random_request(rng, requests, limits.max_model_len, callers) for _ in range(rng.randint(1, 5))
+            ]
+            scored.update(request for request in batch if request.next_scored)
+            engine.add(batch)
+            requests += batch
+        unfinished = [request for request in requests if not request.finish_reason]
+        if len(requests) >= 20 and not unfinished:
+            break
+        if unfinished and rng.random() < 0.04:
+            victim = rng.choice(unfinished)
+            victim.error = rng.choice([None, "NaN"]) if victim in scheduler.running else None
+            engine.cancel([victim])
+        if rng.random() < 0.01:
+            rng.choice([scheduler.clear_prefix_cache, engine.drop_cache])()
+        engine.step()
+        assert paged.tables.keys() == scheduler.running.keys()
+        assert len(set().union(*paged.tables.values())) + pool.num_free == limits.num_blocks
+
+    assert not (len(scheduler.waiting) or pool._wanted_hashes or getattr(scheduler.waiting, "demand", None))
+    assert sorted(pool.allocate(limits.num_blocks)) == list(range(limits.num_blocks))
+    for cache in scheduler.caches:
+        assert not getattr(cache, "_running", None)
+        if copies := getattr(cache, "copies", None):
+            assert copies.num_pinned == 0
+            cache.clear()
+            assert sorted(copies._empty) == list(range(limits.max_num_seqs, limits.cache_sizes["state"]))
+    for request in requests:
+        ids, expected = request.token_ids.tolist(), run_alone(request)
+        if request.finish_reason == "cancelled":
+            assert ids == expected[: len(ids)]
+        else:
+            assert request.finish_reason and ids == expected
+            scores = list(zip(digests_of(ids, request.keys), ids[1 : request.prompt_length]))
+            assert request.prompt_logprobs == (scores if request in scored else [])
+    return {**vars(simulation.counters), **device.seen}
