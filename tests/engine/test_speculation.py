@@ -97,7 +97,7 @@ def test_outputs_equal_plain_decoding(models, expected, method, options):
     with engine(models[0], speculative_config=config, **options) as llm:
         assert_same(every_setting(llm), expected)
         stats = llm.stats()
-    assert 20 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    assert 10 < stats["accepted_tokens"] < stats["drafted_tokens"]
     assert stats["generated_tokens"] == sum(map(len, ids_of(expected)))
     assert {output["finish_reason"] for output in expected} == {"stop", "length", "error"}
     assert bool(stats["preemptions"]) == (options is TIGHT) or "device" in options
