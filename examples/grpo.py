@@ -55,7 +55,7 @@ def train(model: Any, llm: LLM, draw: Callable[[], Problem], args: argparse.Name
     for _ in range(args.steps):
         problems = [draw() for _ in range(args.prompts)]
         llm.wake_up()
-        llm.update_weights(model.named_parameters())
+        llm.update_weights(model)  # a LoRA is merged on the way, and the model stays as it is
         outputs: list[Any] = llm.generate([ids for ids, _ in problems], params, use_tqdm=False)["outputs"]
         llm.sleep(level=2)  # the trainer has the card now, and will give all the weights again
 
@@ -83,14 +83,24 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--prompts", type=int, default=16, help="in each step")
     parser.add_argument("--group", type=int, default=8, help="replies to each prompt, at least 2")
     parser.add_argument("--max-tokens", type=int, default=24)
-    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--lr", type=float, help="default: 1e-5, or 3e-4 with a LoRA")
+    parser.add_argument(
+        "--lora-rank", type=int, help="train a LoRA of this rank; it needs `pip install peft`"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if min(args.prompts, args.group - 1, args.max_tokens) < 1:
         parser.error("--prompts and --max-tokens must be at least 1, and --group at least 2")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    args.lr = args.lr or (3e-4 if args.lora_rank else 1e-5)
+    if args.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(args.seed)
+        lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_rank, target_modules="all-linear")
+        model = get_peft_model(model, lora)
     # Waking records the CUDA graphs again, and small limits need few graphs.
     limits = {"max_num_seqs": 128, "max_num_batched_tokens": 128, "num_kvcache_blocks": 2048}
     with LLM(args.model, device=device, seed=args.seed, **limits) as llm:

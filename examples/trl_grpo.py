@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer with nanovllm for the rollouts, in one process. It needs `pip install trl`."""
+"""TRL's GRPOTrainer with nanovllm for the rollouts, in one process. It needs `pip install trl peft`."""
 
 import argparse
 import random
@@ -21,7 +21,7 @@ def make_rollout_func(llm: LLM) -> Callable[[list[Any], Any], dict[str, list[Any
             logprobs=0,
         )
         llm.wake_up()
-        llm.update_weights(trainer.model.named_parameters())
+        llm.update_weights(trainer.model)  # with or without a LoRA
         if isinstance(prompts[0], str):
             result = llm.generate(prompts, params, use_tqdm=False)
         else:
@@ -44,12 +44,14 @@ def ends_in_the_sum(completions: list[Any], answer: list[str], **_: Any) -> list
 
 def main() -> None:
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch", type=int, default=64, help="replies in each step: a multiple of 8")
+    parser.add_argument("--lora-rank", type=int, help="train a LoRA of this rank")
     parser.add_argument("--output", default="results/trl")
     args = parser.parse_args()
 
@@ -65,15 +67,17 @@ def main() -> None:
         per_device_train_batch_size=args.batch,
         num_generations=8,
         max_completion_length=24,
-        learning_rate=1e-5,
+        learning_rate=3e-4 if args.lora_rank else 1e-5,
         logging_steps=1,
         save_strategy="no",
         bf16=False,  # so that it runs on a CPU too
     )
+    rank = args.lora_rank
+    lora = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear") if rank else None
     with LLM(args.model, num_kvcache_blocks=2048, logprobs_mode="processed_logprobs") as llm:
         llm.sleep(level=2)
         data, rollout = Dataset.from_list(rows), make_rollout_func(llm)
-        GRPOTrainer(args.model, ends_in_the_sum, config, data, rollout_func=rollout).train()
+        GRPOTrainer(args.model, ends_in_the_sum, config, data, rollout_func=rollout, peft_config=lora).train()
 
 
 if __name__ == "__main__":

@@ -196,8 +196,8 @@ class LLM:
         self._client.reset_prefix_cache()
         self._orders.clear()
 
-    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]) -> None:
-        """Overwrite any of the weights, from a folder or from (name, tensor) under transformers' names."""
+    def update_weights(self, source: Any) -> None:
+        """Overwrite weights, from a transformers or PEFT model, a folder, or any (name, tensor) pairs."""
         self._client.update_weights(source)
         self._orders.clear()
 

@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 
+import peft
 import pytest
 import torch
 
@@ -13,14 +14,23 @@ from tests.serving.processes import talking_model
 from tests.support import VOCAB, engine, oracle_logprobs, random_prompts, tiny_model
 
 
-def test_grpo_raises_the_reward(tmp_path):
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_grpo_raises_the_reward(tmp_path, has_lora):
     model = tiny_model(tmp_path, "Llama").oracle.requires_grad_()
+    if has_lora:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
+            )
     prompts = iter(random_prompts(*[3, 7] * 100))
 
     def share_of_low_ids(output):
         return sum(3 <= id_ < VOCAB // 4 for id_ in output["token_ids"]) / 4
 
-    args = Namespace(steps=20, prompts=2, group=8, max_tokens=4, lr=1e-2)
+    args = Namespace(
+        steps=30 if has_lora else 20, prompts=2, group=8, max_tokens=4, lr=5e-2 if has_lora else 1e-2
+    )
     with engine(tmp_path, seed=0) as llm:
         rewards, gaps = zip(*grpo.train(model, llm, lambda: (next(prompts), share_of_low_ids), args))
     assert sum(rewards[:3]) / 3 < 0.5 and sum(rewards[-3:]) / 3 > 0.8
@@ -42,7 +52,8 @@ def test_the_reward_for_a_sum():
 
 def test_grpo_from_the_command_line(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    grpo.main(f"--model {talking_model(tmp_path)} --steps 2 --prompts 2 --group 2 --max-tokens 3".split())
+    flags = "--steps 2 --prompts 2 --group 2 --max-tokens 3 --lora-rank 2"
+    grpo.main(f"--model {talking_model(tmp_path)} {flags}".split())
     assert re.findall(r"step +(\d) +reward [01]\.\d+ .* gap 0\.0000", capsys.readouterr().out) == ["1", "2"]
 
 
@@ -61,5 +72,6 @@ def test_the_rollout_for_trl_samples_from_the_trainer(tmp_path, prompt):
 
 
 def test_the_benchmark_reports_both_levels(qwen3, capsys):
-    bench_training.main(f"--model {qwen3.folder} --runs 2 --device cpu --num-kvcache-blocks 64".split())
+    flags = "--runs 2 --device cpu --num-kvcache-blocks 64 --lora-rank 2"
+    bench_training.main(f"--model {qwen3.folder} {flags}".split())
     assert re.findall(r"blocks +(\S+) +\S+ +(\S+)", capsys.readouterr().out) == [("64.000", "64.000")] * 2

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.batch.fingerprints import model_fingerprint
+from tests.models.hybrid_models import tiny_hybrid
 from tests.models.test_checkpoints import refusal, to_fp8
-from tests.models.test_families import check
+from tests.models.test_families import MOE, check
 from tests.support import Tiny, assert_matches, engine, greedy, random_prompts, run, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -37,7 +38,21 @@ ADAPTERS = {
     "tied-head": (TIED, {"target_modules": ["lm_head"]}),
     "kept-tied-saved": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "kept-tied": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "dora-embedding": ({}, {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "lora-bias": ({}, {"lora_bias": True}),
+    "pissa": ({}, {"init_lora_weights": "pissa"}),
+    "olora": ({}, {"init_lora_weights": "olora"}),
+    "tokens": ({}, {"trainable_token_indices": {"embed_tokens": [*range(0, 311, 2)], "lm_head": [9, 4]}}),
+    "tied-tokens": (TIED, {"trainable_token_indices": [*range(310, 0, -2)]}),
 }
+EXPERT_ADAPTERS = {
+    "all-linear": {"target_modules": "all-linear"},
+    "parameters": {
+        "target_modules": [], "target_parameters": ["mlp.experts.down_proj", "mlp.gate.weight"],
+        "rank_pattern": {"experts.down_proj": 2}, "alpha_pattern": {"gate.weight": 3},
+    },
+    "saved-experts": {"target_modules": ["q_proj"], "modules_to_save": ["experts", "gate"]},
+}  # fmt: skip
 
 
 def trained(base, folder, **settings):
@@ -74,6 +89,145 @@ def test_an_adapter_gives_what_peft_gives(tmp_path, name):
     assert_matches(adapter.oracle, outputs)
     with pytest.raises(AssertionError):
         assert_matches(base.oracle, outputs)
+
+
+def assert_is(model, llm):
+    assert_matches(model, run(llm, random_prompts(20), greedy(4)))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("name", EXPERT_ADAPTERS)
+def test_an_adapter_of_experts(tmp_path, name, stacked):
+    base = tiny_model(tmp_path / "base", "Qwen3Moe", **MOE)
+    base.oracle.save_pretrained(base.folder, save_original_format=not stacked)
+    adapter = trained(base, tmp_path / "adapter", **EXPERT_ADAPTERS[name])
+    with engine(base.folder, adapter=adapter.folder) as llm:
+        assert_is(adapter.oracle, llm)
+        for model in base.oracle, adapter.oracle:
+            llm.update_weights(model)
+            assert_is(model, llm)
+
+
+def test_an_adapter_with_tensors_for_each_expert(tmp_path):
+    """As PEFT saved them under transformers 4. The oracle merges by hand."""
+    base = tiny_model(tmp_path / "base", "Qwen3Moe", **MOE)
+    base.oracle.save_pretrained(base.folder, save_original_format=False)
+    folder = trained(base, tmp_path / "adapter", target_modules=["q_proj"]).folder
+    a, b = torch.linspace(-1, 1, 256).view(4, 64), torch.linspace(-1, 1, 192).view(48, 4).sin()
+    module = "base_model.model.model.layers.1.mlp.experts.3.up_proj"
+    save_file(
+        {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, folder / "adapter_model.safetensors"
+    )
+    base.oracle.model.layers[1].mlp.experts.gate_up_proj[3, 48:] += 2 * b @ a
+    check(base, lengths=[60], adapter=folder)
+
+
+@pytest.mark.parametrize("moe", [False, True])
+def test_every_linear_layer_of_a_hybrid_model(tmp_path, moe):
+    adapter = trained(tiny_hybrid(tmp_path / "base", moe), tmp_path / "adapter", target_modules="all-linear")
+    check(adapter, lengths=[20])
+
+
+@pytest.mark.parametrize(("size", "values"), [(320, {}), (300, TIED)])
+def test_a_vocabulary_that_was_resized_for_training(tmp_path, size, values):
+    base = tiny_model(tmp_path / "base", "Qwen2", **values)
+    base.oracle.resize_token_embeddings(size, mean_resizing=False)
+    model = peft.get_peft_model(base.oracle, peft.LoraConfig(init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    with engine(base.folder, adapter=tmp_path / "adapter") as llm:
+        assert_matches(model, run(llm, [[5, size - 1, 7]], greedy()))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_50_updates_from_a_changing_lora_leave_no_drift(qwen3, tmp_path, dtype):
+    model = trained(qwen3, tmp_path).oracle
+    model.get_base_model().to(getattr(torch, dtype))  # merging in place would round each time
+    frozen = {name: tensor.clone() for name, tensor in model.state_dict().items() if "lora_" not in name}
+    noise, prompts = torch.Generator().manual_seed(0), random_prompts(20)
+    with engine(qwen3.folder, dtype=dtype) as llm:
+        for _ in range(50):
+            for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+                parameter.data += 0.01 * torch.randn(parameter.shape, generator=noise)
+            llm.update_weights(model)
+        outputs = run(llm, prompts, greedy())
+    assert all(torch.equal(model.state_dict()[name], tensor) for name, tensor in frozen.items())
+    with engine(qwen3.folder, dtype=dtype) as fresh:
+        fresh.update_weights(model)
+        assert run(fresh, prompts, greedy())[0]["logprobs"] == outputs[0]["logprobs"]
+    if dtype == "float32":
+        assert_matches(model, outputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["patterns", "dora", "saved-modules", "pissa", "kept-tied", "tied-tokens"])
+def test_a_peft_model_is_an_update(tmp_path, name):
+    values, settings = ADAPTERS[name]
+    base = tiny_model(tmp_path / "base", "Qwen2", **values)
+    model = trained(base, tmp_path / "adapter", **settings).oracle
+    with engine(base.folder) as llm:
+        llm.update_weights(torch.nn.ModuleDict({"module": model}))  # as DDP wraps it
+        assert_is(model, llm)
+
+
+def test_an_update_is_what_the_peft_model_computes_at_that_moment(qwen3, adapter):
+    model = adapter.oracle
+    with engine(qwen3.folder) as llm:
+
+        def follow():
+            llm.update_weights(model)
+            assert_is(model, llm)
+
+        with model.disable_adapter():
+            follow()
+        with peft.helpers.rescale_adapter_scale(model, 0.5):
+            follow()
+        model.merge_adapter()
+        follow()
+        model.unmerge_adapter()
+        model.add_adapter("other", peft.LoraConfig(init_lora_weights=False, target_modules=["v_proj"]))
+        follow()
+        model.base_model.set_adapter(["default", "other"])
+        follow()
+        model = model.merge_and_unload()
+        follow()
+
+
+def test_a_peft_model_that_the_engine_cannot_follow(tmp_path):
+    base = tiny_model(tmp_path / "base", "Qwen2", **TIED)
+    prompted = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with engine(base.folder) as llm:
+        for model, words in (
+            (trained(base, tmp_path / "head", modules_to_save=["lm_head"]).oracle, "ensure_weight_tying"),
+            (trained(base, tmp_path / "bias", lora_bias=True).oracle, "lora_B.bias"),
+            (peft.get_peft_model(copy.deepcopy(base.oracle), prompted), "peft_type"),
+        ):
+            with pytest.raises(ValueError, match=words):
+                llm.update_weights(model)
+        assert_is(base.oracle, llm)
+
+
+def test_an_adapter_folder_goes_onto_the_base_of_the_engine(qwen3, adapter, tmp_path):
+    first = trained(qwen3, tmp_path / "first", target_modules=["lm_head"])
+    other = tiny_model(tmp_path / "other", "Qwen3", seed=1)
+    with engine(qwen3.folder, adapter=first.folder) as llm:
+        for named in other.folder, tmp_path / "a-4-bit-copy-that-is-gone":
+            edit_settings(adapter.folder, base_model_name_or_path=str(named))
+            llm.update_weights(adapter.folder)
+            assert_is(adapter.oracle, llm)
+
+
+def test_a_tied_folder_replaces_a_head_that_an_adapter_had_changed(tmp_path):
+    base = tiny_model(tmp_path / "base", "Qwen2", **TIED)
+    with engine(trained(base, tmp_path / "adapter", target_modules=["lm_head"]).folder) as llm:
+        llm.update_weights(base.folder)
+        assert_is(base.oracle, llm)
+
+
+def test_two_ranks_follow_a_peft_model_with_experts(tmp_path):
+    base = tiny_model(tmp_path / "base", "Qwen3Moe", **MOE)
+    model = trained(base, tmp_path / "adapter", target_modules="all-linear").oracle
+    with engine(base.folder, tensor_parallel_size=2) as llm:
+        llm.update_weights(model)
+        assert_is(model, llm)
 
 
 def test_two_ranks_merge_their_own_parts(qwen3, tmp_path):

@@ -158,6 +158,30 @@ def test_a_wrong_tensor_is_named(folder, name, tensor, words):
     assert name in message and words in message
 
 
+def test_tensors_under_other_names_are_shown(folder):
+    def fuse(tensors):
+        tensors[K_PROJ.replace("k_proj", "kv_proj")] = tensors.pop(K_PROJ)
+
+    edit_tensors(folder, fuse)
+    assert "model.layers.1.self_attn.kv_proj.weight" in refusal(folder)
+
+
+@pytest.mark.parametrize(("suffix", "shape"), [("_scale", ()), ("_scale", (1,)), ("_scale_inv", ())])
+def test_fp8_with_one_scale_a_tensor(qwen3, folder, suffix, shape):
+    oracle = copy.deepcopy(qwen3.oracle)
+
+    def quantize(tensors):
+        for i, name in enumerate([name for name in tensors if name.endswith("_proj.weight")]):
+            scale = torch.full(shape, 0.003 * (i + 1))  # q, k and v are fused, though their scales differ
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[name + suffix], tensors[name.replace("weight", "input_scale")] = scale, scale.clone()
+            oracle.get_parameter(name).copy_(tensors[name].float() * scale)
+
+    edit_tensors(folder, quantize)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    check(Tiny(folder, oracle), lengths=[20])
+
+
 def test_a_missing_or_misshapen_fp8_scale_is_named(qwen3, folder):
     to_fp8(qwen3._replace(folder=folder))
     scale = K_PROJ + "_scale_inv"
@@ -212,6 +236,20 @@ def test_a_cached_hub_model_loads_offline_and_quietly(qwen3, tmp_path, monkeypat
     assert "Fetching" not in capfd.readouterr().err
     assert "someone/tiny" in refusal("someone/tiny", FileNotFoundError, revision="v3")
     assert SMOLLM in refusal(SMOLLM, FileNotFoundError)
+
+
+def test_a_partly_fetched_model_starts_offline_from_download_dir(qwen3, tmp_path, monkeypatch):
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
+    snapshot = shutil.copytree(qwen3.folder, repository / "snapshots" / commit)
+    listed = [file.name for file in snapshot.iterdir()] + ["merges.txt", "vocab.json"]
+    write_tree_cache(str(repository), commit, dict.fromkeys(listed, TreeCacheEntry(size=1, blob_id="b" * 40)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    options = {"revision": commit, "download_dir": tmp_path}
+    check(qwen3._replace(folder="someone/tiny"), lengths=[5], **options)
+    (snapshot / "model.safetensors").unlink()
+    assert "no .safetensors" in refusal("someone/tiny", FileNotFoundError, **options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

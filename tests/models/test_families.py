@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from nanovllm.models.families import read_model_config, with_overrides
+from tests.models.hybrid_models import HYBRID
 from tests.support import assert_matches, engine, greedy, random_prompts, run, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -216,3 +218,30 @@ def test_minicpm_gets_one_bos_and_none_of_its_code_runs(tmp_path, model_type):
         chat = llm.chat([{"role": "user", "content": "hello"}], greedy(1), use_tqdm=False)["outputs"]
         outputs = chat + run(llm, ["hello", "<s> hello"], greedy(1))
     assert [output["prompt_token_ids"] for output in outputs] == [[1, 3, 4, 5], [1, 4], [1, 4]]
+
+
+@pytest.mark.parametrize("stored_as_4", [False, True])
+@pytest.mark.parametrize(("section", "key"), [("rope_scaling", "type"), ("rope_parameters", "rope_type")])
+def test_hf_overrides_turn_on_yarn_in_any_spelling(tmp_path, stored_as_4, section, key):
+    model = tiny_model(tmp_path, "Qwen3", **YARN)
+    if stored_as_4:
+        edit_config(tmp_path, ["rope_parameters"], rope_theta=5e4, rope_scaling={"rope_type": "default"})
+    else:
+        edit_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 5e4})
+    overrides = {section: {key: "yarn", "factor": 16.0, "original_max_position_embeddings": ORIGINAL}}
+    with engine(tmp_path, hf_overrides=overrides) as llm:
+        llm.update_weights(tmp_path)  # its config.json gets the overrides too
+        assert_matches(model.oracle, run(llm, random_prompts(100), greedy()))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_hf_overrides_reach_the_text_model(is_nested):
+    def read(text, overrides):
+        values = {"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": HYBRID | text}
+        return read_model_config(with_overrides(values, overrides))
+
+    stored = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.5}
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    overrides = {"text_config": {"rope_parameters": yarn}} if is_nested else {"rope_scaling": yarn}
+    overridden = read({"rope_parameters": stored}, overrides)
+    assert overridden == read({"rope_parameters": stored | yarn}, {}) and overridden.max_positions == 4096

@@ -232,3 +232,28 @@ def test_dummy_weights_and_a_dry_run_have_the_real_size(moe, tmp_path, capsys, m
         assert "error" not in run(llm, random_prompts(9), greedy())[0]
     main(["serve", str(tmp_path), "--dry-run", "--device", "cpu"])
     assert f"({size:,} bytes)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("method", "packing"),
+    [("gptq", "auto_round:auto_gptq"), ("gptq_v2", "auto_round"), ("awq", "auto_round:auto_awq")],
+)
+def test_auto_round(checkpoints, tmp_path, method, packing):
+    folder = shutil.copytree(checkpoints[method].folder, tmp_path / "model")
+    config = {
+        "quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "sym": False,
+        "data_type": "int", "extra_config": {"lm_head": {"bits": 16, "data_type": "float"}},
+    }  # fmt: skip
+    edit_config(folder, quantization_config=config)
+    check(checkpoints[method]._replace(folder=folder), lengths=[20])
+    edit_config(folder, quantization_config=config | {"extra_config": {DOWN: {"bits": 8}}})
+    assert f"{DOWN}.bits" in refusal(folder)
+
+
+def test_stored_scales_for_the_kv_cache_are_not_needed(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints[CT].folder, tmp_path / "model")
+    scheme = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    edit_config(folder, quantization_config=settings(CT) | {"kv_cache_scheme": scheme})
+    scales = {f"model.layers.0.self_attn.{kind}_scale": torch.ones(1) for kind in "kv"}
+    edit_tensors(folder, lambda tensors: tensors.update(scales))
+    check(checkpoints[CT]._replace(folder=folder), lengths=[20])

@@ -5,6 +5,7 @@ For a matrix W, LoRA trains two thin matrices A and B, and the model computes wi
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +34,8 @@ _HARMLESS = {
 # The last two take A and B out of the base model's weights, and loading repeats that. The ways that are not
 # listed do so with data or with random numbers, which cannot be repeated.
 _INITS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora"
+# An adapter's tensor in a model: the module, the kind of tensor, the adapter's name, and perhaps ".weight".
+_IN_MEMORY = re.compile(r"(.+?)\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)(\..+)?")
 
 
 @dataclass(frozen=True)
@@ -86,35 +89,37 @@ def read_adapter(files: Files) -> Adapter:
 
 
 def split_model(model: Any) -> tuple[dict[str, Tensor], list[tuple[Adapter, dict[str, Tensor]]]]:
-    """A torch module's own tensors, and each adapter that it now applies, with that adapter's tensors."""
-    state = model.state_dict()
-    if any(key.endswith((".absmax", ".SCB")) for key in state):
-        raise ValueError(
-            "the model's weights are quantized by bitsandbytes: give its adapter's folder instead"
-        )
-    holder = next((module for module in model.modules() if hasattr(module, "peft_config")), None)
-    if holder is None:
-        return state, []
-    from peft import get_peft_model_state_dict
+    """A torch module's own tensors, and each adapter that it now applies, with the tensors it would save.
 
-    layers = {name: layer for name, layer in holder.named_modules() if "merged_adapters" in vars(layer)}
-    first, adapters = next(iter(layers.values()), None), []
-    for name, config in holder.peft_config.items():
-        if first and (first.disable_adapters or name not in first.active_adapters):
+    PEFT's get_peft_model_state_dict would take longer than all the rest of an update.
+    """
+    base: dict[str, Tensor] = {}
+    saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    modules = dict(model.named_modules())
+    scalings = {path: module.scaling for path, module in modules.items() if "lora_A" in module._modules}
+    for key, tensor in model.state_dict().items():
+        if key.endswith((".absmax", ".SCB")):
+            raise ValueError("bitsandbytes has quantized the model's weights: give its adapter's folder")
+        if not (match := _IN_MEMORY.fullmatch(key)):
+            base[key] = tensor
             continue
+        path, kind, name, rest = match.groups("")
+        wrapper = modules[path]
+        # A merged adapter is in the base model's weights already.
+        is_off = wrapper.disable_adapters or (path in scalings and wrapper.merged)
+        if name in wrapper.active_adapters and not is_off:
+            endings = {"modules_to_save": rest, "lora_magnitude_vector": f".{kind}"}
+            saved[name][path + endings.get(kind, f".{kind}{rest}")] = tensor
+    adapters = []
+    configs: Any = next((each.peft_config for each in modules.values() if hasattr(each, "peft_config")), {})
+    for name, config in configs.items():
         # Whatever the initialization took out of the base model's weights is already gone from them.
-        adapter = _read_settings(
-            Path(f"adapter {name}"), Fields({**config.to_dict(), "init_lora_weights": True})
+        settings = Fields({**config.to_dict(), "init_lora_weights": True})
+        scales = {path: scaling[name] for path, scaling in scalings.items() if name in scaling}
+        adapters.append(
+            (replace(_read_settings(Path(f"adapter {name}"), settings), scales=scales), saved[name])
         )
-        tensors = get_peft_model_state_dict(holder, adapter_name=name, save_embedding_layers=False)
-        if first and first.merged:  # the base model's weights already hold it
-            tensors = {key: tensor for key, tensor in tensors.items() if ".lora_" not in key}
-        scales = {
-            key: each.scaling[name] for key, each in layers.items() if name in vars(each).get("scaling", ())
-        }
-        adapters.append((replace(adapter, scales=scales), tensors))
-    own = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
-    return {key: tensor for key, tensor in state.items() if not own.search(key)}, adapters
+    return base, adapters
 
 
 def _read_settings(file: Path, fields: Fields) -> Adapter:

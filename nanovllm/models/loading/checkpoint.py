@@ -12,6 +12,7 @@ from nanovllm.models.families import read_model_config, with_overrides
 from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
 from nanovllm.models.loading.tensors import RandomTensors, StoredTensors, Tensors
 from nanovllm.models.quantization import check_option
 from nanovllm.options import checks
@@ -31,9 +32,11 @@ class Checkpoint:
     generation_config: dict[str, Any]  # as it is in the file
     options: EngineConfig  # that it was opened with
 
-    def tensors(self, device: torch.device) -> Tensors:
+    def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
+        # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
+        twins = (EMBEDDING, LM_HEAD) if self.model.tied_embeddings and (self.adapter or for_update) else ()
         files = self.weight_files
-        base = StoredTensors(files, device) if files else RandomTensors(device)
+        base = StoredTensors(files, device, twins) if files else RandomTensors(device)
         return MergedTensors(base, self.adapter, self.adapter.tensors(), self.model) if self.adapter else base
 
 

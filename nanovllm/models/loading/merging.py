@@ -34,21 +34,16 @@ class MergedTensors(Tensors):
         self._stacks = {
             re.sub(r"\.\d+\.\w+$", "", module) for module in self._modules if ".experts." in module
         }
-        # An adapter may change only one of two tied matrices. So both must be there, though one is stored.
-        self._stand_ins: dict[str, str] = {}
-        if model.tied_embeddings and (self._changes(EMBEDDING) or self._changes(LM_HEAD)):
-            pairs = (EMBEDDING, LM_HEAD), (LM_HEAD, EMBEDDING)
-            self._stand_ins = {name: other for name, other in pairs if name not in base}
         self._last: dict[tuple[str, Index], Tensor] = {}  # a matrix may be read in many parts
 
     def shape_of(self, name: str) -> Shape | None:
         if self._is_new_bias(name) and (shape := self._base.shape_of(name.removesuffix("bias") + "weight")):
             return shape[:1]
-        return self._base.shape_of(self._stand_ins.get(name, name))
+        return self._base.shape_of(name)
 
     def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
         if not (self._changes(name) or self._is_new_bias(name)):
-            return self._base.read(self._stand_ins.get(name, name), shape, index, dtype)
+            return self._base.read(name, shape, index, dtype)
         is_stack = name.rpartition(".")[2] in _STACKS
         if is_stack and not index:
             return torch.stack([self.read(name, shape, (expert,), dtype) for expert in range(shape[0])])
@@ -72,14 +67,14 @@ class MergedTensors(Tensors):
 
     def _merged(self, name: str, shape: Shape, expert: Index) -> Tensor:
         """The whole tensor in fp32, or one expert's matrix of it."""
-        source, (module, _, kind) = self._stand_ins.get(name, name), name.rpartition(".")
+        module, _, kind = name.rpartition(".")
         if self._is_new_bias(name):
             values = torch.zeros(shape, device=self.device)
         elif name in self._own:  # the base must have what is replaced, but its vocabulary may be another
-            self._base.read(source, self._base.shape_of(source) or shape, (slice(0),), torch.float32)
+            self._base.read(name, self._base.shape_of(name) or shape, (slice(0),), torch.float32)
             values = torch.empty(shape, device=self.device)
         else:
-            values = self._base.read(source, shape, expert, torch.float32).clone()
+            values = self._base.read(name, shape, expert, torch.float32).clone()
         with self._naming_the_adapter():
             if not expert:
                 self._apply(module, kind, values)

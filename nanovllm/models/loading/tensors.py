@@ -1,7 +1,8 @@
 """Where tensors come from: memory, safetensors files, or a seeded generator."""
 
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -134,7 +135,8 @@ class StoredTensors(GivenTensors):
 
     _copies = True  # the model must stay valid if a file is later changed or deleted
 
-    def __init__(self, files: Iterable[Path], device: torch.device) -> None:
+    def __init__(self, files: Iterable[Path], device: torch.device, twins: Collection[str] = ()) -> None:
+        """If only one of the two `twins` is stored, it is read under both names."""
         super().__init__({}, device)
         self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
         self._open: dict[Path, Any] = {}
@@ -149,6 +151,9 @@ class StoredTensors(GivenTensors):
                     tuple(handle.get_slice(key).get_shape()),
                 )
         self._unread = set(self._place_of)
+        for name, other in permutations(twins, 2):
+            if name not in self and other in self:
+                self._place_of[name], self._shapes[name] = self._place_of[other], self._shapes[other]
 
     def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
         part = super().read(name, shape, index, dtype)

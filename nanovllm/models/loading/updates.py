@@ -51,7 +51,7 @@ def plan_update(source: Any, writer: Writer, loaded: Checkpoint) -> WeightUpdate
         checkpoint = open_checkpoint(replace(loaded.options, model=source, **own), base=loaded.folder)
         check_updatable(checkpoint, "update_weights")
         _check_same_model(checkpoint, loaded.model)
-        names = writer.check(checkpoint.tensors(torch.device("cpu")), checkpoint.tensors(META))
+        names = writer.check(*(checkpoint.tensors(to, for_update=True) for to in (torch.device("cpu"), META)))
         return WeightUpdate([WeightGroup(name, {}) for name in names], checkpoint)
 
     source, adapters = split_model(source) if isinstance(source, torch.nn.Module) else (source, [])

@@ -99,7 +99,7 @@ class Control:
         """Each rank reads its own parts of a checkpoint. Otherwise rank 0 sends one group at a time."""
         self._has_stale_keys = self._config.kv_cache_quant is not None
         with self._on_device():
-            stored = checkpoint.tensors(self._device) if checkpoint else None
+            stored = checkpoint.tensors(self._device, for_update=True) if checkpoint else None
             try:
                 for group in groups:
                     self.writer.write(group.name, stored or self._from_rank_0(group))
