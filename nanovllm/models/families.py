@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanovllm.models.config import DeltaNetConfig, ModelConfig, ModuleNames, MoEConfig
+from nanovllm.models.config import DeltaNetConfig, ModelConfig, ModuleNames, MoEConfig, Rope
 from nanovllm.models.fields import Fields
 from nanovllm.models.quantization import read_quantization
 from nanovllm.models.rope import read_rope
@@ -88,6 +88,26 @@ def _mistral(fields: Fields) -> ModelConfig:
     return _at_most(config, fields.size("sliding_window", 4096), reason)
 
 
+def _smollm3(fields: Fields) -> ModelConfig:
+    """Llama, except that some layers have no RoPE. Frequencies of zero rotate nothing."""
+    config = _llama(fields.with_defaults(tie_word_embeddings=True, num_key_value_heads=4, rope_theta=2e6))
+    _refuse_windows(fields)
+    count, period = config.num_layers, fields.size("no_rope_layer_interval", 4)
+    # Despite the key's name, 1 means that the layer has RoPE.
+    has_rope = fields.list_of("no_rope_layers", list[int]) or [(i + 1) % period for i in range(count)]
+    if len(has_rope) < count:
+        raise ValueError(f"'no_rope_layers' must list {count} layers, not {len(has_rope)}")
+    unrotated = Rope((0.0,) * len(config.rope.frequencies))
+    return config.except_in((i for i in range(count) if not has_rope[i]), rope=unrotated)
+
+
+def _refuse_windows(fields: Fields) -> None:
+    if fields.flag("use_sliding_window") and fields.get("sliding_window") is not None:
+        raise ValueError("'use_sliding_window' is not supported here, only full attention")
+    for kind in fields.list_of("layer_types"):
+        checks.choice("each of 'layer_types'", kind, ("full_attention",))
+
+
 def _at_most(config: ModelConfig, length: int, reason: str) -> ModelConfig:
     is_shorter = length < config.max_positions
     return replace(config, max_positions=length, limited_by=reason) if is_shorter else config
@@ -105,12 +125,7 @@ def _with_experts(
 def _qwen(fields: Fields) -> ModelConfig:
     """What all Qwen families have in common."""
     config = _llama(fields)
-    if fields.flag("use_sliding_window") and fields.get("sliding_window") is not None:
-        raise ValueError(
-            "sliding-window attention ('use_sliding_window') is not supported, only full attention"
-        )
-    for kind in fields.list_of("layer_types"):
-        checks.choice("each of 'layer_types'", kind, ("full_attention",))
+    _refuse_windows(fields)
     return replace(config, mlp_bias=False)
 
 
@@ -223,6 +238,7 @@ def _minicpm5_moe(fields: Fields) -> ModelConfig:
 FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": _llama,
     "MistralForCausalLM": _mistral,
+    "SmolLM3ForCausalLM": _smollm3,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,

@@ -38,6 +38,7 @@ MODELS = {
 CPU_MODELS = {
     "qwen2-derived-head": ("Qwen2", {"head_dim": 16, "use_sliding_window": False, "sliding_window": 8}),
     "qwen3-biases": ("Qwen3", {"attention_bias": True, "rms_norm_eps": 0.1}),
+    "smollm3": ("SmolLM3", {"no_rope_layers": [0, 1], **YARN}),
     "five-heads-a-group": ("Qwen3", {"num_attention_heads": 5, "num_key_value_heads": 1}),
     "moe-every-second-layer": ("Qwen3Moe", {**MOE, "decoder_sparse_step": 2}),
     "yarn-betas": ("Qwen3", scaled("yarn", factor=16.0, beta_fast=4.0, beta_slow=0.5, truncate=False)),
