@@ -178,6 +178,9 @@ class LLM:
         **chat_options: Any,
     ) -> Batch[list[Chosen]]:
         """For each prompt, the likeliest of the choices and the probability of each."""
+        if isinstance(given := chat_options.get("chat_template_kwargs") or {}, Mapping):
+            # A choice is scored at once, where a reasoning model would only want to open its reasoning.
+            chat_options["chat_template_kwargs"] = {"enable_thinking": False, **given}
         return choosing(self._factory, self._chat(chat_options), prompts, choices, use_tqdm, skip_invalid)
 
     @property

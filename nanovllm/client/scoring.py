@@ -50,7 +50,7 @@ def choosing(
         own = []
         try:
             own = _checked_choices(as_list(given))
-            groups.append((own, _requests(factory, chat, prompt, own)))
+            groups.append((own, _requests(factory, chat, prompt, own, are_answers=True)))
         except ValueError as error:
             groups.append((own, [skipped(f"prompt {index}", error, _PARAMS, skip_invalid)]))
 
@@ -104,11 +104,12 @@ def _checked_choices(choices: Any) -> list[str]:
 
 
 def _requests(
-    factory: RequestFactory, chat: Chat, context: Any, continuations: list[Any]
+    factory: RequestFactory, chat: Chat, context: Any, continuations: list[Any], are_answers: bool = False
 ) -> list[RequestSpec]:
     encode: Callable[[str], list[int]] = factory.tokenizer.encode
     if chat.applies_to(context):
         context, encode = chat.render(context)
+        context = chat.before_answer(context) if are_answers else context
     encode = functools.cache(encode) if len(continuations) > 1 else encode
     specs = [_request(factory, encode, context, continuation) for continuation in continuations]
     # A space at the context's end may join some continuations only. All must be scored from one position.

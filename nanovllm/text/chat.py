@@ -106,6 +106,16 @@ class Chat:
         )
         return self._text_of(conversation), encode
 
+    def before_answer(self, text: str) -> str:
+        """`text` is from `render`. This adds what a model writes before an answer with no reasoning."""
+        markers = self._template.markers
+        if self._kwargs.get("continue_final_message") or not self._kwargs["add_generation_prompt"]:
+            return text
+        if markers.header:
+            return text + markers.gap[-1]
+        is_open = text.rstrip().endswith(markers.opening)  # some templates open the reasoning in any case
+        return text + markers.closing + "".join(markers.gap) if is_open else text
+
     def constrain(self, params: SamplingParams) -> SamplingParams:
         answer = params.structured_outputs
         if not (self.tools and (self._needs_grammar or answer)):

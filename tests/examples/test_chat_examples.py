@@ -1,12 +1,14 @@
-"""examples/agent.py and examples/extract.py, run as scripts."""
+"""The examples that chat, run as scripts."""
 
 import runpy
 import sys
 
 import pandas as pd
 import pytest
+import torch
 
 from tests.serving.processes import CPU, ROOT
+from tests.support import oracle_logprobs
 from tests.text import tool_models
 
 
@@ -14,7 +16,7 @@ from tests.text import tool_models
 def run_example(monkeypatch):
     def run(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *map(str, args), *CPU])
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
     return run
 
@@ -39,3 +41,19 @@ def test_extract_fills_a_row_for_each_text(run_example, smollm, tmp_path, suffix
     assert pd.isna(filled["error"]) and pd.isna(empty["name"]) and "must be text" in empty["error"]
     with pytest.raises(SystemExit):  # it overwrites nothing
         run_example("extract.py", source, "-o", target)
+
+
+def test_a_rollouts_loss_mask_covers_what_the_model_wrote_and_nothing_else(run_example, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = tool_models.scripted_model(tmp_path)
+    episodes = run_example("rollouts.py", "--model", folder, "--episodes", 3)["episodes"]
+    tokenizer, oracle = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    assert len({tuple(episode.token_ids) for episode in episodes}) == 3
+    for episode in episodes:
+        ids, mask = torch.tensor(episode.token_ids), torch.tensor(episode.loss_mask)
+        pieces = [*tool_models.CALL_PIECES, "<end>", *tool_models.ANSWER_PIECES, "<end>"]
+        assert tokenizer.decode(ids[mask]) == "".join(pieces)
+        assert "tool:error: there is no tool 'get_weather'" in tokenizer.decode(ids[~mask])
+        expected = oracle_logprobs(oracle, episode.token_ids)[range(len(ids) - 1), ids[1:]] * mask[1:]
+        assert episode.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)

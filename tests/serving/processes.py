@@ -181,6 +181,7 @@ def count_lines(path):
 
 if __name__ == "__main__":
     from nanovllm.cli import main
+    from nanovllm.client.client import Client
     from nanovllm.runtime.executor import Executor
     from nanovllm.serving.http import connections, server
     from nanovllm.text.tokenizer import Tokenizer
@@ -212,11 +213,19 @@ if __name__ == "__main__":
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         connection_made(self, transport)
 
+    submit = Client.submit
+
+    def noted_submit(self, *args, **options):
+        call = submit(self, *args, **options)
+        with (faults / "submitted").open("a") as notes:
+            notes.write("one\n")
+        return call
+
     async def end_grace_on_cue():
         while not (faults / "grace over").exists():
             await asyncio.sleep(0.005)
 
-    Executor.forward = faulty_forward
+    Executor.forward, Client.submit = faulty_forward, noted_submit
     Tokenizer.encode_batch = noted_encode_batch
     connections.Connection.connection_made = connection_made_with_deadlines
     if files := int(os.environ.get("MAX_FILES", 0)):

@@ -30,7 +30,7 @@ def shared(tmp_path_factory):
     template = "{% if messages[0].content == 'loop' %}" + LOOP + "{% endif %}" + scripted.TEMPLATE
     (model / "chat_template.jinja").write_text(template)
     flags = ["--served-model-name", "m", "--max-num-seqs", 16, "--max-queue", MAX_QUEUE]
-    flags += ["--allowed-origins", ORIGIN + "/"]
+    flags += ["--allowed-origins", ORIGIN + "/", "--max-num-batched-tokens", 64]
     folder = tmp_path_factory.mktemp("server")
     with serving(model, folder, *flags, key="sesame", faults=True, env={"MAX_FILES": "256"}) as server:
         yield server
@@ -114,14 +114,37 @@ def test_a_client_that_neither_sends_nor_reads_is_dropped(server):
     server.wait_until_idle()
 
 
-def test_many_choices_do_not_all_go_before_the_next_client(server):
-    with server.send({"prompt": [".", "."], "n": 128, "max_tokens": 4, "logprobs": 20}) as connection:
-        with server.fault("slow"):
-            wait_for(server.count_requests)
-            check_others_are_served(server)
-        status, reply = read_reply(connection)
-    assert status == 200
-    assert [(each["index"], each["text"]) for each in reply["choices"]] == [(i, "....") for i in range(256)]
+@pytest.mark.parametrize(
+    "large",
+    [{"prompt": ".", "n": 64, "max_tokens": 1000}, {"prompt": "x" * 1000, "max_tokens": 1}],
+    ids=["every row", "every token of 16 steps"],
+)
+def test_a_small_request_takes_its_own_steps_beside_a_large_one(server, large):
+    def send(body):
+        before = count_lines(server.folder / "submitted")
+        connection = clients.enter_context(server.send(body))
+        wait_for(lambda: count_lines(server.folder / "submitted") > before)
+        return connection
+
+    with server.fault("gated"), ExitStack() as clients:
+        send(large)
+        server.permit_step()
+        small = send({"prompt": ">", "max_tokens": 2})
+        for _ in range(4):  # one may be planned already. Its result is read when the next has been launched
+            server.permit_step()
+        status, reply = read_reply(small)
+        assert status == 200 and reply["choices"][0]["text"] == "abcd"
+    server.wait_until_idle()
+
+
+def test_more_choices_than_rows_all_come_back_in_order(server):
+    status, text = server.fetch(
+        COMPLETIONS, {"prompt": [".", "."], "n": 128, "max_tokens": 4, "logprobs": 20}
+    )
+    choices = json.loads(text)["choices"]
+    assert status == 200 and [(each["index"], each["text"]) for each in choices] == [
+        (i, "....") for i in range(256)
+    ]
 
 
 def test_generated_logprobs_are_limited(server):
@@ -169,6 +192,23 @@ def test_a_browser_may_call_from_the_allowed_origin_only(server):
     assert ask("OPTIONS", ORIGIN, **preflight) == (200, ORIGIN)
     assert ask("OPTIONS", "http://localhost:3001", **preflight) == (400, None)
     assert ask("POST", ORIGIN) == (401, ORIGIN)
+    simple = {"Content-Type": "text/plain"}  # a browser sends this without a preflight
+    for origin in (
+        "http://localhost:3001",
+        "null",
+        server.url,
+    ):  # after DNS rebinding, a page has the server's own
+        assert ask("POST", origin, **simple) == (403, None)
+
+
+def test_an_unknown_route_is_told_the_routes(server):
+    for path, status in ("/v1/files", 404), ("/chat/completions", 404), (CHAT, 405):
+        answer, text = server.fetch(path)
+        assert answer == status
+        message = json.loads(text)["error"]["message"]
+        assert (
+            f"no route GET {path}." in message and f"POST {CHAT}," in message and "GET /v1/models," in message
+        )
 
 
 def test_sigterm_lets_short_requests_end_and_tells_the_others(server):

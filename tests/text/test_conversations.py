@@ -140,7 +140,7 @@ def test_choose_and_score_match_transformers(llm, oracle):
         for ids in map(llm.tokenizer.encode, choices):
             rows = oracle_logprobs(oracle, context + ids)[len(context) - 1 : -1]
             expected.append(rows[range(len(ids)), ids].sum().item())
-        (chosen,) = llm.choose(prompt, choices)
+        (chosen,) = llm.choose(prompt, choices, chat_template_kwargs={"enable_thinking": True})
         assert chosen["logprobs"] == pytest.approx(expected, abs=1e-3)
         assert [s["logprob"] for s in llm.score([prompt] * 3, choices)] == pytest.approx(expected, abs=1e-3)
         total = sum(map(math.exp, expected))
@@ -162,6 +162,23 @@ def test_a_choice_does_not_count_the_replies_that_start_with_a_longer_one(llm, o
     own = {**starts, "1": starts["1"] - starts["12"] - starts["14"], "12": starts["12"] - starts["123"]}
     (chosen,) = llm.choose("Say: ", choices)
     assert chosen["logprobs"] == pytest.approx([math.log(own[choice]) for choice in choices], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        ("?{{ '<think></think>' if enable_thinking is false }}", "<think></think>"),
+        ("?<think>\n", "<think>\n</think>\n\n"),
+        ("{# <|channel|> #}?<|start|>assistant", "<|start|>assistant<|channel|>final<|message|>"),
+        ("?", ""),
+    ],
+)
+def test_choices_are_scored_where_a_reasoning_model_answers(llm, template, ending):
+    (chosen,), (plain,) = (
+        llm.choose(ASK, ["y", "n"], chat_template="{{ '' }}" + template),
+        llm.choose("?" + ending, ["y", "n"]),
+    )
+    assert chosen["logprobs"] == pytest.approx(plain["logprobs"], abs=1e-4)
 
 
 def test_ten_follows_nine(smollm):
