@@ -10,7 +10,7 @@ from nanovllm.engine.driver import Driver
 from nanovllm.engine.request import Request
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import open_checkpoint
-from nanovllm.models.loading.updates import check_updatable, plan_update
+from nanovllm.models.loading.new_weights import check_updatable, plan_update
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.sleep import read_tags

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.updates import WeightUpdate
+from nanovllm.models.loading.new_weights import WeightUpdate
 from nanovllm.models.ranks import Ranks, check_divisible
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.control import Control

@@ -11,10 +11,10 @@ from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import some_of
+from nanovllm.models.loading.new_weights import WeightGroup
 from nanovllm.models.loading.outliers import protect_keys_again
 from nanovllm.models.loading.table import Entry
 from nanovllm.models.loading.tensors import GivenTensors, Tensors
-from nanovllm.models.loading.updates import WeightGroup
 from nanovllm.models.loading.writer import Writer
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
