@@ -168,7 +168,7 @@ def test_a_choice_does_not_count_the_replies_that_start_with_a_longer_one(llm, o
     ("template", "ending"),
     [
         ("?{{ '<think></think>' if enable_thinking is false }}", "<think></think>"),
-        ("?<think>\n", "<think>\n</think>\n\n"),
+        ("?{{ '<think>\n' }}", "<think>\n</think>\n\n"),
         ("{# <|channel|> #}?<|start|>assistant", "<|start|>assistant<|channel|>final<|message|>"),
         ("?", ""),
     ],
