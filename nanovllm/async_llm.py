@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from nanovllm.client.work import Batch, Feed
+from nanovllm.client.gathering import Feed, Gather
 from nanovllm.llm import LLM
 from nanovllm.options.sampling_params import SamplingParams
 
@@ -24,7 +24,7 @@ def _returns(
     """For a method under LLM's `@returns`. There is no progress bar unless it is asked for."""
     signature = inspect.signature(method)
 
-    async def run(self: "AsyncLLM", prepare: Callable[[], Batch[T]], use_tqdm: bool) -> T:
+    async def run(self: "AsyncLLM", prepare: Callable[[], Gather[T]], use_tqdm: bool) -> T:
         batch = await self._prepare(prepare)
         batch.use_tqdm = use_tqdm
         return await batch.run_async(self._llm._client)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nanovllm.client.client import Client
+from nanovllm.client.gathering import Feed, Gather
 from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score, make_delta, make_output, make_result
 from nanovllm.client.requests import Conversation, Prompt, RequestSpec, as_prompts
 from nanovllm.client.scoring import choosing, scoring
 from nanovllm.client.updates import Update
-from nanovllm.client.work import Batch, Feed
 from nanovllm.log import show_log_unless_configured
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
@@ -29,7 +29,7 @@ Self = TypeVar("Self", bound="LLM")
 MIN_WINDOW = 256  # generate_iter reads this many requests at a time, or max_num_seqs if that is more
 
 
-def returns(prepare: Callable[Concatenate[Self, P], Batch[T]]) -> Callable[Concatenate[Self, P], T]:
+def returns(prepare: Callable[Concatenate[Self, P], Gather[T]]) -> Callable[Concatenate[Self, P], T]:
     @functools.wraps(prepare)
     def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         self._client.check_open()
@@ -70,7 +70,7 @@ class LLM:
         use_tqdm: bool = True,
         *,
         skip_invalid: bool = False,
-    ) -> Batch[Result]:
+    ) -> Gather[Result]:
         """Complete one prompt or many. Each is text, a list of ids or {"prompt_token_ids": [...]}."""
         samples = self._factory.for_batch(as_prompts(prompts), sampling_params, skip_invalid)
         return _generating(samples, use_tqdm)
@@ -84,7 +84,7 @@ class LLM:
         *,
         skip_invalid: bool = False,
         **chat_options: Any,
-    ) -> Batch[Result]:
+    ) -> Gather[Result]:
         """Answer one conversation or many. Each output has a `message` that can be appended to it."""
         chat = self._chat(chat_options)
         samples = self._factory.for_conversations(messages, sampling_params, skip_invalid, chat)
@@ -129,7 +129,7 @@ class LLM:
         titles: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         skip_invalid: bool = False,
-    ) -> Batch[Result]:
+    ) -> Gather[Result]:
         """Answer each question from its documents, which are reordered so that prompts share prefixes.
 
         `documents[i]` are question i's texts, best first, and `titles[i]` their names. `template` is the
@@ -150,7 +150,7 @@ class LLM:
             return make_result(updates, outputs, start)
 
         order = [number for index in run_order for number in range(firsts[index], firsts[index + 1])]
-        return Batch([spec for each in samples for spec in each], make_output, finish, use_tqdm, order)
+        return Gather([spec for each in samples for spec in each], make_output, finish, use_tqdm, order)
 
     @returns
     def score(
@@ -161,7 +161,7 @@ class LLM:
         use_tqdm: bool = False,
         skip_invalid: bool = False,
         **chat_options: Any,
-    ) -> Batch[list[Score]]:
+    ) -> Gather[list[Score]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
         return scoring(
             self._factory, self._chat(chat_options), contexts, continuations, use_tqdm, skip_invalid
@@ -176,7 +176,7 @@ class LLM:
         use_tqdm: bool = False,
         skip_invalid: bool = False,
         **chat_options: Any,
-    ) -> Batch[list[Chosen]]:
+    ) -> Gather[list[Chosen]]:
         """For each prompt, the likeliest of the choices and the probability of each."""
         if isinstance(given := chat_options.get("chat_template_kwargs") or {}, Mapping):
             # A choice is scored at once, where a reasoning model would only want to open its reasoning.
@@ -231,6 +231,6 @@ class LLM:
         return Chat(self._client.tokenizer, ChatOptions(**options), self._client.config.tool_call_parser)
 
 
-def _generating(samples: list[list[RequestSpec]], use_tqdm: bool) -> Batch[Result]:
+def _generating(samples: list[list[RequestSpec]], use_tqdm: bool) -> Gather[Result]:
     finish = functools.partial(make_result, start=time.perf_counter())
-    return Batch([spec for each in samples for spec in each], make_output, finish, use_tqdm)
+    return Gather([spec for each in samples for spec in each], make_output, finish, use_tqdm)

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nanovllm.client.gathering import Gather
 from nanovllm.client.outputs import Chosen, Score
 from nanovllm.client.requests import RequestFactory, RequestSpec, as_prompts, skipped
 from nanovllm.client.updates import Update
-from nanovllm.client.work import Batch
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.chat import Chat
@@ -21,7 +21,7 @@ _LEAST_SHARE = 2.0**-24  # in float32, a probability that is nearer than this to
 
 def scoring(
     factory: RequestFactory, chat: Chat, contexts: Any, continuations: Any, use_tqdm: bool, skip_invalid: bool
-) -> Batch[list[Score]]:
+) -> Gather[list[Score]]:
     contexts, continuations = as_prompts(contexts), as_prompts(continuations)
     if len(contexts) != len(continuations):
         expected = f"{len(contexts)}, one a context"
@@ -32,12 +32,12 @@ def scoring(
             specs += _requests(factory, chat, context, [continuation])
         except ValueError as error:
             specs.append(skipped(f"pair {index}", error, _PARAMS, skip_invalid))
-    return Batch(specs, _score, lambda _, scores: scores, use_tqdm)
+    return Gather(specs, _score, lambda _, scores: scores, use_tqdm)
 
 
 def choosing(
     factory: RequestFactory, chat: Chat, prompts: Any, choices: Any, use_tqdm: bool, skip_invalid: bool
-) -> Batch[list[Chosen]]:
+) -> Gather[list[Chosen]]:
     prompts, choices = as_prompts(prompts), as_list(choices)
     if not isinstance(choices, list | tuple):
         raise checks.refuse("choices", "a list of strings, or such a list for each prompt", choices)
@@ -58,7 +58,7 @@ def choosing(
         rest = iter(updates)
         return [_chosen(own, specs, [next(rest) for _ in specs]) for own, specs in groups]
 
-    return Batch([spec for _, specs in groups for spec in specs], _score, finish, use_tqdm)
+    return Gather([spec for _, specs in groups for spec in specs], _score, finish, use_tqdm)
 
 
 def _score(spec: RequestSpec, update: Update) -> Score:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, TypedDict
 
 from nanovllm import llm
+from nanovllm.client.gathering import Gather
 from nanovllm.client.requests import RequestSpec, as_prompts
-from nanovllm.client.work import Batch
 from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs
 from nanovllm.options import sampling_params
 from nanovllm.options.vllm_names import translate
@@ -88,7 +88,7 @@ class LLM(llm.LLM):
         self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool
     ) -> list[RequestOutput]:
         build = partial(make_completion, self._spelling)
-        finished = Batch([spec for each in samples for spec in each], build, zip, bool(use_tqdm)).run(
+        finished = Gather([spec for each in samples for spec in each], build, zip, bool(use_tqdm)).run(
             self._client
         )
         results = []

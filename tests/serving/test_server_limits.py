@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_CONTAINERS, parse_object
 from nanovllm.serving.http import replies
-from nanovllm.serving.http.admission import MAX_HELD_BYTES, Admission, Ticket
+from nanovllm.serving.http.capacity import MAX_HELD_BYTES, Capacity, Ticket
 from tests import scripted
 from tests.serving.processes import count_lines, serving, wait_for
 
@@ -160,8 +160,8 @@ def test_json_in_pieces_is_the_same_json():
 
 
 def test_only_small_requests_are_taken_while_memory_is_full():
-    admission = Admission(8, 8, lambda: None)
-    waiting, holder = Ticket(admission), Ticket(admission)
+    capacity = Capacity(8, 8, lambda: None)
+    waiting, holder = Ticket(capacity), Ticket(capacity)
     holder.hold_bytes(MAX_HELD_BYTES + 1)
     waiting.expect_bytes(1000)
     with pytest.raises(HTTPException, match="429"):

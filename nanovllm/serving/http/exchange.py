@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nanovllm.serving.apis.bodies import MAX_BODY_BYTES
-from nanovllm.serving.http.admission import Admission, Ticket
+from nanovllm.serving.http.capacity import Capacity, Ticket
 
 BODY_SECONDS = 60  # for a body to arrive
 _PIECE_BYTES = 1 << 16  # of a reply, sent at once: a client that reads slowly then shows its progress
@@ -28,10 +28,10 @@ class Exchange(Response):
         self,
         http: Request,
         answer: Callable[["Exchange", bytearray], Awaitable[None]],
-        admission: Admission,
+        capacity: Capacity,
         open_exchanges: set["Exchange"],
     ) -> None:
-        self.arrival, self.ticket = time.perf_counter(), Ticket(admission)
+        self.arrival, self.ticket = time.perf_counter(), Ticket(capacity)
         self._http, self._answer, self._open = http, answer, open_exchanges
         self._is_stopped = self._is_replying = False
         self._error_event: Callable[[int, str], bytes] | None = None  # once a stream has begun

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from nanovllm.client.client import Client
 from nanovllm.serving.apis.api import Api
 from nanovllm.serving.apis.bodies import Json, parse_object, to_json
-from nanovllm.serving.http.admission import Admission
+from nanovllm.serving.http.capacity import Capacity
 from nanovllm.serving.http.exchange import Exchange
 from nanovllm.serving.http.lanes import CheckCancelled, Lanes
 from nanovllm.serving.http.metrics import Metrics
@@ -45,7 +45,7 @@ class Service:
         self.exchanges: set[Exchange] = set()
         self._client, self._settings = client, settings
         self._api, self._metrics, self._lanes = Api(client, settings.model_name), Metrics(client), Lanes()
-        self._admission = Admission(settings.max_queue, max_requests, self._lanes.return_memory_soon)
+        self._capacity = Capacity(settings.max_queue, max_requests, self._lanes.return_memory_soon)
         self._replier = Replier(client, self._lanes, self._metrics)
         self._start_time = int(time.time())
         self._routes: dict[str, tuple[str, Handler]] = {
@@ -102,7 +102,7 @@ class Service:
     async def _post(
         self, answer: Callable[[str, Exchange, bytearray], Awaitable[None]], url: str, http: Request
     ) -> Response:
-        return Exchange(http, partial(answer, url), self._admission, self.exchanges)
+        return Exchange(http, partial(answer, url), self._capacity, self.exchanges)
 
     async def _generate(self, url: str, exchange: Exchange, raw: bytearray) -> None:
         await self._replier.answer(await self._parse(raw, partial(self._api.prepare, url)), exchange)

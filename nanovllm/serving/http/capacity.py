@@ -12,7 +12,7 @@ MAX_HELD_BYTES = 256 << 20  # of all bodies and replies. Beyond it, only small r
 
 
 @dataclass
-class Admission:
+class Capacity:
     """The limits, and the sums over all tickets. For the event loop's thread."""
 
     max_queue: int
@@ -26,8 +26,8 @@ class Admission:
 class Ticket:
     """What one request holds, until it is closed."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._all, self._num_bytes, self._is_large = admission, 0, False
+    def __init__(self, capacity: Capacity) -> None:
+        self._all, self._num_bytes, self._is_large = capacity, 0, False
         self._num_choices = 0  # 0 while its body arrives, and 1 until that has been parsed
 
     def hold_bytes(self, count: int) -> None:

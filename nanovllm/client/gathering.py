@@ -1,4 +1,4 @@
-"""What a method of LLM asks of the engine: a Batch, which returns once, or a Feed, which yields.
+"""What a method of LLM asks of the engine: a Gather, which returns once, or a Feed, which yields.
 
 A method only prepares one of the two. LLM then runs it in the caller's thread, and AsyncLLM in a task.
 """
@@ -19,7 +19,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 
-class Batch(Generic[T]):
+class Gather(Generic[T]):
     """`build` makes an item of each request as it ends, while the device runs the next step.
 
     `finish` makes the result, from all updates and items in the order of `specs`. `order` holds indices into
