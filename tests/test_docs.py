@@ -53,6 +53,7 @@ def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
 
         for module in nanovllm, nanovllm.compat:
             monkeypatch.setitem(vars(module), "LLM", partial(small_llm, module.LLM))
+        monkeypatch.setattr("nanovllm.async_llm.LLM", nanovllm.LLM)
         if any(map(SERVER_URL.search, blocks)):
             name = re.search(r'model="([^"]+)"', "".join(blocks))[1]
             model = talking_model(tmp_path)
