@@ -32,7 +32,8 @@ def reply(form, content="", *calls):
 
 
 def forced(form, schema, tags="special"):
-    return Request(form, tags, tools=[{"name": "f", "parameters": schema}], tool_choice="required")
+    options = {"tool_choice": "required", "chat_template_kwargs": {"enable_thinking": False}}
+    return Request(form, tags, tools=[{"name": "f", "parameters": schema}], **options)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ WORD = {"type": "string", "minLength": 1}
 SPELLINGS = [  # a schema, and values of which jsonschema knows whether they are valid
     (WORD, ["12", '"a"', " a\n", "true", ""]),
     ({"type": "string", "pattern": "^[a-c]+$", "maxLength": 2}, ["ab", "abc", "d", ""]),
+    ({**WORD, "maxLength": 65_536}, ["<b>1</b>\n", ""]),
     ({"type": "string", "pattern": "b"}, ["abc", "a"]),
     ({"allOf": [{"$ref": "#/$defs/Word"}], "description": "A word"}, ["1", ""]),
     ({"$ref": "#/$defs/Word", "maxLength": 2}, ["[]", "abc"]),
@@ -124,10 +126,11 @@ SPELLINGS = [  # a schema, and values of which jsonschema knows whether they are
 
 
 @with_bare_strings
-def test_a_value_is_written_and_read_as_the_template_writes_it(form):
+@pytest.mark.parametrize("tags", ["spelled", "special"])
+def test_a_value_is_written_and_read_as_the_template_writes_it(form, tags):
     for own, values in SPELLINGS:
         schema = {"properties": {"v": own, "other": {"type": "string"}}, "$defs": {"Word": WORD}}
-        request = forced(form, schema)
+        request = forced(form, schema, tags)
         for value in values:
             text = reply(form, "", ("f", {"v": value}))
             if form == "minicpm5" and isinstance(value, list | dict):  # a grammar asks for JSON, not Python

@@ -16,7 +16,7 @@ from nanovllm.options import checks
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.constraints.grammar import JSON_OPTIONS, choice_rule
 from nanovllm.text.messages import Json
-from nanovllm.text.tools.lark import TEXT, Lark
+from nanovllm.text.tools.lark import BYTES, TEXT, Lark
 from nanovllm.text.tools.parameters import TYPE_NAMES, alternatives, standalone
 from nanovllm.text.tools.values import CDATA_CLOSE, CDATA_OPEN, QUOTE, GemmaValues, JsonValues, XmlValues
 
@@ -93,7 +93,7 @@ class ArgumentGrammar:
         closing = lark.literal(values.value_closing)
         options = [f"{self._json_of(kinds, schema)} {closing}"] if kinds else []
         if kinds and any(each["type"] == "string" and "enum" not in each for each in branches):
-            strings = f"{strings} & ~/[{''.join(map(_FIRST_CHARACTERS.__getitem__, kinds))}](?s:.*)/"
+            strings = f"{strings} & ~(/[{''.join(map(_FIRST_CHARACTERS.__getitem__, kinds))}]/ {BYTES})"
         texts = [] if not strings else [f"{strings} & /[^<]*/"] if values.has_cdata else [strings]
         if texts := texts + ([] if strings == TEXT else _words(branches)):
             options.append(lark.text_then(" | ".join(texts), values.value_closing))

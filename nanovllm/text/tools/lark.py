@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from nanovllm.text.constraints.grammar import choice_rule
 
 TEXT = "TEXT"  # the terminal for any text
+# Any bytes, for use after "not". With TEXT there, invalid UTF-8 would still match. llguidance would then go
+# through every length to prove that the text cannot go on, and fail on a large maxLength.
+BYTES = r"(~/[^\s\S]/)"
 _MAX_TRACKED = 64  # the bits of a rule's parameter
 
 
@@ -62,7 +65,7 @@ class Lark:
         tag = closing.strip()
         if terminal == TEXT:
             return f"{self.text_until(tag)} {self.literal(closing.partition(tag)[2])}"
-        body = f"(({terminal}) & ~({TEXT} {choice_rule([tag])} {TEXT}))"
+        body = f"(({terminal}) & ~({BYTES} {choice_rule([tag])} {BYTES}))"
         # What follows must be in the same terminal, or the lexer would take it for more of the text.
         if (first := self._parts(closing)[0]) not in self._tag_ids:
             body, closing = f"{body} {choice_rule([first])}", closing.removeprefix(first)
