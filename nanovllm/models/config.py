@@ -83,6 +83,9 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    window: int | None = None  # a token sees only this many positions, its own included
+    has_sinks: bool = False
+    activation: str = "silu"  # of the MLPs: see `Weight`
     gated_attention: bool = False  # q_proj also computes a gate for attention's output
     norm_offset: float = 0.0  # added to the stored weights of the norms
     moe: MoEConfig | None = None  # in place of the dense MLP

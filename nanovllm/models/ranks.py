@@ -115,16 +115,24 @@ class AllReduceOps:
         self.normalize, self.flush = ops.normalize, ops.flush
         self.linear, self.norm_linear, self.sigmoid_gate = ops.linear, ops.norm_linear, ops.sigmoid_gate
         self.rope_and_store, self.attention = ops.rope_and_store, ops.attention
-        self.gated_delta_rule = ops.gated_delta_rule
+        self.gated_delta_rule, self.gelu_gate = ops.gated_delta_rule, ops.gelu_gate
+        self.look_up, self.soft_cap = ops.look_up, ops.soft_cap
+        self.add_normalized = ops.add_normalized  # its term has been summed already
         self.edit_logits, self.sample, self.logprobs = ops.edit_logits, ops.sample, ops.logprobs
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         self._add(x, self._ops.add_linear, inputs, weight, scale)
 
-    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        self._add(x, self._ops.add_experts, inputs, experts, scale)
+    def add_experts(
+        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+    ) -> None:
+        self._add(x, self._ops.add_experts, inputs, experts, scale, logits)
+
+    def project(self, inputs: Tensor, weight: Weight) -> Residual:
+        return Residual(self._ranks.all_reduce(self._ops.linear(inputs, weight)))
 
     def _add(self, x: Residual, op: Callable[..., None], *args: Any) -> None:
+        self._ops.flush(x)
         term = Residual(torch.zeros_like(x.hidden))
         op(term, *args)
         self._ops.flush(term)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nanovllm.ops.reference import softmax_attention
 from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.ops.types import Batch, KVCache, Weight
 
@@ -22,35 +23,46 @@ class CpuOps(TorchOps):
             return super().matmul(x, weight)
         return F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         if cache.value_scales is not None:
-            return super().attention(q, cache, batch)
+            return super().attention(q, cache, batch, window, sinks)
         is_decode = batch.chunks[:, 2] == 1
-        out = super().attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]))
+        out = super().attention(q, cache, batch._replace(chunks=batch.chunks[~is_decode]), window, sinks)
         # A group is padded to its longest context, so contexts of similar length go together.
         decodes = batch.chunks[is_decode].long()
         decodes = decodes[decodes[:, 3].argsort(descending=True)]
         _, kv_heads, _, head_dim = cache.keys.shape
         while len(decodes):
-            size = max(1, GROUP_ELEMENTS // (int(decodes[0, 3]) * kv_heads * head_dim))
+            span = min(int(decodes[0, 3]), window or int(decodes[0, 3]))
+            size = max(1, GROUP_ELEMENTS // (span * kv_heads * head_dim))
             rows, tokens, _, lengths = decodes[:size].unbind(1)
-            out[tokens] = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths).to(q.dtype)
-            decodes = decodes[size:]
+            attended = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths, span, sinks)
+            out[tokens], decodes = attended.to(q.dtype), decodes[size:]
         return out
 
 
-def _attend_together(q: Tensor, cache: KVCache, block_tables: Tensor, lengths: Tensor) -> Tensor:
-    """Each argument but the cache has an entry for each decode. The first context is the longest."""
-    _, kv_heads, block_size, head_dim = cache.keys.shape
-    steps = torch.arange(int(lengths[0]), device=q.device)
+def _attend_together(
+    q: Tensor, cache: KVCache, block_tables: Tensor, lengths: Tensor, span: int, sinks: Tensor | None
+) -> Tensor:
+    """`q`, `block_tables` and `lengths` have an entry for each decode. It sees its last `span` positions."""
+    _, kv_heads, block_size, _ = cache.keys.shape
+    steps = torch.arange(span, device=q.device) + (lengths[:, None] - span).clamp(min=0)
     # Padding repeats a context's last position, since a slot that was never written might hold NaN.
     positions = steps.minimum(lengths[:, None] - 1)
-    blocks = block_tables.gather(1, positions // block_size).long()
-    # [decodes, kv_heads, positions]: indices into the cache as a list of vectors of head_dim values.
-    heads = torch.arange(kv_heads, device=q.device)[:, None]
-    vectors = (blocks[:, None] * kv_heads + heads) * block_size + positions[:, None] % block_size
-    keys, values = (F.embedding(vectors, x.view(-1, head_dim)).float() for x in (cache.keys, cache.values))
+    blocks = block_tables.gather(1, positions // block_size % block_tables.shape[1]).long()
+    # [decodes, kv_heads, positions]: where each vector is inside its block.
+    offsets = torch.arange(kv_heads, device=q.device)[:, None] * block_size + positions[:, None] % block_size
+    keys, values = (_read_vectors(x, blocks[:, None], offsets) for x in (cache.keys, cache.values))
     # The query heads that share a KV head take the place of a chunk's tokens, so its keys are read once.
     q = q.float().unflatten(1, (kv_heads, -1))
     visible = (steps < lengths[:, None])[:, None, None]
-    return F.scaled_dot_product_attention(q, keys, values, visible).flatten(1)
+    return softmax_attention(q, keys, values, visible, sinks).flatten(1)
+
+
+def _read_vectors(stored: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
+    if stored.is_contiguous():  # then it is a list of vectors, which torch reads faster
+        vectors = blocks * stored.shape[1] * stored.shape[2] + offsets
+        return F.embedding(vectors, stored.flatten(0, 2)).float()
+    return stored.flatten(1, 2)[blocks, offsets].float()

@@ -7,6 +7,12 @@ from torch.nn import functional as F
 from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Rotary, SamplingTensors, Weight
 
 SLICE_ELEMENTS = 1 << 22  # to bound memory, large temporaries are computed in slices of about this size
+# What a gated MLP makes of the results of its gate matrix and its up matrix.
+ACTIVATIONS = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "clamped": lambda gate, up: F.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1),  # gpt-oss
+}
 
 
 class ReferenceOps:
@@ -23,10 +29,7 @@ class ReferenceOps:
 
     def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
         y = self.matmul(x, weight)
-        if not gated:
-            return y
-        gate, up = y.chunk(2, -1)
-        return F.silu(gate) * up
+        return ACTIVATIONS[weight.activation](*y.chunk(2, -1)) if gated else y
 
     def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
         return self.linear(self.normalize(x, norm), weight, gated=gated)
@@ -34,14 +37,19 @@ class ReferenceOps:
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         x.hidden.add_(self.linear(inputs, weight), alpha=scale)
 
-    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router).float()
-        bias = experts.choice_bias
+    def add_experts(
+        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+    ) -> None:
+        if logits is None:
+            logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
+        logits, bias = logits.float(), experts.choice_bias
         scores = logits.softmax(-1) if bias is None else logits.sigmoid()
         chosen = (scores if bias is None else scores + bias).topk(experts.top_k).indices  # [tokens, top_k]
         shares = scores.gather(1, chosen)
         if experts.renormalize:
             shares /= shares.sum(-1, keepdim=True)
+        if experts.expert_scales is not None:
+            shares *= experts.expert_scales[chosen]
         total = torch.zeros_like(inputs, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             tokens, picks = torch.where(chosen == expert)
@@ -57,7 +65,11 @@ class ReferenceOps:
         heads = qkv.unflatten(1, (-1, head_dim)).float()  # [tokens, query + key + value heads, head_dim]
         q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
         cos, sin = rotary.table[batch.positions, None].chunk(2, -1)
+        if rotary.only_queries:
+            return _rotate(heads, rotary.q_norm, cos, sin).to(qkv.dtype)
         q, k = _rotate(q, rotary.q_norm, cos, sin), _rotate(k, rotary.k_norm, cos, sin)
+        if rotary.k_norm and rotary.normalizes_values:
+            v = F.rms_norm(v, [head_dim], eps=rotary.k_norm.eps)
         if rotary.balance is not None:
             q, k = q * rotary.balance.repeat_interleave(q.shape[1] // kv_heads, 0), k / rotary.balance
         blocks, offsets = batch.slots // block_size, batch.slots % block_size
@@ -65,20 +77,27 @@ class ReferenceOps:
         self.write_cache(cache.values, cache.value_scales, blocks, offsets, v)
         return q.to(qkv.dtype)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """Paged attention, one request at a time. The step's own keys and values are in the cache already."""
-        block_size = cache.keys.shape[2]
+        block_size, table_width = cache.keys.shape[2], batch.block_tables.shape[1]
         out = torch.zeros_like(q)
         for row, first, count, length in batch.chunks.tolist():
             if count == 0:  # padding
                 continue
-            positions = torch.arange(length, device=q.device)
-            blocks, offsets = batch.block_tables[row, positions // block_size], positions % block_size
-            keys = self.read_cache(cache.keys, cache.key_scales, blocks, offsets)
-            values = self.read_cache(cache.values, cache.value_scales, blocks, offsets)
+            reach = window or length
+            positions = torch.arange(max(length - count - reach + 1, 0), length, device=q.device)
+            blocks = batch.block_tables[row, positions // block_size % table_width]  # a window's is a ring
+            keys = self.read_cache(cache.keys, cache.key_scales, blocks, positions % block_size)
+            values = self.read_cache(cache.values, cache.value_scales, blocks, positions % block_size)
             # The chunk is the last `count` positions. Each of them sees itself and the positions before it.
-            visible = positions <= positions[-count:, None]
-            out[first : first + count] = _attend(q[first : first + count].float(), keys, values, visible)
+            own = positions[-count:, None]
+            visible = (positions <= own) & (positions > own - reach)
+            queries = q[first : first + count].float()
+            queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+            attended = softmax_attention(queries, keys, values, visible, sinks)
+            out[first : first + count] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
     def write_cache(
@@ -125,13 +144,18 @@ def _rotate(x: Tensor, norm: Norm | None, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+def softmax_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
     """softmax(q @ k.T / sqrt(head_dim)) @ v for each head, over the keys that are `visible`.
 
-    q, k and v are [tokens, heads, head_dim]. Several query heads may share a KV head (GQA).
+    q, k and v are [requests, heads, tokens, head_dim]. Several query heads may share a KV head (GQA).
     """
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # torch wants [1, heads, tokens, head_dim]
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+    head_dim = q.shape[-1]
+    if sinks is not None:  # one more key, whose score comes from one more channel that is 0 in the others
+        q, k, v = F.pad(q, (0, 1)), F.pad(k, (0, 1, 0, 1)), F.pad(v, (0, 1, 0, 1))
+        q[..., -1], k[..., -1, -1] = sinks.view(q.shape[1], -1), head_dim**0.5
+        visible = F.pad(visible, (0, 1), value=True)
+    out = F.scaled_dot_product_attention(q, k, v, visible, scale=head_dim**-0.5, enable_gqa=True)
+    return out[..., :head_dim]
 
 
 def filter_cutoff(logits: Tensor, params: SamplingTensors) -> Tensor:

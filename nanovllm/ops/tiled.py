@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from nanovllm.ops.reference import SLICE_ELEMENTS
+from nanovllm.ops.reference import SLICE_ELEMENTS, softmax_attention
 from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.ops.types import Array, Batch, KVCache
 
@@ -38,6 +37,9 @@ class Tiles(NamedTuple):
 
     When drafts are verified, a request has several decodes, at consecutive positions. They share decode
     tiles, and each sees only the positions up to its own. A part that sees none has no weight in the merge.
+
+    With a sliding window, a token's first tile starts at the block in which the window of the tile's first
+    token starts. Earlier blocks may have been freed. There are no shared tiles then.
     """
 
     prefill: Array  # [n, 5]
@@ -49,15 +51,16 @@ class Tiles(NamedTuple):
 
 
 class TiledOps(TorchOps):
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         out = torch.zeros_like(q)
         for tiles in _slices(batch.tiles.prefill, q):
             tokens, real, keys, values, kv_positions = self._gather(tiles, cache, batch)
             q_positions = tokens + (tiles[:, 2] - tiles[:, 3] - tiles[:, 4])[:, None]
-            visible = kv_positions[:, None, None, :] <= q_positions[:, None, :, None]
-            result = F.scaled_dot_product_attention(
-                q[tokens].transpose(1, 2).float(), keys, values, visible, enable_gqa=True
-            )
+            distances = q_positions[:, None, :, None] - kv_positions[:, None, None, :]
+            visible = (distances >= 0) & (distances < window) if window else distances >= 0
+            result = softmax_attention(q[tokens].transpose(1, 2).float(), keys, values, visible, sinks)
             out[tokens[real]] = result.transpose(1, 2)[real].to(q.dtype)
 
         # Each part attends as if its range were the whole context. The log-sum-exp (lse) of its scores then
@@ -70,16 +73,21 @@ class TiledOps(TorchOps):
             queries = q[tokens].float().unflatten(2, (keys.shape[1], -1))  # tile, query, head, group, dim
             scores = torch.einsum("tqhgd,thkd->tqhgk", queries, keys) * q.shape[-1] ** -0.5
             last_visible = torch.minimum(batch.positions[tokens], tiles[:, 2:3] - 1)
-            hidden = (kv_positions[:, None] > last_visible[..., None])[:, :, None, None]
+            hidden = kv_positions[:, None] > last_visible[..., None]
+            if window:
+                hidden |= kv_positions[:, None] <= batch.positions[tokens][..., None] - window
+            hidden = hidden[:, :, None, None]
             weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
             result = torch.einsum("tqhgk,thkd->tqhgd", weights, values).flatten(2, 3)
             final, split = real & (places == UNSPLIT), real & (places != UNSPLIT)
-            out[tokens[final]] = result[final].to(q.dtype)
-            partial[places[split]], lse[places[split]] = result[split], scores.logsumexp(-1).flatten(2)[split]
+            own_lse = scores.logsumexp(-1).flatten(2)
+            out[tokens[final]] = _with_sinks(result[final], own_lse[final], sinks).to(q.dtype)
+            partial[places[split]], lse[places[split]] = result[split], own_lse[split]
         if len(merges := batch.tiles.merges[batch.tiles.merges[:, 2] > 0]):
             places, real = _ranges(merges[:, 1], merges[:, 2])
-            weights = lse[places].masked_fill(~real[..., None], -torch.inf).softmax(1)
-            out[merges[:, 0]] = (weights[..., None] * partial[places]).sum(1).to(q.dtype)
+            lse = lse[places].masked_fill(~real[..., None], -torch.inf)
+            merged = (lse.softmax(1)[..., None] * partial[places]).sum(1)
+            out[merges[:, 0]] = _with_sinks(merged, lse.logsumexp(1), sinks).to(q.dtype)
         return out.flatten(1)
 
     def _gather(self, tiles: Tensor, cache: KVCache, batch: Batch) -> tuple[Tensor, ...]:
@@ -89,11 +97,16 @@ class TiledOps(TorchOps):
         """
         rows, kv_start, kv_end, first, count = tiles.unbind(1)
         positions, written = _ranges(kv_start, kv_end - kv_start)  # a slot beyond kv_end might hold NaN
-        block_size = cache.keys.shape[2]
-        places = batch.block_tables[rows[:, None], positions // block_size], positions % block_size
+        block_size, tables = cache.keys.shape[2], batch.block_tables
+        places = tables[rows[:, None], positions // block_size % tables.shape[1]], positions % block_size
         keys = self.read_cache(cache.keys, cache.key_scales, *places).transpose(1, 2)
         values = self.read_cache(cache.values, cache.value_scales, *places).transpose(1, 2)
         return *_ranges(first, count), keys, values, positions + ~written
+
+
+def _with_sinks(result: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink only takes a share of the softmax. So it is applied last, to the result of the whole context."""
+    return result if sinks is None else result * (lse - sinks).sigmoid()[..., None]
 
 
 def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:

@@ -20,32 +20,44 @@ class TokenByTokenOps(TorchOps):
         return torch.cat([_PLAIN.normalize(Residual(token), norm) for token in _each(x.hidden)])
 
     def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
-        weight = Weight(weight.values(x.dtype), bias=weight.bias)  # dequantize once for all tokens
+        weight = weight._replace(data=weight.values(x.dtype), format=None, scales=None)  # once for all tokens
         return torch.cat([_PLAIN.linear(token, weight, gated=gated) for token in _each(x)])
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         for hidden, term in zip(x.hidden.split(1), _each(self.linear(inputs, weight))):
             hidden.add_(term, alpha=scale)
 
-    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        for hidden, token in zip(x.hidden.split(1), _each(inputs)):
-            _PLAIN.add_experts(Residual(hidden), token, experts, scale)
+    def add_experts(
+        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+    ) -> None:
+        for i, (hidden, token) in enumerate(zip(x.hidden.split(1), _each(inputs))):
+            own = None if logits is None else logits[i : i + 1].clone()
+            _PLAIN.add_experts(Residual(hidden), token, experts, scale, own)
+
+    def gelu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return torch.cat(list(map(_PLAIN.gelu_gate, _each(x), _each(gate))))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return torch.cat([_PLAIN.soft_cap(row, cap) for row in _each(logits)])
 
     def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
+        slots = batch.positions if rotary.only_queries else batch.slots  # it then needs none
         queries = [
             _PLAIN.rope_and_store(token, rotary, cache, batch._replace(positions=position, slots=slot))
-            for token, position, slot in zip(_each(qkv), batch.positions.split(1), batch.slots.split(1))
+            for token, position, slot in zip(_each(qkv), batch.positions.split(1), slots.split(1))
         ]
         return torch.cat(queries)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """Each token becomes a chunk of its own, as if it were being decoded."""
         chunks = [
             (row, first + i, 1, length - count + i + 1)
             for row, first, count, length in batch.chunks.tolist()
             for i in range(count)
         ]
-        return _PLAIN.attention(q, cache, batch._replace(chunks=torch.tensor(chunks)))
+        return _PLAIN.attention(q, cache, batch._replace(chunks=torch.tensor(chunks)), window, sinks)
 
     def sample(self, logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
         rows = zip(_each(logits), *(field.split(1) for field in sampling))

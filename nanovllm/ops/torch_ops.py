@@ -1,17 +1,35 @@
-"""All of `Ops` in PyTorch: the reference ops, and a quantized KV cache, recurrent layers and logit edits."""
+"""All of `Ops` in PyTorch: the reference ops, and those that only some models or some steps use."""
 
 import torch
 from torch import Tensor
 
 from nanovllm.ops import deltanet, edits
 from nanovllm.ops.quantize import quantize_heads
-from nanovllm.ops.reference import ReferenceOps
+from nanovllm.ops.reference import ACTIVATIONS, ReferenceOps
+from nanovllm.ops.types import Norm, Residual, Weight
 
 
 class TorchOps(ReferenceOps):
     gated_delta_rule = staticmethod(deltanet.gated_delta_rule)
     edit_logits = staticmethod(edits.edit_logits)
     logprobs = staticmethod(edits.logprobs)
+
+    def project(self, inputs: Tensor, weight: Weight) -> Residual:
+        return Residual(self.linear(inputs, weight))
+
+    def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
+        x.hidden.add_(self.normalize(term, norm))
+        if scale is not None:
+            x.hidden.mul_(scale)
+
+    def gelu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return ACTIVATIONS["gelu"](gate, x)
+
+    def look_up(self, table: Tensor, token_ids: Tensor) -> Tensor:
+        return table[token_ids.cpu()].to(token_ids.device)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return logits.div_(cap).tanh_().mul_(cap)
 
     def write_cache(
         self, stored: Tensor, scales: Tensor | None, blocks: Tensor, offsets: Tensor, x: Tensor

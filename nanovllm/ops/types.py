@@ -38,6 +38,7 @@ class Weight(NamedTuple):
     format: WeightFormat | None = None
     scales: Tensor | None = None  # only with a format, which defines their shape
     bias: Tensor | None = None  # [out], or [experts, out]
+    activation: str = "silu"  # of a gated matmul: a key of ACTIVATIONS in reference.py
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +50,7 @@ class Weight(NamedTuple):
 
     def of_expert(self, index: int) -> "Weight":
         scales, bias = (None if x is None else x[index] for x in (self.scales, self.bias))
-        return Weight(self.data[index], self.format, scales, bias)
+        return self._replace(data=self.data[index], scales=scales, bias=bias)
 
 
 class Norm(NamedTuple):
@@ -70,6 +71,7 @@ class Experts(NamedTuple):
     # If given, the scores are sigmoids instead of a softmax, and this is added to them only to rank them.
     choice_bias: Tensor | None = None
     scale: float = 1.0  # of the result; the caller of `add_experts` applies it
+    expert_scales: Tensor | None = None  # [experts] fp32: each multiplies its expert's final routing weight
 
 
 class Rotary(NamedTuple):
@@ -83,15 +85,18 @@ class Rotary(NamedTuple):
     # Only with a quantized cache: [kv_heads, head_dim] fp32. Keys are divided by it and queries are
     # multiplied by it. That changes no attention score, but the keys lose less when they are rounded.
     balance: Tensor | None = None
+    normalizes_values: bool = False  # as k_norm does the keys, but without a weight
+    only_queries: bool = False  # there are no keys or values to store: the layer reads another layer's
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values, for all requests."""
+    """One layer's keys and values, for all requests. Other layers' may lie between two of its blocks."""
 
     keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
     values: Tensor
     key_scales: Tensor | None = None  # [blocks, kv_heads, block_size] fp32, if the keys are quantized
     value_scales: Tensor | None = None
+    group: int | None = None  # only with a sliding window: which of `Batch.windows`' tables lists its blocks
 
 
 class Batch(NamedTuple):
@@ -111,6 +116,8 @@ class Batch(NamedTuple):
     # The same work as `chunks`, cut into the pieces that a GPU computes in parallel.
     tiles: Any  # for attention
     segments: Any = None  # for recurrent layers, if the model has any
+    windows: Any = None  # for layers with a sliding window, likewise
+    wanted: Any = None  # for layers that read another layer's KV cache, likewise
 
 
 class SamplingTensors(NamedTuple):
@@ -134,6 +141,7 @@ class Residual:
 
     hidden: Tensor  # [tokens, hidden_size]; it is updated in place
     pending: Any = None
+    per_layer: Tensor | None = None  # [tokens, layers, width], if each layer has an embedding of its own
 
 
 class Ops(Protocol):
@@ -148,13 +156,24 @@ class Ops(Protocol):
         """`norm_linear` without the norm."""
 
     def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-        """norm(x) @ weight.T + bias. If `gated`, silu(the first half of that) * the second half."""
+        """norm(x) @ weight.T + bias. If `gated`, the weight's activation joins the two halves of that."""
 
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         """x += scale * (inputs @ weight.T + bias)."""
 
-    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        """x += scale * the weighted sum of the MLPs that the router picks for each token of `inputs`."""
+    def add_experts(
+        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+    ) -> None:
+        """x += scale * the weighted sum of the MLPs that the router picks for each token of `inputs`.
+
+        `logits` are the router's results, if it reads something else than `inputs`.
+        """
+
+    def project(self, inputs: Tensor, weight: Weight) -> Residual:
+        """What `add_linear` would add, as a stream of its own."""
+
+    def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
+        """x = (x + norm(term)) * scale. `scale` is one fp32 number."""
 
     def flush(self, x: Residual) -> None:
         """Finish any pending addition, so that `x.hidden` is up to date."""
@@ -162,11 +181,26 @@ class Ops(Protocol):
     def rope_and_store(self, qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch) -> Tensor:
         """Apply `rotary`, and store the keys and values. Returns the queries: [tokens, heads, head_dim]."""
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        """Causal attention: [tokens, heads * head_dim]. The results of padding tokens are undefined."""
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention: [tokens, heads * head_dim]. The results of padding tokens are undefined.
+
+        With a sliding `window`, a token sees only that many positions, its own included. `sinks` is [heads]
+        fp32: one more score in each head's softmax, whose value is zero.
+        """
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate). `gate` has the width of `x`, or a width of 1."""
+
+    def gelu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * gelu(gate). The rows of `x` may have any stride."""
+
+    def look_up(self, table: Tensor, token_ids: Tensor) -> Tensor:
+        """table[token_ids], on the device. The table is in the host's memory, which is pinned for a GPU."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap). It may overwrite `logits`."""
 
     def gated_delta_rule(self, qkvz: Tensor, ba: Tensor, rule: Any, states: Any, batch: Batch) -> Tensor:
         """What a recurrent layer does in place of attention. It updates one state for each request."""

@@ -112,6 +112,8 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.d
             return "Triton needs a C compiler (gcc or clang), and there is none"
         if not _has_python_header():
             return "Triton needs Python.h, which on Debian and Ubuntu is in the package python3-dev"
+    if any(layer.window or layer.activation != "silu" for layer in model.layers):
+        return "the kernels lack sliding windows, and activations other than SiLU"
     widest = 512 // dtype.itemsize  # more would not fit in shared memory
     if model.head_dim > widest or model.num_heads // model.num_kv_heads > SHARED_ROWS:
         return f"the kernels take {dtype} heads of up to {widest} channels, and up to {SHARED_ROWS} a KV head"

@@ -48,7 +48,7 @@ def poison(llm):
     with torch.inference_mode():
         for tensor in [
             runner._hidden,
-            *(t for cache in runner.memory.layers for t in cache if t is not None),
+            *(t for cache in runner.memory.layers for t in cache if torch.is_tensor(t)),
         ]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type
 

@@ -38,11 +38,16 @@ class InvariantOps(TritonOps):
         flush(x)
         matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
 
-    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
+    def add_experts(
+        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+    ) -> None:
+        if logits is None:
+            logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
         add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""
         out = torch.empty_like(q)
         for tiles in batch.tiles.prefill, batch.tiles.decode:

@@ -42,6 +42,7 @@ class Tiler:
     quantized_cache: bool = False
     uses_flash: bool = False  # flash-attn does the prefill
     verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
+    window: int | None = None  # of the layers that these tiles are for; then no prefixes are shared
     prefill_rows: ClassVar[int] = PREFILL_ROWS
 
     def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
@@ -101,7 +102,13 @@ class Tiler:
     ) -> np.ndarray:
         chunk, offset, count = _cut(counts, self._tokens_per_tile(self.prefill_rows))
         kv_end = (ends - counts)[chunk] + offset + count
-        return _tiles(rows[chunk], 0, kv_end, firsts[chunk] + offset, count)
+        start = self._window_start(kv_end - count) if self.window else 0
+        return _tiles(rows[chunk], start, kv_end - start, firsts[chunk] + offset, count)
+
+    def _window_start(self, positions: np.ndarray) -> np.ndarray:
+        """The start of the first block that a token at each of these positions sees."""
+        assert self.window
+        return np.maximum(positions - self.window + 1, 0) // self.block_size * self.block_size
 
     def _decode(
         self, rows: np.ndarray, ends: np.ndarray, tokens: np.ndarray, tables: np.ndarray
@@ -119,6 +126,10 @@ class Tiler:
                 shared_ends[group.members] = group.end
             owner, start, length = _split(ends - shared_ends, wave)
             start += shared_ends[owner]
+        elif self.window:
+            starts = self._window_start(ends - (runs.counts if runs else 1))
+            owner, start, length = _split(ends - starts, wave)
+            start += starts[owner]
         else:
             owner, start, length = _split(ends, wave)
         if runs:  # each token of a run has a part in each of the run's tiles

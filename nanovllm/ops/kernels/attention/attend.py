@@ -71,7 +71,9 @@ def choose_fixed_loop(head_dim: int) -> LoopConfig:
     return LoopConfig(64 if head_dim <= 64 else 32, 8, 4, 128 if head_dim <= 128 else None)
 
 
-def attention(q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+def attention(
+    q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
     (tokens, heads, head_dim), tiles = q.shape, batch.tiles
     out = flash.prefill(q, cache, batch) if tiles.flash_chunks.shape[0] else torch.empty_like(q)
     partial = q.new_empty(tiles.parts.shape[0], heads, head_dim, dtype=torch.float32)

@@ -14,8 +14,11 @@ from nanovllm.ops.quantize import rounds_inputs
 from nanovllm.ops.types import Experts, Residual
 
 
-def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-    logits = linear(inputs.to(experts.router.data.dtype), experts.router)
+def add_experts(
+    x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
+) -> None:
+    if logits is None:
+        logits = linear(inputs.to(experts.router.data.dtype), experts.router)
     # No two choices of one token share an expert, so a single token has nothing to group.
     add_chosen_experts(x, inputs, logits, experts, scale, grouped=len(inputs) > 1)
 
