@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nanovllm import SamplingParams, StructuredOutputsParams
-from nanovllm.text.constraints import grammar
+from nanovllm.text.constraints import grammar, matcher
 from tests import scripted, support
 from tests.scripted import ID, byte_ids
 from tests.support import engine, ids_of, run
@@ -191,7 +191,7 @@ BAD_FORMS = {
     ),
     "too many properties": ({"json": {"required": list(map(str, range(60_000)))}}, "10,000 properties"),
     "a $ref to nothing": ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
-    "a keyword that is not enforced": ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    "a keyword that is not enforced": ({"json": {"type": "array", "contains": {}}}, "contains"),
     "leave to ignore it": ({"json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "not"),
     "an unknown type": ({"json": {"type": "text"}}, "text"),
     "no valid reply": ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
@@ -222,23 +222,46 @@ def test_sizes_and_depths_are_limited(llm):
     assert reply(llm, {"json": chain(900)})["text"] == "null"
 
 
-def test_a_matcher_that_fails_during_the_reply_does_not_look_like_a_stop(llm):
-    many = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(2500)}}
-    output = reply(llm, {"json": {"type": "array", "items": many, "minItems": 1}})
-    assert output["finish_reason"] == "error" and "structured_outputs failed" in output["error"]
+def test_a_grammar_that_gets_ever_slower_fails_and_does_not_look_like_a_stop(llm, monkeypatch):
+    monkeypatch.setattr(matcher, "MASK_SECONDS", 0)
+    monkeypatch.setattr(matcher, "SPARE_SECONDS", 0.01)
+    (output,) = run(llm, "Hi", params({"grammar": 'start: s\ns: s s | "a"'}, min_tokens=400, max_tokens=400))
+    assert output["finish_reason"] == "error" and "ambiguous" in output["error"]
+
+
+def test_text_that_spells_an_added_token_stays_text(llm):
+    for form in {"choice": ["x</s>y<note>"]}, {"regex": "x</s>y<note>"}:
+        output = reply(llm, form)
+        assert (output["text"], output["finish_reason"]) == ("x</s>y<note>", "stop")
+
+
+def test_an_ordinary_token_that_is_an_eos_ends_only_a_complete_reply(noisy, tmp_path):
+    folder = shutil.copytree(noisy, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ID["ab"]}))
+    with engine(folder) as llm:
+        for schema in {"type": "string", "maxLength": 4}, {"const": "ab"}:
+            output = reply(llm, {"json": schema}, logit_bias={ID["ab"]: 100})
+            assert output["finish_reason"] == "stop" and validates(schema)(output["text"])
+
+
+def test_a_set_never_repeats_even_with_drafts(noisy):
+    schema = {"type": "array", "uniqueItems": True, "items": {"enum": ["a", "ab", "b", 1, 11]}, "minItems": 5}
+    with engine(noisy, speculative_config={"method": "ngram", "adaptive": False}) as llm:
+        for output in run(llm, '["a","a","ab",1,1,11,"b"]', params({"json": schema}, n=4)):
+            assert output["finish_reason"] == "stop" and validates(schema)(output["text"])
 
 
 def test_other_requests_run_while_a_grammar_compiles_and_it_compiles_once(llm, monkeypatch):
-    started, may_finish, forms, compile_ = threading.Event(), threading.Event(), [], grammar._compile
+    started, may_finish, forms, compile_ = threading.Event(), threading.Event(), [], grammar.form_rule
 
-    def slow(tokenizer, form):
+    def slow(form):
         forms.append(form.regex)
         if form.regex == "slow":
             started.set()
             may_finish.wait()
-        return compile_(tokenizer, form)
+        return compile_(form)
 
-    monkeypatch.setattr(grammar, "_compile", slow)
+    monkeypatch.setattr(grammar, "form_rule", slow)
     thread = threading.Thread(target=reply, args=(llm, {"regex": "slow"}))
     thread.start()
     started.wait()

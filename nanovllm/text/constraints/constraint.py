@@ -13,15 +13,9 @@ from nanovllm.text.constraints.thinking import Thinking
 from nanovllm.text.reasoning import Phase
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from nanovllm.text.constraints.matcher import Grammar, Matcher  # they import llguidance
 
 QUICK_ROLLBACK = 64  # to take back more tokens than this, a Guide reads the whole reply again
-
-
-class Grammar(NamedTuple):
-    start: "LLMatcher"  # before any token. It is shared, so each request advances a copy
-    threads: "LLExecutor"
-    eos_ids: frozenset[int]  # the matcher allows these exactly where the text is complete
 
 
 class Rules(NamedTuple):
@@ -31,7 +25,7 @@ class Rules(NamedTuple):
     allows_all: bool  # whether that mask has every bit set
     # The other bad words: {length of a prefix: {prefix: the tokens that would complete a word}}.
     bad_endings: Mapping[int, Mapping[tuple[int, ...], Sequence[int]]]
-    grammar: Grammar | None = None
+    grammar: "Grammar | None" = None
     thinking: Thinking | None = None  # the state at the prompt's end; None if the answer starts there
 
 
@@ -50,7 +44,7 @@ class Guide:
 
     def _restart(self) -> None:
         self._thinking = self._rules.thinking  # None once the answer has begun
-        self._matcher: LLMatcher | None = None  # copied on first use, so a waiting request takes no memory
+        self._matcher: Matcher | None = None  # copied on first use, so a waiting request takes no memory
         self._num_read = 0
         self._before: list[Thinking | None] = []  # `_thinking` before each of the last tokens that were read
 
@@ -64,7 +58,6 @@ class Guide:
             num_matched += self._thinking is None
             self._thinking = self._before.pop()
             self._num_read -= 1
-        # A matcher that has failed cannot go back, and some grammars never can.
         is_stuck = self._matcher and num_matched and not self._matcher.rollback(num_matched)
         if is_stuck or self._num_read > len(self._ids):
             self._restart()
@@ -77,37 +70,31 @@ class Guide:
         matchers = [guide._read() for guide in constraints]
         bits = np.empty((len(constraints), len(constraints[0]._rules.allowed)), np.int32)
         if jobs := [(matcher, i) for i, matcher in enumerate(matchers) if matcher]:
-            from llguidance.numpy import fill_next_token_bitmask_par
-
-            # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
-            grammars = {i: grammar for _, i in jobs if (grammar := constraints[i]._rules.grammar)}
-            jobs.sort(key=lambda job: id(grammars[job[1]].start))
-            threads = grammars[jobs[0][1]].threads
-            fill_next_token_bitmask_par(threads, jobs, bits)  # on several cores, without the GIL
+            jobs[0][0].fill(jobs, bits)
         return [guide._narrow(mask, each) or mask for guide, each, mask in zip(constraints, matchers, bits)]
 
-    def _read(self) -> "LLMatcher | None":
+    def _read(self) -> "Matcher | None":
         """Catch up with the tokens. Returns the matcher, if a grammar binds the next token."""
         if self._matcher is None and self._rules.grammar:
-            self._matcher = self._rules.grammar.start.deep_copy()
+            self._matcher = self._rules.grammar.matcher()
         for token_id in self._ids[self._num_read :]:
             self._before.append(self._thinking)
             if self._thinking:
                 self._thinking = self._thinking.after(token_id)
             if self._matcher and not self._thinking:
-                self._matcher.consume_token(token_id)
+                self._matcher.advance(token_id)
         self._num_read = len(self._ids)
         del self._before[:-QUICK_ROLLBACK]
         return None if self._thinking and self._thinking.tracker.phase is Phase.REASONING else self._matcher
 
-    def _narrow(self, mask: np.ndarray, matcher: "LLMatcher | None") -> str | None:
+    def _narrow(self, mask: np.ndarray, matcher: "Matcher | None") -> str | None:
         """Apply the other rules to `mask`, which is the matcher's. Returns the cause if no token is left."""
         rules, stop_ids = self._rules, self._stop_ids
         offered, is_forced = self._thinking.offer() if self._thinking else ((), False)
         if matcher is None:
             mask[:] = rules.allowed
-        elif matcher.is_error():  # its mask allows EOS, which would look like a complete reply
-            return f"structured_outputs failed during the reply: {matcher.get_error()}"
+        elif cause := matcher.error():
+            return f"structured_outputs failed during the reply: {cause}"
         elif not rules.allows_all:
             mask &= rules.allowed
         if is_forced:
@@ -116,7 +103,7 @@ class Guide:
             return None
         may_be_empty = not rules.allows_all
         if rules.grammar and (matcher is None or stop_ids != rules.grammar.eos_ids):
-            set_bits(mask, stop_ids, matcher is not None and matcher.is_accepting())
+            set_bits(mask, stop_ids, matcher is not None and matcher.is_complete())
             may_be_empty = True
         set_bits(mask, offered, True)
         for length, endings in rules.bad_endings.items():

@@ -18,21 +18,24 @@ from nanovllm.options.structured_outputs import nesting
 MAX_LEVELS = 1000  # a level takes up to 5 kB, and a thread usually has a stack of 8 MB
 MAX_PROPERTIES = 10_000  # in a whole schema. llguidance also goes through an object's properties by recursion
 
-# A comment, a string or a regex, which may hold anything; a name; a bracket; or a line's end.
-_LARK_TOKEN = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|(%?[\w-]+|[][()\n|])')
+# A comment, a string, a regex or a token's name, which may hold anything; a name; a bracket; a line's end.
+_LARK_TOKEN = re.compile(r'(?:#|//).*|<[^<>\s]+>|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|(%?[\w-]+|[][(){}\n|])')
 
 
-def check_lark(source: str) -> None:
+def check_lark(source: str, at: int = 0) -> int:
+    """Reads from `at` to the end of the text, or of a nested grammar. Returns where that is."""
     depths: Counter[str] = Counter()
     uses: dict[str, set[str]] = defaultdict(set)
-    rule, brackets, at, starts_line = "", 0, 0, True
-    while match := _LARK_TOKEN.search(source, at):
+    rule, brackets, starts_line = "", 0, True
+    while brackets >= 0 and (match := _LARK_TOKEN.search(source, at)):
         token, at = match[1] or "", match.end()
         if token == "%json":
             schema, at = json.JSONDecoder().raw_decode(source, source.index("{", at))
             check_schema(schema)
-        elif token in ("(", "[", ")", "]"):
-            brackets = brackets + 1 if token in "([" else max(brackets - 1, 0)
+        elif token == "%lark":  # it is compiled by itself, and has its own names
+            at = check_lark(source, source.index("{", at) + 1)
+        elif token in ("(", "[", "{", ")", "]", "}"):
+            brackets += 1 if token in "([{" else -1
         elif starts_line and not brackets and token not in ("", "\n", "|"):
             rule = token
         elif token:
@@ -40,12 +43,10 @@ def check_lark(source: str) -> None:
         depths[rule] = max(depths[rule], 1 + brackets)
         starts_line = token == "\n"
     _check_paths(depths, {name: uses[name] & depths.keys() for name in depths})
+    return at
 
 
 def check_schema(schema: Any) -> None:
-    def objects(value: Any) -> list[dict[str, Any]]:
-        return [each for level in nesting(value) for each in level if isinstance(each, dict)]
-
     def references(value: Any) -> list[str]:
         return [each["$ref"] for each in objects(value) if isinstance(each.get("$ref"), str)]
 
@@ -62,6 +63,10 @@ def check_schema(schema: Any) -> None:
     else:
         depths = {ref: len(nesting(target)) for ref, target in targets.items()}
         _check_paths(depths, {ref: set(references(target)) for ref, target in targets.items()})
+
+
+def objects(value: Any) -> list[dict[str, Any]]:
+    return [each for level in nesting(value) for each in level if isinstance(each, dict)]
 
 
 def resolve(root: Any, ref: str) -> Any:

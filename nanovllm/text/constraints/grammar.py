@@ -4,16 +4,20 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import llguidance
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.constraint import Grammar
-from nanovllm.text.constraints.depth import check_lark, check_schema
+from nanovllm.text.constraints import string_ends
+from nanovllm.text.constraints.depth import check_lark
+from nanovllm.text.constraints.json_grammar import json_rule
+from nanovllm.text.constraints.matcher import Grammar
+from nanovllm.text.constraints.strings import choice_rule
+from nanovllm.text.constraints.unique import MARK_NAME, Uniqueness
+from nanovllm.text.constraints.vocabulary import Vocabulary
 
 CACHED_GRAMMARS = 64
 MAX_THREADS = 8  # that compute a step's masks
@@ -23,13 +27,11 @@ PROMPTS_IN_TURN = 16
 # Sets of tokens that llguidance can allow all at once: white space, and a JSON string's characters up to
 # each length. It has fewer lengths by default, which makes a string with a maxLength slower.
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (5, 10, 16, 30, ""))]
-JSON_OPTIONS: Any = {
-    # One space, or a line break and its indentation. With no limit, a model may write spaces for ever.
-    "whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}",
-    # A schema's "x-guidance" could turn these on, and keywords would then be ignored.
-    "lenient": False,
-    "coerce_one_of": False,
-}
+# Where only one text can follow, llguidance would allow only the tokenizer's first token for it. That may be
+# a special token which the text merely spells, or one that another rule bars.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+_NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # matcher.py bounds the time
 
 
 class GrammarCompiler:
@@ -37,53 +39,75 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
         try:
-            tokenizer = LLTokenizer(
+            self._tokenizer = LLTokenizer(
                 tokenizer_json, n_vocab=vocab_size, eos_token=sorted(eos_ids), slices=_SLICES
             )
         except ValueError as error:
             raise ValueError(f"structured_outputs cannot use this tokenizer: {error}") from None
-        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+        # An EOS that is an ordinary token is also allowed as text, so the Guide must bar it there.
+        self._eos_ids = frozenset(filter(self._tokenizer.is_special_token, eos_ids))
         self._num_threads = min(os.cpu_count() or 1, MAX_THREADS)
         self._threads = LLExecutor(self._num_threads)
         # For each form, a counter of its uses, and what it was compiled to.
-        self._entry: Callable[[Any], tuple[Iterator[int], dict[int, LLMatcher | str]]]
+        self._entry: Callable[[Any], tuple[Iterator[int], dict[int, Grammar | str]]]
         self._entry = functools.lru_cache(CACHED_GRAMMARS)(lambda form: (itertools.count(), {}))
 
     def compile(self, form: StructuredOutputsParams) -> Grammar:
-        uses, matchers = self._entry(form)
+        uses, grammars = self._entry(form)
         turn = next(uses) // PROMPTS_IN_TURN % self._num_threads
-        if turn not in matchers:
-            matchers[turn] = _compile(self._tokenizer, form)
-        if isinstance(matcher := matchers[turn], str):
-            raise ValueError(f"structured_outputs is invalid or not supported: {matcher[:1000]}")
-        return Grammar(matcher, self._threads, self._eos_ids)
+        if turn not in grammars:
+            try:
+                grammars[turn] = self._compile(form)
+            except (ValueError, RecursionError) as error:  # a failure is cached too
+                grammars[turn] = str(error)
+        if isinstance(grammar := grammars[turn], str):
+            raise ValueError(f"structured_outputs is invalid or not supported: {grammar[:1000]}")
+        return grammar
+
+    def _compile(self, form: StructuredOutputsParams) -> Grammar:
+        lark = f"start: {form_rule(form)}" if form.grammar is None else _as_lark(form.grammar)
+        check_lark(lark)
+        source = LLMatcher.grammar_from_lark(_ANY_TOKENS + lark)
+        start = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        if not start.is_error():
+            start.compute_bitmask()  # some faults show only now, such as a schema that is a $ref to itself
+        # A warning means that a part of the grammar is not enforced.
+        if cause := start.get_error() or "; ".join(start.get_grammar_warnings()):
+            raise ValueError(cause)
+        uniqueness = self._uniqueness if MARK_NAME in lark else None
+        ends = self._string_ends if string_ends.suits(form.json or "") else None
+        return Grammar(start, self._threads, self._eos_ids, uniqueness, ends)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
+
+    @functools.cached_property
+    def _uniqueness(self) -> Uniqueness:
+        return Uniqueness(self._vocabulary)
+
+    @functools.cached_property
+    def _string_ends(self) -> string_ends.StringEnds:
+        return string_ends.StringEnds(self._vocabulary)
 
 
-def _compile(tokenizer: LLTokenizer, form: StructuredOutputsParams) -> LLMatcher | str:
-    """A matcher, or the cause of the failure. It is returned and not raised, so that it is cached too."""
-    try:
-        source = _source(form)
-    except Exception as error:  # llguidance's reader of GBNF raises errors of many kinds
-        return str(error)
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # some faults show only now, such as a schema that is a $ref to itself
-    # A warning means that a part of the grammar is not enforced.
-    return matcher.get_error() or "; ".join(matcher.get_grammar_warnings()) or matcher
-
-
-def _source(form: StructuredOutputsParams) -> str:
+def form_rule(form: StructuredOutputsParams) -> str:
+    """For any form but `grammar`, a Lark expression that needs no other rule."""
     if form.regex is not None:
-        return llguidance.grammar_from("regex", form.regex)
-    if form.choice is not None:
-        return llguidance.grammar_from("lark", "start: " + choice_rule(form.choice))
-    if form.grammar is not None:
-        check_lark(lark := any_to_lark(form.grammar))
-        return llguidance.grammar_from("lark", lark)
-    check_schema(json.loads(form.json or "{}"))
-    return LLMatcher.grammar_from_json_schema(form.json or '{"type":"object"}', overrides=JSON_OPTIONS)
+        return f"/{regex_to_lark(form.regex, '') or 'a{0}'}/"
+    if form.choice is not None:  # as one terminal, since the lexer takes many more options than the parser
+        return f"%lark {{\nstart: CHOICE\nCHOICE: {choice_rule(form.choice)}\n}}"
+    schema = json.loads(form.json or '{"type":"object"}')
+    rule = json_rule(schema, not form.disable_any_whitespace)
+    if schema.keys() - _NOTES and rule == json_rule(
+        {}, not form.disable_any_whitespace
+    ):  # such as a sample reply
+        raise ValueError("the schema has no keyword that restricts the reply, such as 'type' or 'properties'")
+    return rule
 
 
-def choice_rule(texts: Iterable[str]) -> str:
-    """In Lark, exactly one of these texts."""
-    return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # its errors share no base class
+        raise ValueError(f"it is neither Lark nor GBNF: {error}") from None

@@ -12,7 +12,7 @@ import numpy as np
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.constraint import Grammar, Rules
+from nanovllm.text.constraints.constraint import Rules
 from nanovllm.text.constraints.thinking import Thinking
 from nanovllm.text.parser import ReplyFormat
 from nanovllm.text.reasoning import Tracker
@@ -20,6 +20,7 @@ from nanovllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nanovllm.text.constraints.grammar import GrammarCompiler
+    from nanovllm.text.constraints.matcher import Grammar
 
 
 class RuleFactory:
@@ -56,7 +57,7 @@ class RuleFactory:
             rules = rules._replace(thinking=thinking)
         return rules
 
-    def _grammar(self, form: StructuredOutputsParams) -> Grammar:
+    def _grammar(self, form: StructuredOutputsParams) -> "Grammar":
         if not self._eos_ids:
             raise ValueError("structured_outputs needs an EOS token, and this checkpoint names none")
         with self._lock:

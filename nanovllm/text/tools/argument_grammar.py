@@ -10,17 +10,16 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-import llguidance
-
 from nanovllm.options import checks
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.grammar import JSON_OPTIONS, choice_rule
+from nanovllm.text.constraints.json_grammar import SPACE, json_rule
+from nanovllm.text.constraints.strings import ANY_TEXT, choice_rule, string_terminal
 from nanovllm.text.messages import Json
 from nanovllm.text.tools.lark import BYTES, TEXT, Lark
 from nanovllm.text.tools.parameters import TYPE_NAMES, alternatives, standalone
 from nanovllm.text.tools.values import CDATA_CLOSE, CDATA_OPEN, QUOTE, GemmaValues, JsonValues, XmlValues
 
-_SPACE = f"/{JSON_OPTIONS['whitespace_pattern']}/?"
+_SPACE = f"/{SPACE}/?"
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}  # templates write either
 _FIRST_CHARACTERS = {"array": r"\[", "object": r"\{", "integer": r"\-0-9", "number": r"\-0-9"}
 _JSON_KEY, _XML_KEY = r'[^"\\\x00-\x1F]+', r'[^"<>\n]+'  # the keys that can be written without escapes
@@ -146,7 +145,7 @@ class ArgumentGrammar:
         for each in alternatives(schema, self._root):
             if each["type"] == "string":
                 _refuse(_unsupported(each))
-                terminals.append(string_terminal(each))
+                terminals.append(_string(each))
         return "" if not terminals else TEXT if TEXT in terminals else self._lark.terminal(*terminals)
 
     def _json_of(self, kinds: list[str], schema: Any) -> str:
@@ -185,16 +184,8 @@ def _refuse(keywords: set[str]) -> None:
         raise ValueError(f"this model's format cannot enforce {min(keywords)!r} there")
 
 
-def json_rule(schema: Json) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS}, ensure_ascii=False)
-
-
-def string_terminal(schema: Json) -> str:
-    _refuse(schema.keys() & {"format"})
+def _string(schema: Json) -> str:
     rules = [f"({choice_rule(schema['enum'])})"] if "enum" in schema else []
-    if schema.keys() & {"minLength", "maxLength"}:
-        rules.append(f"/(?s:.{{{schema.get('minLength', 0):d},{schema.get('maxLength', '')}}})/")
-    if pattern := schema.get("pattern"):
-        body = llguidance.regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-        rules.append(f"({TEXT * (pattern[0] != '^')} /{body}/ {TEXT * (pattern[-1] != '$')})")
+    if (terminal := string_terminal(schema)) != ANY_TEXT:
+        rules.append(terminal)
     return " & ".join(rules) or TEXT

@@ -1,15 +1,13 @@
 """Writes the grammar that holds a reply to valid tool calls, in the model's own dialect."""
 
-import json
 import re
 from collections.abc import Mapping
 
-import llguidance
-
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.grammar import choice_rule
+from nanovllm.text.constraints.grammar import form_rule
+from nanovllm.text.constraints.strings import choice_rule
 from nanovllm.text.parser import Tools
-from nanovllm.text.tools.argument_grammar import ArgumentGrammar, json_rule
+from nanovllm.text.tools.argument_grammar import ArgumentGrammar
 from nanovllm.text.tools.dialects import BARE_CALL
 from nanovllm.text.tools.lark import TEXT, Lark
 
@@ -51,16 +49,9 @@ class CallGrammar:
 
     def calls_or(self, answer: StructuredOutputsParams | None, header: str) -> StructuredOutputsParams:
         """`header` is what the model writes before an answer. With no `answer`, any text may follow it."""
-        if answer is None:
-            rule = TEXT
-        elif answer.choice is not None:
-            rule = choice_rule(answer.choice)
-        elif answer.regex is not None:
-            rule = f"/{llguidance.regex_to_lark(answer.regex, '')}/"
-        elif answer.grammar is not None:
+        if answer and answer.grammar is not None:
             raise ValueError("structured_outputs.grammar cannot be combined with tools")
-        else:
-            rule = json_rule(json.loads(answer.json or '{"type":"object"}'))
+        rule = form_rule(answer) if answer else TEXT
         return self._grammar(f"{self._calls} | {self._literal(header)} {self._lark.rule(rule)}")
 
     def _grammar(self, start: str) -> StructuredOutputsParams:

@@ -6,7 +6,7 @@ A *terminal* is a regex, which the lexer matches whole and as far as it can. It 
 import re
 from collections.abc import Mapping, Sequence
 
-from nanovllm.text.constraints.grammar import choice_rule
+from nanovllm.text.constraints.strings import choice_rule
 
 TEXT = "TEXT"  # the terminal for any text
 # Any bytes, for use after "not". With TEXT there, invalid UTF-8 would still match. llguidance would then go
