@@ -1,22 +1,23 @@
 """Fill a pydantic class from each text in a CSV or parquet file, and get a data frame.
 
-pip install pandas pyarrow pydantic
+pip install pandas pyarrow
 python examples/extract.py people.csv --column text -o people.parquet
 """
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from nanovllm import LLM, SamplingParams
 from nanovllm.options.flags import add_engine_flags, engine_options
 
 
-class Person(BaseModel, extra="forbid"):
+class Person(BaseModel):
     """Replace this with your own class. With a limit on every field, each reply ends within max_tokens."""
 
     name: str = Field(max_length=60)
@@ -30,41 +31,79 @@ def extract(llm: LLM, texts: pd.Series, kind: type[BaseModel]) -> pd.DataFrame:
     instruction = f"Extract these fields from the text as JSON: {json.dumps(list(kind.model_fields))}"
     conversations: list[Any] = [
         [{"role": "system", "content": instruction}, {"role": "user", "content": text.strip() or None}]
-        for text in texts.fillna("").astype(str)
+        for text in texts.astype("string").fillna("")
     ]
     params = SamplingParams(temperature=0, max_tokens=512, structured_outputs={"json": kind})
     result = llm.chat(
         conversations, params, chat_template_kwargs={"enable_thinking": False}, skip_invalid=True
     )
-    rows = [
-        kind.model_validate_json(output["message"]["content"]).model_dump()
-        if output["finish_reason"] == "stop"
-        else {"error": output.get("error", "the reply was cut short by max_tokens")}
-        for output in result["outputs"]
-    ]
-    return pd.DataFrame(rows, texts.index, [*kind.model_fields, "error"]).convert_dtypes()
+    rows = [as_row(output, kind) for output in result["outputs"]]
+    # As objects first, or a column of integers that has a gap would become floats.
+    return pd.DataFrame(rows, texts.index, [*kind.model_fields, "error"], dtype=object).convert_dtypes()
+
+
+def as_row(output: Any, kind: type[BaseModel]) -> dict[str, Any]:
+    if output["finish_reason"] != "stop":
+        return {"error": output.get("error", "the reply was cut short by max_tokens")}
+    try:
+        return kind.model_validate(output["parsed"]).model_dump(mode="json")
+    except ValidationError as error:  # from a validator of your own, which no grammar knows
+        return {"error": str(error)}
+
+
+def read_table(path: Path, separator: str, encoding: str) -> pd.DataFrame:
+    """Every value stays as it was saved: 01234 and NA are text, and a long integer keeps its digits."""
+    if is_parquet(path):
+        frame = pd.read_parquet(path, dtype_backend="pyarrow")
+        return frame.reset_index(drop=not any(frame.index.names))
+    # With a header, pandas would rename some columns, and shift a row that has too many cells.
+    cells = pd.read_csv(path, sep=separator, encoding=encoding, header=None, dtype=str, na_filter=False)
+    return cells[1:].set_axis(list(cells.iloc[0]), axis=1).reset_index(drop=True)
+
+
+def without_formulas(frame: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet runs a CSV file's cell such as =1+1, unless an apostrophe comes first."""
+    formula = re.compile(r"\s*(?![+-][\d.]+\Z)[=+@-]")
+    return frame.astype(object).apply(
+        lambda column: pd.Series(
+            [f"'{x}" if isinstance(x, str) and formula.match(x) else x for x in column], dtype=object
+        )
+    )
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("input", type=Path, help="a .csv or .parquet file")
     parser.add_argument("--column", default="text", help="the column with the texts")
+    parser.add_argument("--separator", default=",", help="of a CSV file; default: a comma")
+    parser.add_argument("--encoding", default="utf-8", help="of a CSV file; default: utf-8")
     parser.add_argument("-o", "--output", type=Path, help="a new .csv or .parquet file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     add_engine_flags(parser)
     args = parser.parse_args()
-    if args.output and args.output.exists():
-        parser.error(f"{args.output} exists already")
+    if args.output and (args.output.exists() or not args.output.parent.is_dir()):
+        parser.error(f"{args.output} must be a new file in a folder that exists")
     try:
-        frame = (pd.read_parquet if args.input.suffix == ".parquet" else pd.read_csv)(args.input)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot read {args.input}: {error}")
-    if args.column not in frame:
-        parser.error(f"{args.input} has no column {args.column!r}, only {list(frame.columns)}")
+        table = read_table(args.input, args.separator, args.encoding)
+    except (OSError, ValueError, LookupError) as error:
+        parser.error(f"cannot read {args.input}: {error}. Is --separator or --encoding needed?")
+    if (names := list(table.columns)).count(args.column) != 1:
+        parser.error(
+            f"{args.input} needs one column {args.column!r}, and has {names}. See --column and --separator"
+        )
 
-    frame = frame.reset_index(drop=True)  # a parquet file's index may have repeats, which join would multiply
     with LLM(args.model, **engine_options(args)) as llm:
-        frame = frame.join(extract(llm, frame[args.column], Person), rsuffix="_extracted")
+        found = extract(llm, table[args.column], Person)
+    if args.output and not is_parquet(args.output):
+        # The cells of a CSV file are copied as they are.
+        table, found = without_formulas(table) if is_parquet(args.input) else table, without_formulas(found)
+    frame = table.join(found.rename(columns=lambda name: f"{name}_extracted" if name in table else name))
     print(frame)
-    if args.output:
-        (frame.to_parquet if args.output.suffix == ".parquet" else frame.to_csv)(args.output, index=False)
+    if args.output and is_parquet(args.output):
+        frame.to_parquet(args.output, index=False)
+    elif args.output:
+        frame.to_csv(args.output, index=False, encoding="utf-8-sig")  # Excel needs the mark to read UTF-8

@@ -1,5 +1,6 @@
 """What callers get back: plain dicts, ready for json.dumps."""
 
+import json
 import time
 from typing import Any, TypedDict
 
@@ -15,6 +16,7 @@ class _IfFailed(TypedDict, total=False):
 
 class _IfAskedFor(TypedDict, total=False):
     message: dict[str, Any]
+    parsed: Any
     document_order: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
@@ -72,8 +74,20 @@ def make_output(spec: RequestSpec, update: Update) -> Output:
         output["error"] = update.error
     if update.parsed:
         output["message"] = make_message(update.parsed)
+    if spec.is_json:
+        output["parsed"] = _json_value(spec, update) if update.finish_reason == "stop" else None
     _add_logprobs(output, spec, update)
     return output
+
+
+def _json_value(spec: RequestSpec, update: Update) -> Any:
+    answer = update.parsed.content if update.parsed else update.text
+    if not update.parsed and spec.rules and spec.rules.thinking:  # the prompt was not a conversation
+        answer = spec.rules.thinking.tracker.read(answer, is_last=True)[2]
+    try:
+        return json.loads(answer)
+    except (ValueError, RecursionError):  # Python limits an integer's digits, and nesting
+        return None
 
 
 def make_message(parsed: Parsed) -> dict[str, Any]:

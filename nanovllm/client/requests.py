@@ -39,6 +39,7 @@ class RequestSpec(NamedTuple):
     reply_format: ReplyFormat | None = None  # for a conversation
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
     offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
+    is_json: bool = False  # whether its answer must be JSON. With tools, `params` has only their grammar
 
 
 def skipped(name: str, error: ValueError, params: SamplingParams, skip_invalid: bool) -> RequestSpec:
@@ -46,6 +47,11 @@ def skipped(name: str, error: ValueError, params: SamplingParams, skip_invalid: 
     if not skip_invalid:
         raise ValueError(f"{name}: {error}") from None
     return RequestSpec(array("i"), params, error=str(error))
+
+
+def _is_json(params: SamplingParams) -> bool:
+    form: Any = params.structured_outputs
+    return bool(form and (form.json or form.json_object))
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -182,13 +188,16 @@ class RequestFactory:
         first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
         rules = self._rules.rules(ids, params, reply)
         return [
-            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules, reply)
+            RequestSpec(
+                ids, params, max_length, stop_ids, key, first_scored, rules, reply, is_json=_is_json(params)
+            )
             for key in noise_keys
         ]
 
     def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
         """The same for a conversation."""
-        return self.requests(*chat.prompt(messages, params))
+        specs = self.requests(*chat.prompt(messages, params))
+        return [spec._replace(is_json=True) for spec in specs] if _is_json(params) else specs
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):

@@ -29,7 +29,7 @@ _Choices = Annotated[list[Text], Field(min_length=1), AfterValidator(tuple)]
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give one of the first five fields. A schema is kept as text and choices as a tuple, so this is hashable."""
+    """Give one kind of form. A schema is kept as text and choices as a tuple, so this is hashable."""
 
     json: Any = None  # a JSON schema, as a dict or as text, or a type that pydantic knows
     json_object: Annotated[Flag, AfterValidator(lambda on: on or None)] | None = None  # True: any JSON object

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
@@ -57,3 +58,25 @@ def test_a_rollouts_loss_mask_covers_what_the_model_wrote_and_nothing_else(run_e
         assert "tool:error: there is no tool 'get_weather'" in tokenizer.decode(ids[~mask])
         expected = oracle_logprobs(oracle, episode.token_ids)[range(len(ids) - 1), ids[1:]] * mask[1:]
         assert episode.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_extract_only_copies_the_other_columns_and_writes_no_formula(
+    run_example, tmp_path, monkeypatch, suffix
+):
+    found = {"finish_reason": "stop", "parsed": {"name": "=1+1", "age": 7, "city": "-5"}}
+    llm = MagicMock()
+    llm.return_value.__enter__.return_value.chat.return_value = {
+        "outputs": [found, {"finish_reason": "length"}]
+    }
+    monkeypatch.setattr("nanovllm.LLM", llm)
+    source, target = tmp_path / f"in{suffix}", tmp_path / "out.csv"
+    columns = {"zip": ["01234", "NA"], "id": pd.array([12345678901234567, None]), "text": ["a", "é"]}
+    frame = pd.DataFrame(columns).set_index("zip")
+    frame.to_csv(source) if suffix == ".csv" else frame.to_parquet(source)
+    run_example("extract.py", source, "-o", target)
+    assert target.read_text("utf-8-sig").splitlines() == [
+        "zip,id,text,name,age,city,error",
+        "01234,12345678901234567,a,'=1+1,7,-5,",
+        "NA,,é,,,,the reply was cut short by max_tokens",
+    ]

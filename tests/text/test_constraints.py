@@ -99,6 +99,14 @@ def test_a_stream_gives_the_same_reply(llm):
     assert "".join(delta["text"] for delta in deltas) == reply(llm, {"json": Pet})["text"]
 
 
+def test_an_output_has_the_value_of_its_json(llm):
+    form, chat = {"json": list[Pet]}, [{"role": "user", "content": "Hi"}]
+    whole, cut = llm.chat([chat] * 2, [params(form), params(form, max_tokens=1)], use_tqdm=False)["outputs"]
+    assert (whole["parsed"], cut["parsed"]) == (json.loads(whole["text"]), None)
+    thought = reply(llm, {"json": {"const": "</think>"}}, "<think>", thinking_token_budget=0)
+    assert thought["parsed"] == "</think>" and "parsed" not in reply(llm, YES_OR_NO)
+
+
 def test_any_json_object(llm):
     output = reply(llm, {"json_object": True}, logit_bias=dict.fromkeys(byte_ids('"}'), 4))
     assert output["finish_reason"] == "stop" and isinstance(json.loads(output["text"]), dict)

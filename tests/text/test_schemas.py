@@ -74,7 +74,10 @@ TYPES = [
     (dict[int, bool], {"-12": True}),
     (dict[uuid.UUID, None], {"12345678-1234-1234-1234-123456789abc": None}),
     (dict[Annotated[str, Field(pattern="^x[0-9]$")], bool], {"x1": True}),
-    (Annotated[dict[Annotated[str, Field(pattern="^x[01]$")], bool], Field(min_length=2, max_length=2)], {"x1": True, "x0": True}),
+    (
+        Annotated[dict[Annotated[str, Field(pattern="^x[01]$")], bool], Field(min_length=2, max_length=2)],
+        {"x1": True, "x0": True},
+    ),
     (Annotated[dict[str, bool], Field(min_length=3)], {"a": True, "ab": True, 'b"': False}),
     (set[str], ["a, b", "a", '"]', "é"]),
     (set[int], [1, 10, 11, -1]),
@@ -139,18 +142,61 @@ CASES = [
     ({"type": "integer", "exclusiveMinimum": -BIG, "exclusiveMaximum": BIG + 11}, NEAR_BIG),
     ({"type": "number", "maximum": -BIG}, NEAR_BIG),
     ({"type": ["number", "null"], "minimum": 0, "maximum": 3.4e38}, [*NEAR_BIG, 0.5, -0.5, None, 10**39]),
-    (SET, ["[1, 1.0]", "[1, 1.5]", "[1, true]", '["a", "a"]', "[[1], [1]]", "[[1,1], [1]]", "[10, 1, 10]", "[1 ]", '["", ""]']),
-    ({"properties": {"a": SET, "b": {"type": "array"}}}, [{"a": [1], "b": [1, 1]}, {"a": [1, 1]}, {"b": ["[", "["]}]),
-    ({"type": "object", "minProperties": 2}, ['{"a": 1, "a": 2}', '{"a": {"b": 1}, "b": "a"}', '{"a": 1, "\\u0061": 2}']),
+    (
+        SET,
+        [
+            "[1, 1.0]",
+            "[1, 1.5]",
+            "[1, true]",
+            '["a", "a"]',
+            "[[1], [1]]",
+            "[[1,1], [1]]",
+            "[10, 1, 10]",
+            "[1 ]",
+            '["", ""]',
+        ],
+    ),
+    (
+        {"properties": {"a": SET, "b": {"type": "array"}}},
+        [{"a": [1], "b": [1, 1]}, {"a": [1, 1]}, {"b": ["[", "["]}],
+    ),
+    (
+        {"type": "object", "minProperties": 2},
+        ['{"a": 1, "a": 2}', '{"a": {"b": 1}, "b": "a"}', '{"a": 1, "\\u0061": 2}'],
+    ),
     ({"properties": {"a": {"type": "null"}}}, ['{"a": null, "\\u0061": 2}', '{"a": null, "b": 2}']),
-    ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}, [{"a": None}, {"a": 1}]),
-    ({"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}, "required": ["a"]}, [{"a": 1}, {"a": 1, "b": 1}, {"b": 1}, {"a": 1, "c": 1}]),
+    (
+        {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
+        [{"a": None}, {"a": 1}],
+    ),
+    (
+        {"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}, "required": ["a"]},
+        [{"a": 1}, {"a": 1, "b": 1}, {"b": 1}, {"a": 1, "c": 1}],
+    ),
     ({"propertyNames": {"minLength": 2}, "maxProperties": 1}, [{}, {"ab": 1}, {"a": 1}, {"ab": 1, "cd": 1}]),
-    ({"oneOf": [tagged(1), {"$ref": "#/$defs/b"}], "$defs": {"b": tagged(2)}}, [{"k": 1}, {"k": 2}, {"k": 3}, {}]),
-    ({"properties": {"a": {"not": {}}, "b": SET}, "additionalProperties": False}, [{}, {"b": []}, {"a": 1}, {"c": 1}]),
-    ({"allOf": [tagged(1), {"properties": {"s": SET}}]}, [{"k": 1, "s": [1]}, {"k": 1, "s": [1, 1]}, {"s": []}]),
-    ({"prefixItems": [SET, {"type": "null"}], "items": {"const": 1}, "minItems": 1, "maxItems": 3}, [[], [[]], [[], None], [[], 1], [[], None, 1], [[], None, 1, 1]]),
-    ({"$ref": "#here", "$defs": {"a": {"$anchor": "here", "format": "a label", "deprecated": True, "type": "string"}}}, ['"a"', 1]),
+    (
+        {"oneOf": [tagged(1), {"$ref": "#/$defs/b"}], "$defs": {"b": tagged(2)}},
+        [{"k": 1}, {"k": 2}, {"k": 3}, {}],
+    ),
+    (
+        {"properties": {"a": {"not": {}}, "b": SET}, "additionalProperties": False},
+        [{}, {"b": []}, {"a": 1}, {"c": 1}],
+    ),
+    (
+        {"allOf": [tagged(1), {"properties": {"s": SET}}]},
+        [{"k": 1, "s": [1]}, {"k": 1, "s": [1, 1]}, {"s": []}],
+    ),
+    (
+        {"prefixItems": [SET, {"type": "null"}], "items": {"const": 1}, "minItems": 1, "maxItems": 3},
+        [[], [[]], [[], None], [[], 1], [[], None, 1], [[], None, 1, 1]],
+    ),
+    (
+        {
+            "$ref": "#here",
+            "$defs": {"a": {"$anchor": "here", "format": "a label", "deprecated": True, "type": "string"}},
+        },
+        ['"a"', 1],
+    ),
 ]
 
 
@@ -236,11 +282,9 @@ def test_the_quick_masks_at_a_strings_end_allow_nothing_more_and_little_less(wal
     quick = walker.start(json=schema)
     monkeypatch.setattr(string_ends, "suits", lambda schema: False)
     plain = walker.start(json={**schema, "title": "another"})
-    num_different = 0
     for token in walker.tokenizer.encode('[{"a": "Héllo,\\n 世界 and so on."}, {"a": "x", "b": 1}]').ids:
         ours, theirs = walker.allowed(quick), walker.allowed(plain)
-        assert np.isin(ours, theirs).all() and token in ours and len(theirs) - len(ours) < 40
-        num_different += len(ours) != len(theirs)
+        assert np.isin(ours, theirs).all() and token in ours and len(theirs) - len(ours) < 10
         quick.advance(token)
         plain.advance(token)
-    assert num_different  # so the shortcut was taken
+    assert quick._grammar.string_ends.mask.cache_info().misses  # so the shortcut was taken

@@ -181,7 +181,7 @@ REFUSED = {
     "there are no tools": {"tool_choice": "required"},
     "not among the tools": {"tools": [NOW], "tool_choice": named("then")},
     "tool_choice must be": {"tools": [NOW], "tool_choice": "any"},
-    "uniqueItems": schema_tool(properties={"a": {"type": "array", "uniqueItems": True}}),
+    "contains": schema_tool(properties={"a": {"type": "array", "contains": {}}}),
     "must be 'object'": schema_tool(type="string"),
     "'required' must be": schema_tool(required="a"),
 }

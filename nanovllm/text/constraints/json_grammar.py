@@ -139,7 +139,7 @@ class _Writer:
         options = []
         if low < EXACT and high > -EXACT:
             bounds = {key: schema[key] for key in BOUNDS if key in schema and abs(schema[key]) <= EXACT}
-            small = {key: schema[key] for key in ("type", "multipleOf") if key in schema}
+            small: Schema = {key: schema[key] for key in ("type", "multipleOf") if key in schema}
             options.append(self._value({"minimum": -EXACT, "maximum": EXACT, **small, **bounds}, False))
         if "multipleOf" not in schema:
             for sign, least, most in ("", max(low, EXACT), high), ('"-" ', max(-high, EXACT), -low):
@@ -208,7 +208,7 @@ class _Writer:
     def _count(self, schema: Schema) -> Any:
         """How many values there are at most, so that a set ends once it has them all."""
         sizes = {"null": 1, "boolean": 2}
-        constants, total = set(), 0
+        constants, total = set[str](), 0
         for branch in self._document.branches(schema):
             low, high = _integer_range(branch)
             if "enum" in branch:
