@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from nanovllm import LLM
-from nanovllm.options.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import TRACE_HELP, add_engine_flags, engine_options, trace_file
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -38,16 +39,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--temperature", type=float, default=0, metavar="X", help="default: 0, which is greedy"
     )
+    parser.add_argument("--trace", type=trace_file, metavar="FILE", help=TRACE_HELP)
     add_engine_flags(parser)
     args = parser.parse_args(argv)
     options = engine_options(args)
 
-    with LLM(args.model or default_model(options.get("device", "auto")), **options) as llm:
+    model = args.model or default_model(options.get("device", "auto"))
+    with LLM(model, **options) as llm, llm.trace() if args.trace else nullcontext() as trace:
         result = llm.chat(
             [[{"role": "user", "content": question}] for question in args.questions],
             llm.default_sampling_params(temperature=args.temperature, max_tokens=args.max_tokens),
             chat_template_kwargs={"enable_thinking": False},  # or Qwen3 spends its tokens on thinking
         )
+    if trace is not None:
+        trace.save(args.trace)
 
     for question, output, first, last in zip(
         args.questions, result["outputs"], result["per_request_ttft"], result["per_request_completion_time"]

@@ -20,7 +20,7 @@ from nanovllm import LLM
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.options.flags import add_engine_flags, engine_options
+from nanovllm.options.flags import TRACE_HELP, add_engine_flags, engine_options, trace_file
 from nanovllm.runtime.devices import choose_device, choose_dtype
 from nanovllm.text.tokenizer import Tokenizer
 
@@ -38,6 +38,7 @@ def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="default: a new file in results/; a chart goes beside it"
     )
+    parser.add_argument("--trace", type=trace_file, metavar="FILE", help=f"{TRACE_HELP}, of the last engine")
     add_engine_flags(parser, omit)
     return parser
 
@@ -52,6 +53,7 @@ class Setup:
     dtype: str
     size: str
     runs: int | None
+    trace: Path | None = None
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Setup":
@@ -68,7 +70,7 @@ class Setup:
                 "On a CPU the workloads are small, to finish in about a minute. --size full runs them whole."
             )
         runs = args.runs or (1 if size == "small" else None)
-        return cls(options, checkpoint, device, dtype, size, runs)
+        return cls(options, checkpoint, device, dtype, size, runs, args.trace)
 
     def options_for(
         self, pool_tokens: int | None = None, max_model_len: int = MAX_MODEL_LEN
@@ -91,7 +93,12 @@ class Setup:
             torch.cuda.reset_peak_memory_stats(self.device)
         with closing(kind(str(self.checkpoint.folder), **options)) as llm:
             warm_up(llm, "small" if self.device.type == "cpu" else self.size)  # a CPU has nothing to compile
-            yield llm
+            if not (self.trace and isinstance(llm, LLM)):
+                yield llm
+                return
+            with llm.trace() as trace:
+                yield llm
+            trace.save(self.trace)
 
     def with_word_tokenizer(self, folder: Path) -> "Setup":
         """The same model, set up in the empty `folder` with a tokenizer that has a word for each id."""

@@ -7,10 +7,11 @@ import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nanovllm.client.gathering import Feed, Gather
+from nanovllm.client.trace import Trace
 from nanovllm.llm import LLM
 from nanovllm.options.sampling_params import SamplingParams
 
@@ -109,6 +110,9 @@ class AsyncLLM:
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         return self._llm.default_sampling_params(**overrides)
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        return self._llm.trace()
 
     async def __aenter__(self) -> "AsyncLLM":
         return self

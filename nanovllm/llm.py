@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nanovllm.client.client import Client
@@ -13,6 +14,7 @@ from nanovllm.client.gathering import Feed, Gather
 from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score, make_delta, make_output, make_result
 from nanovllm.client.requests import Conversation, Prompt, RequestSpec, as_prompts
 from nanovllm.client.scoring import choosing, scoring
+from nanovllm.client.trace import Trace
 from nanovllm.client.updates import Update
 from nanovllm.log import show_log_unless_configured
 from nanovllm.options.engine_config import EngineConfig
@@ -194,6 +196,10 @@ class LLM:
 
     def stats(self) -> dict[str, int]:
         return self._client.stats()
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        """Record the steps that run inside the `with` block, whichever thread's requests they serve."""
+        return self._client.trace()
 
     def reset_prefix_cache(self) -> None:
         self._client.reset_prefix_cache()

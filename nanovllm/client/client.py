@@ -1,12 +1,16 @@
 """The one way to the engine. LLM, the server, run-batch, Ray and the terminal chat all go through it."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from nanovllm.client.call import Call, Deliver, Dispatcher
 from nanovllm.client.requests import RequestFactory, RequestSpec
+from nanovllm.client.trace import Trace
 from nanovllm.client.updates import Reporter
 from nanovllm.engine.driver import Driver
+from nanovllm.engine.loop import Watcher
+from nanovllm.engine.recorder import Recorder
 from nanovllm.engine.request import Request
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import open_checkpoint
@@ -89,6 +93,18 @@ class Client:
 
     def is_cached(self, block_hash: bytes) -> bool:
         return block_hash in self._started.assembly.pool
+
+    @contextmanager
+    def trace(self) -> Iterator[Trace]:
+        self.check_open()
+        engine, assembly = self._started.engine, self._started.assembly
+        if isinstance(engine.watcher, Recorder):
+            raise RuntimeError("this LLM is being traced already")
+        recorder = engine.watcher = Recorder(lambda: assembly.pool.num_free)
+        try:
+            yield Trace(recorder, self.limits, self.tokenizer)
+        finally:
+            engine.watcher = Watcher()
 
     def reset_prefix_cache(self) -> None:
         self._driver.run(lambda: self._started.engine.scheduler.clear_prefix_cache())

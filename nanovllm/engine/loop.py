@@ -31,6 +31,18 @@ class StepRunner(Protocol):
         """Start sampling from that forward pass. Returns a function that waits for the result."""
 
 
+class Watcher:
+    """Is told what the engine does, as for a trace. This one ignores it."""
+
+    def added(self, batch: list[Request]) -> None: ...
+
+    def launched(self, step: ScheduledStep, scheduler: Scheduler) -> None: ...
+
+    def collected(self, step: ScheduledStep) -> None: ...
+
+    def finished(self, request: Request) -> None: ...
+
+
 class Engine:
     """The caller tokenizes and checks prompts, gives them to add(), and calls step() until `is_idle`.
 
@@ -38,7 +50,7 @@ class Engine:
     """
 
     def __init__(self, executor: StepRunner, new_scheduler: Callable[[Counters], Scheduler]) -> None:
-        self.counters = Counters()
+        self.counters, self.watcher = Counters(), Watcher()
         self.scheduler = new_scheduler(self.counters)
         self._executor, self._new_scheduler = executor, new_scheduler
         # Separate from the scheduler's queues: an exception may occur while a request is between two of them.
@@ -52,6 +64,7 @@ class Engine:
     def add(self, batch: list[Request]) -> None:
         self._unfinished.update(dict.fromkeys(batch))
         self.scheduler.add(batch)
+        self.watcher.added(batch)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Safe between any two steps. Listeners are not called."""
@@ -59,6 +72,7 @@ class Engine:
             if request in self._unfinished:
                 self.scheduler.remove(request)
                 request.finish_reason = "cancelled"
+                self.watcher.finished(request)
                 del self._unfinished[request]
 
     def step(self) -> None:
@@ -66,6 +80,7 @@ class Engine:
             self._collect()
         launched = None
         if step := self.scheduler.plan():
+            self.watcher.launched(step, self.scheduler)
             self._executor.forward(step.plan)
             launched = step, self._executor.sample(self._masks(step))
         self._collect()  # the step before, while the device has this one to run
@@ -84,6 +99,7 @@ class Engine:
         failed, self._unfinished, self._in_flight = self._unfinished, {}, None
         for request in failed:
             request.state, request.finish_reason, request.error = State.FINISHED, "error", message
+            self.watcher.finished(request)
             request.listener(request)
 
     def _masks(self, step: ScheduledStep) -> Masks | None:
@@ -125,6 +141,7 @@ class Engine:
                     self._finish(request, reason)
                 elif request.streamed:
                     request.listener(request)
+        self.watcher.collected(step)
 
     def _fail_not_finite(self, request: Request) -> None:
         request.error = "the model's logits were NaN or infinite; if it runs in float16, try dtype='bfloat16'"
@@ -134,5 +151,6 @@ class Engine:
     def _finish(self, request: Request, reason: str) -> None:
         self.scheduler.remove(request)
         request.finish_reason, request.constraint = reason, None
+        self.watcher.finished(request)
         request.listener(request)
         del self._unfinished[request]  # last, so that fail_all() finds it if the listener is interrupted

@@ -4,11 +4,21 @@ import argparse
 import json
 from collections.abc import Collection
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from nanovllm.options.engine_config import EngineConfig
 
 _OPTIONS = [field for field in fields(EngineConfig) if field.name != "model"]
+
+TRACE_HELP = "write a timeline of the steps: .html for a browser, or .json for Perfetto"
+
+
+def trace_file(name: str) -> Path:
+    """Checked before the run, whose trace would otherwise be lost."""
+    if (path := Path(name)).suffix.lower() not in (".html", ".json") or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{name} is not an .html or .json file in a folder that exists")
+    return path
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, omit: Collection[str] = ()) -> None:

@@ -15,10 +15,10 @@ from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.caches.work import CacheWork
 from nanovllm.runtime.devices import choose_dtype, choose_ops
 from nanovllm.runtime.graphs import StepGraphs, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates

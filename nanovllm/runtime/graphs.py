@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 from nanovllm.ops.types import Batch, SamplingTensors
-from nanovllm.runtime.caches.work import CacheWork
+from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.outputs.sampling import Needs
 from nanovllm.runtime.transfer import Layout, Upload, host_buffer

@@ -1,11 +1,13 @@
 """Flags, mistakes, --dry-run and the terminal chat."""
 
 import io
+import json
 import re
 import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -152,3 +154,32 @@ def test_a_piped_chat_keeps_its_history_in_the_cache(model, capsys, monkeypatch)
     assert "max_model_len" in err
     first, second, _ = map(int, re.findall(r"(\d+) cached", err))
     assert first == 0 and second >= 32
+
+
+def test_a_dry_run_plans_for_a_card_and_names_flags_that_fit(tmp_path, capsys):
+    """Llama 3.1 8B's sizes: 15 GiB in 16 bits, with 128 KiB of KV cache a token."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
+    config = {"architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", **sizes, **heads}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def plan(card, *flags):
+        status = main(["serve", str(tmp_path), "--dry-run", "--card-memory", str(card), *flags])
+        return status, capsys.readouterr().out
+
+    status, text = plan(24)
+    context = int(re.search(r"The model fits, with a context of up to ([\d,]+)", text)[1].replace(",", ""))
+    assert status == 0 and re.search(r"dtype +bfloat16", text) and 5 < context * 2**17 / 2**30 < 0.9 * 24 - 15
+    status, text = plan(12)
+    remedies = re.findall(
+        r"^  (--.*) \(a context", text.partition("The model does not fit.")[2], re.MULTILINE
+    )
+    assert status == 1 and remedies == ["--quantization fp8", "--tensor-parallel-size 2"]
+    assert plan(12, *remedies[0].split())[0] == 0
+    assert main(["serve", str(tmp_path), "--card-memory", "8"]) == 2
+
+
+def test_a_dry_run_on_a_cpu_counts_the_weights(model, capsys, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000))
+    assert main(["serve", model, "--dry-run", *CPU]) == 1
+    assert "not enough memory for the weights" in capsys.readouterr().out

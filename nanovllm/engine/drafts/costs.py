@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.ops.tiled import DECODE_ROWS
 
 
 class Machine(NamedTuple):
@@ -27,7 +26,7 @@ class Machine(NamedTuple):
     tile_rows: int  # query heads of one request that share a read of its context
 
 
-GPU = Machine(4.3e12, 680e12, 12e-6, 20e-6, 0.0, 450e-6, 10e-6, 2e-6, DECODE_ROWS)  # an H200, with graphs
+GPU = Machine(4.3e12, 680e12, 12e-6, 20e-6, 0.0, 450e-6, 10e-6, 2e-6, 16)  # an H200, with graphs
 EAGER_GPU = GPU._replace(layer_alone=250e-6, layer=250e-6)  # bound by Python's launches
 CPU = Machine(10e9, 60e9, 500e-6, 500e-6, 100e-6, 0.0, 0.0, 0.0, 1)  # nothing overlaps, so waiting is free
 
