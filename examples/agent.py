@@ -22,11 +22,14 @@ def get_weather(city: str) -> dict[str, object]:
 TOOLS = {tool.__name__: tool for tool in [get_weather]}
 
 
-def answer(llm: LLM, question: str, max_turns: int = 8) -> str:
+def answer(llm: LLM, question: str, thinking: bool = True, max_turns: int = 8) -> str:
     messages = [{"role": "user", "content": question}]
-    params = llm.default_sampling_params(max_tokens=2048)
+    params = llm.default_sampling_params(max_tokens=8192)
+    options = {"tools": list(TOOLS.values()), "chat_template_kwargs": {"enable_thinking": thinking}}
     for _ in range(max_turns):
-        (output,) = llm.chat(messages, params, use_tqdm=False, tools=list(TOOLS.values()))["outputs"]
+        (output,) = llm.chat(messages, params, use_tqdm=False, **options)["outputs"]
+        if output["finish_reason"] not in ("stop", "tool_calls"):
+            return f"No answer: {output.get('error', 'the reply was cut short')}."
         messages.append(message := output["message"])
         if "tool_calls" not in message:
             return message["content"]
@@ -45,7 +48,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="Is it colder in Oslo or in Cairo?")
     parser.add_argument("--model", default="Qwen/Qwen3-1.7B", help="its chat template must take tools")
+    parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, default=True)
     add_engine_flags(parser)
     args = parser.parse_args()
     with LLM(args.model, **engine_options(args)) as llm:
-        print(answer(llm, args.question))
+        print(answer(llm, args.question, args.thinking))

@@ -12,14 +12,7 @@ from nanovllm.options.chat_template import TemplateSource
 from nanovllm.options.checks import Flag
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.messages import (
-    Json,
-    Rollout,
-    choose_functions,
-    is_conversation,
-    plain_conversation,
-    plain_tools,
-)
+from nanovllm.text.messages import Json, choose_functions, is_conversation, plain_conversation, plain_tools
 from nanovllm.text.parser import ReplyFormat, Tools
 from nanovllm.text.reasoning import Tracker
 from nanovllm.text.template import SAMPLE, ChatTemplate
@@ -63,8 +56,7 @@ class Chat:
         self._kwargs |= options.chat_template_kwargs or {}
         tools = [] if options.tools is None else plain_tools(options.tools)
         self._functions, self._must_call = choose_functions(tools, options.tool_choice)
-        strict = [each for each in self._functions if each.get("strict")]
-        self._needs_grammar = self._must_call or bool(strict) or len(self._functions) < len(tools)
+        self._bars_some = len(self._functions) < len(tools)
         self._grammars: dict[StructuredOutputsParams | None, StructuredOutputsParams] = {}
         self.tools: Tools | None = None
         if self._functions:
@@ -78,33 +70,43 @@ class Chat:
         return is_conversation(prompt)
 
     def prompt(self, messages: Any, params: SamplingParams) -> tuple[list[int], SamplingParams, ReplyFormat]:
-        """The ids, `params` with the grammar for the calls if they need one, and the reply's format."""
+        """The ids, `params` with the grammar for the calls if they are required, and the reply's format."""
         text, encode = self.render(messages)
-        ids, params = encode(text), self.constrain(params)
-        template, is_free = self._template, params.structured_outputs is None
+        ids, template, grammar = encode(text), self._template, self._grammar(params)
+        # With `structured_outputs`, "stop" promises a whole match. A grammar that allows any text makes none.
+        if self._must_call or params.structured_outputs:
+            params = replace(params, structured_outputs=grammar)
         markers, is_new = template.markers, not self._kwargs.get("continue_final_message")
-        tags = self._tokenizer.special_tokens_in(
-            markers.markup + (self.tools.dialect.markup if self.tools else "")
-        )
+        markup = markers.markup + (self.tools.dialect.markup if self.tools else "")
         if self.tools and markers.header:  # the last header may be a call's, so a grammar writes it
             markers = markers._replace(gap=markers.gap[:-1])
         # A grammar binds from the first token, unless the model is asked to reason.
-        is_asked = not is_free and self._kwargs["add_generation_prompt"] and template.may_reason(self._kwargs)
-        tracker = Tracker.after_prompt(
-            markers, self._tokenizer.last_turn(ids), is_new and (is_free or is_asked)
+        may_open = not grammar or (
+            self._kwargs["add_generation_prompt"] and template.may_reason(self._kwargs)
         )
-        # SentencePiece drops a text's first space. Under a grammar that space is a part of the match.
-        return ids, params, ReplyFormat(tracker, self.tools, tags, is_new and is_free)
+        tracker = Tracker.after_prompt(markers, self._tokenizer.last_turn(ids), is_new and may_open)
+        # SentencePiece drops a text's first space. Under `structured_outputs` that is a part of the match.
+        is_new_text, tags = (
+            is_new and not params.structured_outputs,
+            self._tokenizer.special_tokens_in(markup),
+        )
+        return ids, params, ReplyFormat(tracker, self.tools, tags, is_new_text, grammar)
 
     def render(self, messages: Any) -> tuple[str, Callable[[str], list[int]]]:
         """A conversation's text, and a function that gives its ids, also with a continuation added."""
         conversation = plain_conversation(messages)
-        if rollouts := [i for i, each in enumerate(conversation) if isinstance(each.get("rollout"), Rollout)]:
-            return self._render_after_rollout(conversation, rollouts[-1])
-        encode = functools.partial(
-            self._tokenizer.encode_rendered, add_special_tokens=self._options.add_special_tokens
-        )
-        return self._text_of(conversation), encode
+        tokenizer, add_special_tokens = self._tokenizer, self._options.add_special_tokens
+        rollouts = [(i, each["rollout"]) for i, each in enumerate(conversation) if "rollout" in each]
+        if not rollouts:
+            return self._text_of(conversation), lambda text: tokenizer.encode_rendered(
+                text, add_special_tokens
+            )
+        # Encoding a reply again could give other ids, and a template may drop or rewrite earlier turns.
+        index, (ids, was_cut) = rollouts[-1]
+        skipped = int(not was_cut and ids[-1] in tokenizer.tag_ids.values())  # the reply has ended its turn
+        return self._text_after(
+            conversation, index
+        ), lambda text: ids + tokenizer.encode_cut([text])[0][skipped:]
 
     def before_answer(self, text: str) -> str:
         """`text` is from `render`. This adds what a model writes before an answer with no reasoning."""
@@ -116,55 +118,31 @@ class Chat:
         is_open = text.rstrip().endswith(markers.opening)  # some templates open the reasoning in any case
         return text + markers.closing + "".join(markers.gap) if is_open else text
 
-    def constrain(self, params: SamplingParams) -> SamplingParams:
-        answer = params.structured_outputs
-        if not (self.tools and (self._needs_grammar or answer)):
-            return params
-        assert isinstance(answer, StructuredOutputsParams | None)
-        if answer not in self._grammars:
-            self._grammars[answer] = self._write_grammar(self.tools, answer)
-        return replace(params, structured_outputs=self._grammars[answer])
-
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         """Not before it is needed: a checkpoint with no tokenizer still takes plain prompts."""
         return self._tokenizer.template(self._kwargs.get("chat_template", self._options.chat_template))
 
     def _text_of(self, conversation: Sequence[Json]) -> str:
-        return check_length(
-            self._template.render(conversation, self._kwargs, self._tool_call_parser), self._max_chars
-        )
+        text = self._template.render(conversation, self._kwargs, self._tool_call_parser)
+        return check_length(text, self._max_chars)
 
-    def _render_after_rollout(
-        self, conversation: list[Json], index: int
-    ) -> tuple[str, Callable[[str], list[int]]]:
-        """The message at `index` came with its ids. They are kept, and the template writes only what follows.
+    def _text_after(self, conversation: list[Json], index: int) -> str:
+        """What the template writes from the token that ends the reply at `index` on.
 
-        Encoding the message again could give other ids, and a template may drop or rewrite earlier turns.
-        The text starts with the token that ends the message's turn, which is the first one after its content.
+        That is the first added token after the reply's text, or after its calls.
         """
-        message, dialect = conversation[index], self._template.dialect(self._tool_call_parser)
         stand_in: Json = {"role": "assistant", "content": SAMPLE}
-        if calls := message.get("tool_calls"):
-            calls = [
-                {**each, "function": {**each["function"], "arguments": {"KEY": SAMPLE}}} for each in calls
-            ]
-            stand_in = {"role": "assistant", "content": "", "tool_calls": calls}
-        _, found, after = self._text_of(
-            [*conversation[:index], stand_in, *conversation[index + 1 :]]
-        ).rpartition(SAMPLE)
-        markup = dialect.markup if calls and dialect else ""
+        markup, arguments = "", {"arguments": {"KEY": SAMPLE}}
+        if calls := conversation[index].get("tool_calls"):
+            calls = [{**each, "function": each["function"] | arguments} for each in calls]
+            stand_in |= {"content": "", "tool_calls": calls}
+            markup = dialect.markup if (dialect := self._template.dialect(self._tool_call_parser)) else ""
+        text = self._text_of([*conversation[:index], stand_in, *conversation[index + 1 :]])
         endings = "|".join(re.escape(tag) for tag in self._tokenizer.tag_ids if tag not in markup)
-        if not (found and endings and (ending := re.search(endings, after))):
-            raise ValueError(
-                "an output cannot stand for its message here: the template does not end its turn with a token"
-            )
-        ids, was_cut = message["rollout"]
-        has_ending = not was_cut and ids[-1] in self._tokenizer.tag_ids.values()
-        return after[ending.start() :], lambda text: [
-            *ids,
-            *self._tokenizer.encode_cut([text])[0][has_ending:],
-        ]
+        if SAMPLE not in text or not (end := re.compile(endings or "(?!)").search(text, text.rfind(SAMPLE))):
+            raise ValueError("this chat template ends a reply with no token, so append messages, not outputs")
+        return text[end.start() :]
 
     def _read_tools(self) -> Tools:
         if self._template.ignores_tools:
@@ -179,9 +157,22 @@ class Chat:
         choice = self._options.tool_choice
         is_named = isinstance(choice, Mapping) and choice.get("type") != "allowed_tools"
         schemas = {each["name"]: each.get("parameters") or _NO_PARAMETERS for each in self._functions}
-        return Tools(
-            dialect, schemas, dialect.allows_many and self._options.parallel_tool_calls and not is_named
-        )
+        return Tools(dialect, schemas, self._options.parallel_tool_calls and not is_named)
+
+    def _grammar(self, params: SamplingParams) -> StructuredOutputsParams | None:
+        """For the whole answer, if anything about it or about its calls must be enforced."""
+        answer, tools = params.structured_outputs, self.tools
+        assert isinstance(answer, StructuredOutputsParams | None)
+        if not tools:
+            return answer
+        is_strict = self._must_call or any(each.get("strict") for each in self._functions)
+        if not (
+            answer or is_strict or self._bars_some or (tools.dialect.allows_many and not tools.allows_many)
+        ):
+            return None
+        if answer not in self._grammars:
+            self._grammars[answer] = self._write_grammar(tools, answer)
+        return self._grammars[answer]
 
     def _write_grammar(self, tools: Tools, answer: StructuredOutputsParams | None) -> StructuredOutputsParams:
         from nanovllm.text.tools.call_grammar import CallGrammar  # it imports llguidance

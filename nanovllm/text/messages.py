@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, StrictInt
 from xxhash import xxh3_64_hexdigest
 
 from nanovllm.options import checks
@@ -13,7 +13,7 @@ from nanovllm.options import checks
 Json = dict[str, Any]
 
 MAX_TOOLS = 512
-_IDS = Annotated[list[checks.Integer], Field(min_length=1)]
+_IDS = Annotated[list[StrictInt], Field(min_length=1)]
 _REASONING_KEYS = "reasoning", "reasoning_content", "thinking"  # clients and templates use any of these
 _TOOL_NAME = re.compile(r"""[^\s"'<>\\]{1,256}""")  # every format writes a name without escaping it
 
@@ -62,6 +62,8 @@ def plain_message(message: Any) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.refuse("a message", "a dict with 'role' and 'content'", message)
     plain = {name: as_list(value) for name, value in message.items() if value is not None}
+    if not isinstance(plain.get("rollout"), Rollout):
+        plain.pop("rollout", None)
     if plain["role"] == "developer":  # OpenAI's newer name for "system". Templates know only the older
         plain["role"] = "system"
     # A reply that is sent back may have "tool_calls": [], and Llama's template takes that for a call.

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.messages import Json, short_id
 from nanovllm.text.reasoning import Phase, Tracker
 from nanovllm.text.tools.dialects import Dialect
@@ -28,6 +29,7 @@ class ReplyFormat(NamedTuple):
         int, str
     ]  # the special tokens that the parser must see, even if the reply's text hides them
     is_new_text: bool = False  # the reply does not continue the prompt's text, so it is decoded by itself
+    grammar: StructuredOutputsParams | None = None  # for the answer and its calls
 
 
 class ToolCall(NamedTuple):

@@ -19,7 +19,7 @@ from nanovllm.text.tools.dialects import DIALECTS, Dialect
 CUT, SAMPLE = (str(10**29 + secrets.randbelow(10**29)) for _ in range(2))
 
 EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
-_ASK = {"role": "user", "content": "?"}
+_ASK, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 _TOOL = {"name": "NAME", "description": "?", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "NAME", "arguments": {"KEY": SAMPLE}}}
@@ -28,20 +28,16 @@ _CALL = {"id": "call00000", "type": "function", "function": {"name": "NAME", "ar
 class ChatTemplate:
     """`source` is the template's text, or None for the tokenizer's own. Any thread may use it."""
 
-    def __init__(self, tokenizer: Any, special_tokens: Collection[str], source: str | None) -> None:
+    def __init__(self, tokenizer: Any, source: str | None) -> None:
         self._tokenizer, self._source = tokenizer, source
         self._text = str(source or tokenizer.chat_template or "")
         self.markers = markers_of(self._text)
-        # Up to a token's last character. That may be missing, since the template could write it next.
-        spellings = sorted((token for token in special_tokens if len(token) > 1), key=len)
-        patterns = [rf"{re.escape(token[:-1])}(?={re.escape(token[-1])}|\Z)" for token in spellings]
-        self._special = re.compile("|".join(patterns) or "(?!)")
 
     def render(self, messages: Any, kwargs: Mapping[str, Any], tool_call_parser: str = "auto") -> str:
         """Only the template, and a message that is continued, write special tokens: the others hold a CUT."""
         if not self._text:
             raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
-        given = plain_conversation(messages)
+        given = [{k: v for k, v in each.items() if k != "rollout"} for each in plain_conversation(messages)]
         try:
             conversation = self.escape(given)
             # Lists, such as tools and documents, are text for the model. A single string is a setting.
@@ -80,9 +76,8 @@ class ChatTemplate:
     def dialect(self, name: str) -> Dialect | None:
         """`name` is the option tool_call_parser. A dialect that it names need not show in the template."""
         rows = [row for row in DIALECTS if name in ("auto", row.name)]
-        return next(
-            (row for row in rows if row.sign in self._sample_call), None if name == "auto" else rows[0]
-        )
+        shown = (row for row in rows if row.sign in self._sample_call)
+        return next(shown, None if name == "auto" else rows[0])
 
     def may_reason(self, kwargs: Mapping[str, Any]) -> bool:
         """Whether the model is asked to reason. Some templates show that only at the prompt's start."""
@@ -96,6 +91,26 @@ class ChatTemplate:
         return bool(text) and text == self._sample([_ASK])
 
     @cached_property
+    def _special(self) -> re.Pattern[str]:
+        """Matches a special token up to its last character, which the template could also write next.
+
+        Some tokenizers, such as DeepSeek's, do not mark the tokens around a turn as special. Those count too.
+        """
+        turns = self._sample([_ASK, _REPLY, _ASK])
+        tokens = [
+            each.content
+            for each in self._tokenizer.added_tokens_decoder.values()
+            if each.special
+            or (is_tag(each.content) and each.content in turns and each.content not in self.markers.markup)
+        ]
+        patterns = [
+            rf"{re.escape(each[:-1])}(?={re.escape(each[-1])}|\Z)"
+            for each in sorted(tokens, key=len)
+            if each[1:]
+        ]
+        return re.compile("|".join(patterns) or "(?!)")
+
+    @cached_property
     def _sample_call(self) -> str:
         """Without white space. If the template leaves calls out, its instructions may show their form."""
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -107,8 +122,8 @@ class ChatTemplate:
 
     @cached_property
     def _writes_later_systems(self) -> bool:
-        system, reply = {"role": "system", "content": SAMPLE}, {"role": "assistant", "content": "!"}
-        return self._sample([system, system, _ASK, reply, system, _ASK]).count(SAMPLE) >= 3
+        system = {"role": "system", "content": SAMPLE}
+        return self._sample([system, system, _ASK, _REPLY, system, _ASK]).count(SAMPLE) >= 3
 
     @cached_property
     def _efforts(self) -> Collection[str]:
@@ -146,6 +161,10 @@ class ChatTemplate:
     def _apply(self, conversation: list[Json], **kwargs: Any) -> str:
         kwargs = {"add_generation_prompt": True, **kwargs, "chat_template": self._source, "tokenize": False}
         return self._tokenizer.apply_chat_template(conversation, **kwargs)
+
+
+def is_tag(token: str) -> bool:
+    return token.startswith("<") and token.endswith(">")
 
 
 def _with_one_system_message(conversation: list[Json]) -> list[Json]:

@@ -12,7 +12,7 @@ from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.detokenizer import Detokenizer
 from nanovllm.text.parser import ReplyFormat
 from nanovllm.text.reasoning import MARKERS
-from nanovllm.text.template import CUT, ChatTemplate
+from nanovllm.text.template import CUT, ChatTemplate, is_tag
 from nanovllm.text.tokenizer_files import load_tokenizer
 
 
@@ -32,8 +32,7 @@ class Tokenizer:
         self.tag_ids: dict[str, int] = {}  # those, and the other added tokens that look like <tag>
         self._chat_needs_bos = chat_needs_bos
         self._bos: list[int] = []
-        build = functools.partial(ChatTemplate, self.transformers, self.special_tokens.values())
-        self._templates = functools.lru_cache(16)(build)
+        self._templates = functools.lru_cache(16)(functools.partial(ChatTemplate, self.transformers))
         if self.transformers is not None:
             self.backend = _without_padding(self.transformers.backend_tokenizer)
             self.transformers.chat_template = chat_template or self.transformers.chat_template
@@ -41,7 +40,7 @@ class Tokenizer:
             for id_, token in self.transformers.added_tokens_decoder.items():
                 if token.special:
                     self.special_tokens[id_] = token.content
-                if token.special or (token.content.startswith("<") and token.content.endswith(">")):
+                if token.special or is_tag(token.content):
                     self.tag_ids[token.content] = id_
             ends = self.transformers.eos_token_id, *map(self.tag_ids.get, self.template().markers.ends)
             self.eos_ids = frozenset(id_ for id_ in ends if id_ is not None)

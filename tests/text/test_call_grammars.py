@@ -81,6 +81,20 @@ def test_allowed_tools_are_a_part_of_those_that_the_model_sees(form):
     assert request("auto").ids == Request(form, tools=[STRICT_BOOK, WEATHER]).ids
 
 
+def test_a_second_call_is_prevented_or_read_but_never_content():
+    call = "get_weather", {"city": "Oslo"}
+    request = Request("hermes", params={"stop": "."}, tools=[WEATHER], parallel_tool_calls=False)
+    assert request.allows(reply("hermes", "Wait.", call)) and not request.allows(
+        reply("hermes", "", call, call)
+    )
+    assert request.params.structured_outputs is None  # so a stop string in its text still gives "stop"
+    assert Request("llama3_json", tools=[WEATHER]).message(reply("llama3_json", "", call, call)) == (
+        "",
+        "",
+        [call] * 2,
+    )
+
+
 @every_format
 def test_arguments_come_in_any_order_and_once(form):
     request = forced(form, {"properties": {key: {"type": "integer"} for key in "abc"}, "required": ["b"]})

@@ -41,7 +41,7 @@ class RuleFactory:
         """None if the request may sample any token. Raises a ValueError if a rule cannot be followed."""
         if params.logit_bias:
             checks.integer("each id of logit_bias", max(params.logit_bias), 0, self._vocab_size - 1)
-        form, budget = params.structured_outputs, params.thinking_token_budget
+        form, budget = reply.grammar if reply else params.structured_outputs, params.thinking_token_budget
         if not (form or params.allowed_token_ids or params.bad_words) and budget is None:
             return None
         for name in "structured_outputs", "bad_words", "thinking_token_budget":

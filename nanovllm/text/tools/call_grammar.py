@@ -15,7 +15,8 @@ from nanovllm.text.tools.lark import TEXT, Lark
 class CallGrammar:
     def __init__(self, tools: Tools, tag_ids: Mapping[str, int]) -> None:
         self._dialect, self._lark = dialect, lark = tools.dialect, Lark(tag_ids)
-        self._repeats = tools.allows_many and not dialect.separator  # whether one block may follow another
+        # Whether one block may follow another.
+        self._repeats = tools.allows_many and dialect.allows_many and not dialect.separator
         calls = []
         for name, schema in tools.schemas.items():
             try:

@@ -35,7 +35,7 @@ class Dialect:
         ""  # a regex for all that comes before the values, if models have several ways to write it
     )
     separator: str = ""  # if set, one block holds all of a reply's calls, with this between them
-    allows_many: bool = True  # whether the template takes several calls in one message
+    allows_many: bool = True  # whether the family makes several calls in one message
     has_short_ids: bool = False  # whether the template insists on ids of nine letters and digits
 
     @property
