@@ -174,7 +174,8 @@ class RequestFactory:
             )
         # A request that only scores samples a token like any other, and the engine drops it.
         max_length = len(ids) + max(1, room if params.max_tokens is None else min(room, params.max_tokens))
-        stop_ids = frozenset() if params.ignore_eos and not params.structured_outputs else self._eos_ids
+        grammar = reply.grammar if reply else params.structured_outputs
+        stop_ids = frozenset() if params.ignore_eos and not grammar else self._eos_ids
         if params.stop_token_ids:
             checks.integer("each of stop_token_ids", max(params.stop_token_ids), 0, self._vocab_size - 1)
             stop_ids |= frozenset(params.stop_token_ids)

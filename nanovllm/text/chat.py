@@ -81,32 +81,25 @@ class Chat:
         if self.tools and markers.header:  # the last header may be a call's, so a grammar writes it
             markers = markers._replace(gap=markers.gap[:-1])
         # A grammar binds from the first token, unless the model is asked to reason.
-        may_open = not grammar or (
-            self._kwargs["add_generation_prompt"] and template.may_reason(self._kwargs)
-        )
-        tracker = Tracker.after_prompt(markers, self._tokenizer.last_turn(ids), is_new and may_open)
+        is_asked = self._kwargs["add_generation_prompt"] and template.may_reason(self._kwargs)
+        turn, tags = self._tokenizer.last_turn(ids), self._tokenizer.special_tokens_in(markup)
+        tracker = Tracker.after_prompt(markers, turn, may_open=is_new and (is_asked or not grammar))
         # SentencePiece drops a text's first space. Under `structured_outputs` that is a part of the match.
-        is_new_text, tags = (
-            is_new and not params.structured_outputs,
-            self._tokenizer.special_tokens_in(markup),
-        )
+        is_new_text = is_new and not params.structured_outputs
         return ids, params, ReplyFormat(tracker, self.tools, tags, is_new_text, grammar)
 
     def render(self, messages: Any) -> tuple[str, Callable[[str], list[int]]]:
         """A conversation's text, and a function that gives its ids, also with a continuation added."""
-        conversation = plain_conversation(messages)
-        tokenizer, add_special_tokens = self._tokenizer, self._options.add_special_tokens
+        conversation, tokenizer = plain_conversation(messages), self._tokenizer
         rollouts = [(i, each["rollout"]) for i, each in enumerate(conversation) if "rollout" in each]
         if not rollouts:
-            return self._text_of(conversation), lambda text: tokenizer.encode_rendered(
-                text, add_special_tokens
-            )
+            adds = self._options.add_special_tokens
+            return self._text_of(conversation), lambda text: tokenizer.encode_rendered(text, adds)
         # Encoding a reply again could give other ids, and a template may drop or rewrite earlier turns.
         index, (ids, was_cut) = rollouts[-1]
         skipped = int(not was_cut and ids[-1] in tokenizer.tag_ids.values())  # the reply has ended its turn
-        return self._text_after(
-            conversation, index
-        ), lambda text: ids + tokenizer.encode_cut([text])[0][skipped:]
+        after = self._text_after(conversation, index)
+        return after, lambda text: ids + tokenizer.encode_cut([text])[0][skipped:]
 
     def before_answer(self, text: str) -> str:
         """`text` is from `render`. This adds what a model writes before an answer with no reasoning."""

@@ -226,6 +226,7 @@ def test_a_grammar_waits_for_the_reasoning(form, tags):
     assert as_json.message(answer + '{"is_cold":true}') == ("Hm.", '{"is_cold":true}', [])
     as_call = request(True, tools=[WEATHER], tool_choice="required")
     assert as_call.allows(thought + call)
+    assert as_call.allows(thought.replace("Hm.", call) + call) == (tags == "spelled")
     assert as_call.allows(call) == (form != "harmony" and tags != "spelled")  # there "<" begins <think>
     assert as_call.message(thought + call) == ("Hm.", "", [("get_weather", {"city": "Oslo"})])
     assert request(False, tools=[WEATHER], tool_choice="required").allows(thought + call) == (

@@ -99,7 +99,9 @@ class Guide:
             mask &= rules.allowed
         if is_forced:
             mask[:] = 0
-            set_bits(mask, offered, True)
+            if self._thinking and matcher is None:
+            set_bits(mask, self._thinking.barred, False)
+        set_bits(mask, offered, True)
             return None
         may_be_empty = not rules.allows_all
         if rules.grammar and (matcher is None or stop_ids != rules.grammar.eos_ids):

@@ -53,7 +53,9 @@ class RuleFactory:
         if form or budget is not None:
             tracker = reply.tracker if reply else self._tracker(prompt_ids, bool(form))
             most = math.inf if budget is None else budget
-            thinking = Thinking(tracker, most, bool(form), self._text_of, self._encode)
+            marker = reply.tools.dialect.marker if form and reply and reply.tools else ""
+            barred = (self._tokenizer.tag_ids[marker],) if marker in self._tokenizer.tag_ids else ()
+            thinking = Thinking(tracker, most, bool(form), self._text_of, self._encode, barred)
             rules = rules._replace(thinking=thinking)
         return rules
 

@@ -14,6 +14,9 @@ class Thinking(NamedTuple):
     has_grammar: bool
     text_of: Callable[[int], str]
     encode: Callable[[str], list[int]]  # a marker may be one token or several
+    # The marker of calls, which is barred while the model reasons. Some models would call without closing
+    # their reasoning, where the grammar does not see it.
+    barred: tuple[int, ...] = ()
 
     def after(self, token_id: int) -> "Thinking | None":
         """None from the answer's first token on."""
