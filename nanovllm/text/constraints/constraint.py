@@ -93,15 +93,14 @@ class Guide:
         offered, is_forced = self._thinking.offer() if self._thinking else ((), False)
         if matcher is None:
             mask[:] = rules.allowed
+            set_bits(mask, self._thinking.barred if self._thinking else (), False)
         elif cause := matcher.error():
             return f"structured_outputs failed during the reply: {cause}"
         elif not rules.allows_all:
             mask &= rules.allowed
         if is_forced:
             mask[:] = 0
-            if self._thinking and matcher is None:
-            set_bits(mask, self._thinking.barred, False)
-        set_bits(mask, offered, True)
+            set_bits(mask, offered, True)
             return None
         may_be_empty = not rules.allows_all
         if rules.grammar and (matcher is None or stop_ids != rules.grammar.eos_ids):
