@@ -8,13 +8,14 @@ import asyncio
 import ctypes
 import gc
 import platform
-import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from types import FrameType
 from typing import Any, TypeVar
+
+from jinja2.sandbox import SandboxedEnvironment
 
 T = TypeVar("T")
 CheckCancelled = Callable[[], None]  # a job calls it now and then. It raises if nobody waits any more
@@ -25,6 +26,8 @@ SMALL_BYTES = 64 << 10
 TEMPLATE_SECONDS = 0.04, 2.0
 TRIM_SECONDS = 1  # after the last large request, until its memory goes back to the system
 _SMALL_THREADS = 4  # a short body can be slow too, if it has a grammar to compile
+_LONGEST_GAP = 0.01  # seconds between two operations of a template. A longer one was other work
+_job = threading.local()
 
 
 class _Stopped(BaseException):
@@ -61,30 +64,37 @@ class Lanes:
         self._trim = asyncio.get_running_loop().call_later(TRIM_SECONDS, self._lanes[1].submit, _trim)
 
 
+def watch_templates() -> None:
+    """Make Jinja's sandbox ask the lane before each call and look-up. It affects the whole process.
+
+    sys.settrace could do the same, but since Python 3.12 that slows every thread, the engine's too.
+    """
+
+    def checked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def check_first(*args: Any, **kwargs: Any) -> Any:
+            if check := getattr(_job, "check_template", None):
+                check()
+            return method(*args, **kwargs)
+
+        return check_first
+
+    for name in "call", "getattr", "getitem":
+        setattr(SandboxedEnvironment, name, checked(getattr(SandboxedEnvironment, name)))
+
+
 def _watched(work: Callable[[CheckCancelled], T], check_cancelled: CheckCancelled, seconds: float) -> T:
-    """Do the work, and check before each line of a chat template. Tracing affects this thread alone."""
-    deadline = 0.0
+    last_check = time.monotonic()
 
-    def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        nonlocal deadline
-        if frame.f_code.co_filename != "<template>":  # Jinja's name for its code
-            return None
-        # The template is being loaded, or begins to render. A generator that is resumed has a tracer already.
-        if frame.f_code.co_name in ("<module>", "root") and frame.f_trace is None:
-            deadline = time.monotonic() + seconds
-        return on_line
-
-    def on_line(frame: FrameType, event: str, argument: object) -> Any:
+    def check_template() -> None:
+        nonlocal seconds, last_check
         check_cancelled()
-        if time.monotonic() > deadline:
+        before, last_check = last_check, time.monotonic()
+        seconds -= min(last_check - before, _LONGEST_GAP)
+        if seconds < 0:
             raise _Stopped
-        return on_line
 
-    sys.settrace(on_call)
-    try:
-        return work(check_cancelled)
-    finally:
-        sys.settrace(None)
+    _job.check_template = check_template
+    return work(check_cancelled)
 
 
 def _trim() -> None:

@@ -15,6 +15,7 @@ from nanovllm.client.client import Client
 from nanovllm.log import logger
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.http.connections import ACCEPT_BATCH, SPARE_CONNECTIONS, Connection, connection_limit
+from nanovllm.serving.http.lanes import watch_templates
 from nanovllm.serving.http.routes import Service, Settings
 
 GRACE_SECONDS = 5  # for running requests, after SIGTERM
@@ -32,6 +33,7 @@ def serve(config: EngineConfig, settings: Settings) -> None:
         options = uvicorn.Config(
             service.app(), loop="asyncio", http=protocol, ws="none", backlog=ACCEPT_BATCH, log_level="warning"
         )
+        watch_templates()
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()  # a full collection would walk all of torch and transformers, and stall the GPU
         _Server(options, service).run([listener])
