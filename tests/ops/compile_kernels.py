@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nanovllm.ops.int4 import INT4
 from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul import tma_matmul
@@ -104,6 +105,20 @@ def quantized(make, token_counts, **options):
     kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
 
 
+def real_int4():
+    """Qwen3-8B-AWQ's matrices, at a token count for each of the tiles that decoding spends its time in."""
+    qkv, gate_up, down = (
+        Weight(torch.empty(height, width // 4, dtype=torch.int16), INT4, torch.empty(height, width // 128))
+        for height, width in ((6144, 4096), (24_576, 4096), (4096, 12_288))
+    )
+    for tokens in 1, 16, 32:
+        x = Residual(cases.randn(tokens, 4096, dtype=torch.float16))
+        kernels.norm_linear(x, cases.norm(4096), qkv)
+        kernels.add_linear(x, kernels.norm_linear(x, cases.norm(4096), gate_up, gated=True), down, 1.0)
+    for tokens in 8, 200, 600:
+        kernels.linear(cases.randn(tokens, 4096, dtype=BF16), qkv)
+
+
 def hybrid(dtype):
     rule = deltanet_cases.rule(16, 32, 128, dtype)
     qkvz, ba = deltanet_cases.inputs(10, rule, dtype)
@@ -138,12 +153,9 @@ def every_kernel():
     real_mlp()
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
-    quantized(cases.int4_weight, [1, 8, 16, 64, 1100], group=128)
-    wide, tall = cases.int4_weight(64, 4096, BF16, 128), cases.int4_weight(16_448, 128, BF16, 128)
-    kernels.add_linear(Residual(cases.randn(8, 64, dtype=BF16)), cases.randn(8, 4096, dtype=BF16), wide, 1.0)
-    for tokens in 1, 16:
-        kernels.linear(cases.randn(tokens, 128, dtype=BF16), tall, cases.norm(128), gated=True)
-    quantized(cases.int4_weight, [8], group=32)
+    real_int4()
+    for tokens in 1, 40:
+        quantized(cases.int4_weight, [tokens], group=32)
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
     hybrid(BF16)
     hybrid(torch.float32)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nanovllm.ops import int4
-from nanovllm.ops.kernels.matmul.int4 import int4_matvec, int4_tiles
+from nanovllm.ops.kernels.matmul.int4 import int4_tiles
 from nanovllm.ops.types import Residual, Weight
 from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import HALF, assert_near, kernels, randn, reference
@@ -54,9 +54,9 @@ def check_experts(experts, tokens, dtype, slack, assert_near=assert_near):
     assert_near(found.hidden, expected.hidden, dtype, slack)
 
 
-@pytest.mark.parametrize("group", [32, 128])
-def test_the_layout_holds_every_code_zero_and_scale(group):
-    codes, zeros = (torch.randint(16, (6, n), dtype=torch.uint8) for n in (256, 256 // group))
+@pytest.mark.parametrize(("width", "group"), [(256, 32), (256, 128), (192, 64), (96, 32)])
+def test_the_layout_holds_every_code_zero_and_scale(width, group):
+    codes, zeros = (torch.randint(16, (6, n), dtype=torch.uint8) for n in (width, width // group))
     scales = torch.randn(zeros.shape).half()
     expected = (codes.view(6, -1, group).float() - zeros[..., None]) * scales[..., None]
     assert torch.equal(int4.pack(codes, zeros, scales).values(torch.float32), expected.flatten(1))
@@ -67,7 +67,7 @@ def test_the_layout_holds_every_code_zero_and_scale(group):
     [
         (1, 44, 96, 32, HALF, True), (1, 16, 4224, 128, torch.float32, False), (1, 24, 320, 64, HALF, False),
         (3, 44, 96, 32, HALF, True), (11, 72, 1024, 128, HALF, False), (9, 40, 192, 64, torch.float32, False),
-        (40, 72, 1024, 64, HALF, False),
+        (1, 72, 640, 128, HALF, True), (40, 72, 1024, 64, HALF, False), (20, 40, 768, 32, HALF, False),
         (130, 136, 160, 32, HALF, True),
         (int4_tiles.MOST_TOKENS + 1, 44, 96, 32, HALF, True),
     ],
@@ -80,14 +80,9 @@ def test_int4_matmuls(tokens, height, width, group, dtype, bias):
         check_linear(cases.int4_weight(height, width, dtype, group, bias), tokens, dtype)
 
 
-def test_one_token_on_tensor_cores(monkeypatch):
-    monkeypatch.setattr(int4_matvec, "MOST_MATVEC_ROWS", 16)
-    check_linear(cases.int4_weight(72, 640, HALF, 128, bias=True), 1, HALF)
-
-
-@pytest.mark.parametrize("tokens", [1, 5, 40])
-def test_int4_experts(tokens):
-    check_experts(cases.experts_of(cases.int4_weight, 3, 2, 64, 32, HALF), tokens, HALF, slack=2)
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, HALF), (1, torch.float32), (5, HALF), (40, HALF)])
+def test_int4_experts(tokens, dtype):
+    check_experts(cases.experts_of(cases.int4_weight, 3, 2, 64, 32, dtype), tokens, dtype, slack=2)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +105,8 @@ def test_w8a8_experts():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("height", "width"), REAL_SHAPES)
 def test_real_shapes(height, width, dtype):
-    weight = cases.int4_weight(height, width, dtype, 64 if width % 128 else 128)
-    for tokens in 1, 4, 12, 64, 200, 1100:
+    weight = cases.int4_weight(height, width, dtype, {960: 64, 2560: 32}.get(width, 128))
+    for tokens in 1, 4, 12, 24, 64, 100, 200, 1100:
         check_linear(weight, tokens, dtype)
     for by_row in True, False:
         weight = cases.w8a8_weight(height, width, dtype, by_row)

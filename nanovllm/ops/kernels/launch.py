@@ -78,6 +78,14 @@ def await_inputs(SM: tl.constexpr):
 
 
 @triton.jit
+def prefetch(ptrs, SM: tl.constexpr):
+    """Start to copy these addresses to the L2 cache. For weights, before `await_inputs`."""
+    if SM >= 90:
+        asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(asm, "=r,l", [ptrs], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def await_in_loop(value, counter, SM: tl.constexpr):
     """The wait alone, for the inside of a loop. Returns `value`: only the loads that use it will wait.
 

@@ -22,6 +22,9 @@ class Tile(NamedTuple):
     splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
     uses_tma: bool = False  # it is for tma_matmul.py
     prefetches: bool = False  # only with TMA: it loads its first weights while the kernel before still runs
+    # Only for 4-bit weights: this many warps each take their own `depth` input channels, instead of dividing
+    # the rows. So a matrix with few rows can still fill the GPU.
+    slices: int = 1
 
     def span(self, width: int) -> int:
         """The input channels of each split. The last split may have fewer."""

@@ -26,7 +26,7 @@ def matmul(
     gated: bool = False,
     add_scale: float | None = None,
 ) -> None:
-    """As matmul.matmul, without experts. All tokens must fit one tile."""
+    """As gemm.matmul, without experts. All tokens must fit one tile."""
     (height, width), x = weight.data.shape, rms_norm(x, norm) if norm else x
     if gated:  # viewed as [height / 2, 2, width], its rows are in the order that the epilogue wants
         shape, strides = [height // 2, 2, width], [width, height // 2 * width, 1]

@@ -29,7 +29,7 @@ def matmul(
     counts: Tensor | None = None,
     members: Tensor | None = None,
 ) -> None:
-    """The input is `codes` times `scales`, which are [tokens, 1]. The rest is as in matmul.py."""
+    """The input is `codes` times `scales`, which are [tokens, 1]. The rest is as in gemm.py."""
     height, width = weight.shape[-2:]
     experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
     token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1

@@ -5,70 +5,74 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanovllm.ops.int4 import group_size, run_length
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch
 from nanovllm.ops.types import Weight
 
 
-def _unpacking(kind: str, base: int, one: int) -> tl.constexpr:
-    """PTX that computes code - zero for the four nibbles of two elements, without a slow int-to-float.
-
-    `base` is the 16-bit float whose last bit is worth 1. With a code written into its lowest bits it equals
-    base + code, and we add -(base + zero), which is made in the same way. SM80 can add bf16 only by an fma.
-    """
-    base, one = base * 0x10001, one * 0x10001  # in both halves of a register
-    nibbles = [
-        f"shr.b32 t, $4, {4 * j}; lop3.b32 t, t, 0x000f000f, {base}, 0xea; fma.rn.{kind} ${j}, t, one, zero;"
-        for j in range(4)
-    ]
-    start = f".reg .b32 t, one, zero; mov.b32 one, {one}; or.b32 zero, $5, {base | 0x80008000};"
-    return tl.constexpr(f"{{ {start} {' '.join(nibbles)} }}")
-
-
-_TO_FP16, _TO_BF16 = _unpacking("f16x2", 0x6400, 0x3C00), _unpacking("bf16x2", 0x4300, 0x3F80)
-
-
 @triton.jit
-def unpack(packed, zeros, DTYPE: tl.constexpr, SM: tl.constexpr):
-    """code - zero, as [runs, 4, 8], in the order of the channels. `zeros` must broadcast to `packed`."""
-    zeros = zeros.to(tl.int16)
-    BITS: tl.constexpr = DTYPE.primitive_bitwidth
-    if SM == 0 or BITS == 32:
-        a, b = (packed & 15) - zeros, (packed >> 4 & 15) - zeros
-        c, d = (packed >> 8 & 15) - zeros, (packed >> 12 & 15) - zeros
-    else:
-        a, b, c, d = tl.inline_asm_elementwise(
-            _TO_FP16 if DTYPE.is_fp16() else _TO_BF16, "=&r,=&r,=&r,=&r,r,r", [packed, zeros],
-            (tl.int16,) * 4, is_pure=True, pack=2,
-        )  # fmt: skip
-    nibbles = tl.join(tl.join(a, c), tl.join(b, d)).to(DTYPE, bitcast=SM > 0 and BITS == 16)
-    return tl.permute(tl.reshape(nibbles, (packed.numel // 8, 8, 4)), (0, 2, 1))
-
-
-@triton.jit
-def split_scales(stored):
+def load_scales(ptrs, mask):
     """The zeros and the scales."""
-    bits = stored.to(tl.int32, bitcast=True)
+    bits = tl.load(ptrs, mask, 0.0).to(tl.int32, bitcast=True)
     return bits & 15, (bits & -16).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _quarter(packed, scales_ptrs, mask, J: tl.constexpr, DTYPE: tl.constexpr, SCALED: tl.constexpr, SM):
+    """The weights in nibble J of each element."""
+    zeros, scales = load_scales(scales_ptrs, mask)
+    if SM == 0 or DTYPE.is_fp32():
+        values = ((packed >> 4 * J & 15) - zeros).to(DTYPE)
+    else:
+        # Converting an integer to a float would take longer than reading it. BASE is the float in which the
+        # bit at PLACE is worth 1. With a code written there, it equals BASE + code. fp16's mantissa is long
+        # enough to leave an odd nibble where it is, which saves a shift.
+        PLACE: tl.constexpr = 4 * (J % 2) if DTYPE.is_fp16() else 0
+        BASE: tl.constexpr = 0x6400 - (PLACE << 10) if DTYPE.is_fp16() else 0x4300
+        shift = tl.full(packed.shape, 4 * J - PLACE, tl.int32)
+        nibble, base = tl.full(packed.shape, 15 << PLACE, tl.int16), tl.full(packed.shape, BASE, tl.int16)
+        bits = tl.inline_asm_elementwise(  # (packed >> shift) & nibble | base, for two elements at once
+            "{ .reg .b32 t; shr.b32 t, $1, $2; lop3.b32 $0, t, $4, $5, 0xea; }",
+            "=r,r,r,r,r,r", [packed, shift, nibble, base], tl.int16, is_pure=True, pack=2,
+        )  # fmt: skip
+        values = bits.to(DTYPE, bitcast=True) - (zeros << PLACE | BASE).to(tl.int16).to(DTYPE, bitcast=True)
+    return values * scales.to(DTYPE) if SCALED else values
+
+
+@triton.jit
+def unpack(packed, scales_ptrs, mask, GROUP: tl.constexpr, DTYPE: tl.constexpr, SCALED: tl.constexpr, SM):
+    """The weights of some runs as [runs, 4, channels / 4]. Unless SCALED, they are only code - zero.
+
+    `packed` is [..., a run's elements]. `scales_ptrs` is [..., 1], and points to each run's first group.
+    """
+    QUARTER: tl.constexpr = packed.shape[-1]
+    a = _quarter(packed, scales_ptrs, mask, 0, DTYPE, SCALED, SM)
+    b = _quarter(packed, scales_ptrs + QUARTER // GROUP, mask, 1, DTYPE, SCALED, SM)
+    c = _quarter(packed, scales_ptrs + 2 * QUARTER // GROUP, mask, 2, DTYPE, SCALED, SM)
+    d = _quarter(packed, scales_ptrs + 3 * QUARTER // GROUP, mask, 3, DTYPE, SCALED, SM)
+    quarters = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (packed.numel // QUARTER, QUARTER, 4))
+    return tl.permute(quarters, (0, 2, 1))
+
+
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The matrix is one long list of groups here, since no group crosses a row's end."""
-    assert weight.scales is not None
-    out, groups = weight.data.new_empty(weight.shape, dtype=dtype), weight.scales.numel()
-    size = out.numel() // groups
-    each = 4096 // size
-    launch(_dequantize_int4, (cdiv(groups, each),), weight.data, weight.scales, out, groups, each, size)
+    """The matrix is one long list of runs here, since no run crosses a row's end."""
+    out, run = weight.data.new_empty(weight.shape, dtype=dtype), run_length(weight.shape[-1])
+    runs, each = out.numel() // run, 4096 // run
+    sizes = runs, each, run, group_size(weight)
+    launch(_dequantize_int4, (cdiv(runs, each),), weight.data, weight.scales, out, *sizes)
     return out
 
 
 @triton.jit
 def _dequantize_int4(
-    data_ptr, scales_ptr, out_ptr, num_groups, EACH: tl.constexpr, GROUP: tl.constexpr, SM: tl.constexpr
-):
-    groups = (tl.program_id(0).to(tl.int64) * EACH + tl.arange(0, EACH))[:, None]
-    real = groups < num_groups
-    packed = tl.load(data_ptr + groups * (GROUP // 4) + tl.arange(0, GROUP // 4), real, 0)
-    zeros, scales = split_scales(tl.load(scales_ptr + groups, real, 0.0))
+    data_ptr, scales_ptr, out_ptr, num_runs,
+    EACH: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    runs = (tl.program_id(0).to(tl.int64) * EACH + tl.arange(0, EACH))[:, None]
+    real = runs < num_runs
+    packed = tl.load(data_ptr + runs * (RUN // 4) + tl.arange(0, RUN // 4), real, 0)
+    values = unpack(
+        packed, scales_ptr + runs * (RUN // GROUP), real, GROUP, out_ptr.dtype.element_ty, True, SM
+    )
     await_inputs(SM)
-    codes = tl.reshape(unpack(packed, zeros, out_ptr.dtype.element_ty, SM), (EACH, GROUP))
-    tl.store(out_ptr + groups * GROUP + tl.arange(0, GROUP), codes * scales, real)
+    tl.store(out_ptr + runs * RUN + tl.arange(0, RUN), tl.reshape(values, (EACH, RUN)), real)

@@ -1,21 +1,30 @@
 """The matmul kernel for 4-bit weights, from one token to a few hundred.
 
-Each group of input channels is a small matmul of its own, of x and the exact integers code - zero. The
-group's scale then multiplies that result in fp32, which is less work than scaling every weight.
+The weights are unpacked in registers, one run of input channels at a time, and are the left operand of a
+small matmul with x. With few tokens, it is less work to multiply by the exact integers code - zero, and then
+to scale that result, than to scale every weight.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.int4 import group_size
+from nanovllm.ops.int4 import group_size, run_length
 from nanovllm.ops.kernels.elementwise import rms_norm
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2, prefetch
 from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
 from nanovllm.ops.kernels.matmul.expert_rows import expert_rows
-from nanovllm.ops.kernels.matmul.int4.int4_codes import split_scales, unpack
-from nanovllm.ops.kernels.matmul.int4.int4_tiles import Tile
+from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.kernels.matmul.int4.int4_codes import load_scales, unpack
+from nanovllm.ops.kernels.matmul.int4.int4_tiles import one_token_tile
 from nanovllm.ops.types import Norm, Weight
+
+
+def matvec(out: Tensor, x: Tensor, weight: Weight, **options: Any) -> None:
+    """As matvec.matvec. Even for one token, tensor cores take half as many instructions as plain sums."""
+    matmul(out, x, weight, one_token_tile(x, len(out) * weight.shape[-2]), **options)
 
 
 def matmul(
@@ -29,95 +38,91 @@ def matmul(
     add_scale: float | None = None,
     counts: Tensor | None = None,
     members: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> None:
-    """The arguments are those of matmul.py."""
+    """The arguments are those of gemm.py, and `chosen` is that of matvec.py."""
     if norm and tile.tokens > 1:
         x, norm = rms_norm(x, norm), None
     (height, width), (norm_weight, eps) = weight.shape[-2:], norm or (None, 0.0)
     experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
-    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1
-    is_wgmma = capability(x.device) == 90 and tile.slices == 1 and tile.warps >= 4 and tile.rows >= 64
+    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1 if chosen is None else results
+    run = run_length(width)
+    step = tile.slices * tile.depth // max(run, 64)  # in runs; each is one more unrolled matmul to compile
+    ahead = 1 << (step * (tile.stages - 1)).bit_length() - 1  # about what the pipeline loads at its start
     launch(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
-        x, weight.data, weight.scales, weight.bias, norm_weight, counts, members, out,
+        x, weight.data, weight.scales, weight.bias, norm_weight, counts, members, chosen, out,
         eps, add_scale, results if members is None else members.shape[1],
-        height, width, power_of_2(width), group_size(weight), results // len(x),
-        experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.slices, tile.depth, tile.splits,
-        is_wgmma, num_warps=tile.warps, num_stages=tile.stages,
+        height, width, run, group_size(weight), results // len(x), experts, power_of_2(experts), gated,
+        tile.tokens, tile.rows, tile.slices, step, ahead, tile.splits,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-
-
-@triton.jit
-def _for_mma(x):
-    """Reorder each 16 channels. Both operands get the same order, so the result is unchanged.
-
-    For a weight that was unpacked, Triton gives each thread of an `mma` four consecutive channels. In this
-    order those are c, c + 1, c + 8 and c + 9, which the thread has in one word. SM90's `wgmma` needs none.
-    """
-    return tl.reshape(tl.permute(tl.reshape(x, (x.numel // 16, 2, 4, 2)), (0, 2, 1, 3)), x.shape)
-
-
-@triton.jit
-def _dot(codes, x, ROWS: tl.constexpr, IS_WGMMA: tl.constexpr):
-    """codes @ x.T, for each slice if there are several."""
-    if not IS_WGMMA:
-        codes, x = _for_mma(codes), _for_mma(x)
-    if len(x.shape) == 3:
-        codes, x = tl.reshape(codes, (x.shape[0], ROWS, x.shape[2])), tl.permute(x, (0, 2, 1))
-    else:
-        codes, x = tl.reshape(codes, (ROWS, x.shape[1])), tl.trans(x)
-    return tl.dot(codes, x, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _matmul_int4(
-    x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, counts_ptr, members_ptr, out_ptr,
+    x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, counts_ptr, members_ptr, chosen_ptr, out_ptr,
     eps, add_scale, num_tokens,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr,
     FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
-    IS_WGMMA: tl.constexpr, SM: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    SPLITS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
+    """A program takes EACH runs of its rows, STEP in an iteration. It prefetches the first AHEAD."""
+    EACH: tl.constexpr = WIDTH // RUN // SPLITS
+    SCALE_LATE: tl.constexpr = SLICES > 1 and GROUP == RUN
     token_tile, tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS), tl.program_id(0) % tl.cdiv(HEIGHT, ROWS)
+    rows, first = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None], tl.program_id(1) * EACH
+    if counts_ptr is None and chosen_ptr is None:
+        early = rows * (WIDTH // RUN) + first + tl.minimum(tl.arange(0, AHEAD), EACH - 1)
+        prefetch(data_ptr + early * (RUN // 4), SM)
+        prefetch(scales_ptr + early * (RUN // GROUP), SM)
     await_inputs(SM)
-    if counts_ptr is None:
-        expert, out_rows = 0, token_tile * TOKENS + tl.arange(0, TOKENS)
-        mask = out_rows < num_tokens
-    else:
+    out_rows = token_tile * TOKENS + tl.arange(0, TOKENS)
+    mask = out_rows < num_tokens
+    if chosen_ptr is not None:
+        rows += tl.load(chosen_ptr + token_tile).to(tl.int64) * HEIGHT
+        out_rows, mask = token_tile + tl.arange(0, TOKENS), tl.arange(0, TOKENS) == 0
+    elif counts_ptr is not None:
         expert, out_rows, mask = expert_rows(
             token_tile, counts_ptr, members_ptr, num_tokens, EXPERTS, PADDED_EXPERTS, TOKENS
         )
         if expert >= EXPERTS:
             return
-    rows = (expert * HEIGHT + weight_rows(tile, HEIGHT, GATED, ROWS))[:, None]
-    x_ptrs = x_ptr + (out_rows // FAN_OUT).to(tl.int64)[:, None] * WIDTH
+        rows += expert * HEIGHT
 
-    GROUPS: tl.constexpr = WIDTH // GROUP
-    EACH: tl.constexpr = GROUPS // SPLITS  # the groups of this program
-    STEP: tl.constexpr = DEPTH // GROUP * SLICES  # and of one turn of the loop
+    # With slices, each tensor below has a first dimension of SLICES, which Triton divides among the warps.
     if SLICES > 1:
         slices, sums = tl.arange(0, SLICES)[:, None, None], tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
     else:
-        slices, sums = 0, tl.zeros((ROWS, TOKENS), tl.float32)
+        slices, sums = tl.zeros((1, 1), tl.int32), tl.zeros((ROWS, TOKENS), tl.float32)
+    runs, columns = rows * (WIDTH // RUN) + first + slices, (first + slices) * RUN + tl.arange(0, RUN)
+    data_ptrs = data_ptr + runs * (RUN // 4) + tl.arange(0, RUN // 4)
+    scales_ptrs = scales_ptr + runs * (RUN // GROUP)
+    x_ptrs = x_ptr + (out_rows // FAN_OUT).to(tl.int64)[:, None] * WIDTH + columns
+    squares = tl.zeros(x_ptrs.shape, tl.float32)
     for start in range(0, EACH, STEP):
         for offset in tl.static_range(0, STEP, SLICES):
-            real = start + offset + slices < EACH if EACH % STEP else True
-            groups = tl.program_id(1) * EACH + start + offset + slices
-            columns = groups * GROUP + tl.arange(0, GROUP)
-            x = tl.load(x_ptrs + columns, mask[:, None] & real, 0.0)
+            run = start + offset
+            real = run + slices < EACH if EACH % STEP else True
+            x = tl.load(x_ptrs + run * RUN, mask[:, None] & real, 0.0)
             if norm_ptr is not None:
-                x = _apply_once((x * tl.load(norm_ptr + columns, real, 0.0)).to(x.dtype), SM)
-            places = rows * GROUPS + groups
-            packed = tl.load(data_ptr + places * (GROUP // 4) + tl.arange(0, GROUP // 4), real, 0)
-            zeros, scales = split_scales(tl.load(scales_ptr + places, real, 0.0))
-            sums += _dot(unpack(packed, zeros, x.dtype, SM), x, ROWS, IS_WGMMA) * scales
-    if SLICES > 1:
-        sums = tl.sum(sums, 0)
-    y = tl.trans(sums)
+                squares += x.to(tl.float32) * x.to(tl.float32)
+                x = _apply_once((x * tl.load(norm_ptr + columns + run * RUN, real, 0.0)).to(x.dtype), SM)
+            packed, groups = (
+                tl.load(data_ptrs + run * (RUN // 4), real, 0),
+                scales_ptrs + run * (RUN // GROUP),
+            )
+            weight = unpack(packed, groups, real, GROUP, x.dtype, not SCALE_LATE, SM)
+            weight = tl.reshape(weight, (SLICES, ROWS, RUN) if SLICES > 1 else (ROWS, RUN))
+            x = tl.permute(x, (0, 2, 1) if SLICES > 1 else (1, 0))
+            if SCALE_LATE:
+                sums += tl.dot(weight, x) * load_scales(groups, real)[1]
+            else:
+                sums = tl.dot(weight, x, sums, input_precision="ieee")
+    y = tl.trans(tl.sum(sums, 0) if SLICES > 1 else sums)
     if norm_ptr is not None:  # there is one token; RMSNorm divides by a scalar, so that can follow the matmul
-        channels = tl.arange(0, PADDED_WIDTH)
-        token = tl.load(x_ptr + channels, channels < WIDTH, 0.0).to(tl.float32)
-        y *= tl.rsqrt(tl.sum(token * token) / WIDTH + eps)
+        y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
     out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(1)
     out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
     finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ROWS)
@@ -126,6 +131,6 @@ def _matmul_int4(
 @triton.jit
 def _apply_once(x, SM: tl.constexpr):
     """Returns x. Triton would otherwise compute x again in each of the threads that share it in the `mma`."""
-    if SM > 0 and x.dtype != tl.float32:
+    if SM > 0:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
     return x

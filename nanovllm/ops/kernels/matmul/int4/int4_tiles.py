@@ -1,64 +1,74 @@
-"""Chooses the tile sizes for a matmul with a 4-bit weight. Measured on an H200."""
+"""Chooses the tile sizes for a matmul with a 4-bit weight. Those for SM90 were measured on an H100.
 
-from typing import NamedTuple
+Other cards get tiles of at most 50 KB of shared memory, so that two programs fit on an SM of 100 KB.
+"""
 
 from torch import Tensor
 
+from nanovllm.ops.int4 import run_length
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
-from nanovllm.ops.kernels.matmul.matvec import Strip
+from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
 from nanovllm.ops.types import Experts, Weight
 
 MOST_TOKENS = 512  # with more, it is faster to dequantize the matrix once and use cuBLAS
+LONG = (
+    8192  # a matrix with more rows fills the GPU as it is; one with more columns needs many splits or slices
+)
+_FP32 = Tile(16, 32, 128, 4, 2)
 
 
-class Tile(NamedTuple):
-    tokens: int
-    rows: int  # of the weight
-    warps: int
-    stages: int
-    # The groups that a program multiplies side by side. With more than one, its warps divide the input
-    # channels and not the rows, so that a short matrix can still fill the GPU.
-    slices: int = 1
-    depth: int = 128  # the input channels of each slice in one turn of the loop
-    splits: int = 1  # split-K, as in matmul.py
+def _sliced(tokens: int, rows: int, slices: int, stages: int, depth: int = 128) -> Tile:
+    return Tile(tokens, rows, depth, slices, stages, slices=slices)
 
 
-# For one token, a matrix with more rows than this is bound by arithmetic. Tensor cores then beat `matvec`.
-MOST_MATVEC_ROWS = 16_384
-ONE_TOKEN = Tile(1, 32, 4, 4, slices=4)
-
-
-def choose_strip(width: int) -> Strip:
-    depth = min(max(power_of_2(width), 128), 4096)
-    return Strip(8, depth, max(depth // 1024, 1))
+def one_token_tile(x: Tensor, height: int) -> Tile:
+    """`height` counts the rows of all chosen experts. The fewer rows, the more warps share each."""
+    width, is_sm90 = x.shape[1], capability(x.device) == 90
+    if x.itemsize == 4:
+        return _FP32
+    if height > LONG or not is_sm90:
+        return _sliced(1, 32, 4, 3, depth=256)
+    return _sliced(1, 32, 16, 3) if width > LONG else _sliced(1, 32 if height > 4096 else 16, 8, 3)
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     """None if cuBLAS is faster."""
-    (height, width), tokens, is_sm90 = weight.shape, len(x), capability(x.device) == 90
+    (height, width), tokens, sms = weight.shape, len(x), count_sms(x.device)
     if tokens > MOST_TOKENS:
         return None
-    tile = _tile(tokens, height, x.itemsize == 4, is_sm90)
-    if may_split and tile.slices > 1 and is_sm90 and width >= 4096:
-        tile = Tile(16, 64, 4, 3, depth=512)
-    programs = cdiv(tokens, tile.tokens) * cdiv(height, tile.rows)
-    for splits in (4, 2) if may_split and tile.slices == 1 else ():
-        if width % (splits * 128) == 0 and splits * programs <= 2 * count_sms(x.device):
+    tile = _tile(x, tokens, height, width, may_split)
+    programs, runs = cdiv(tokens, tile.tokens) * cdiv(height, tile.rows), width // run_length(width)
+    wave = sms * (3 if tile.tokens <= 32 else 128 // tile.tokens)
+    for splits in (6, 4, 2) if may_split and tile.slices == 1 else ():
+        if runs % splits == 0 and splits * programs <= wave:
             return tile._replace(splits=splits)
     return tile
 
 
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
-    count, height, _ = experts.down.shape
-    tokens = cdiv(len(x) * experts.top_k, count)
-    return _tile(tokens, count * height, x.itemsize == 4, capability(x.device) == 90)
+    count, height, width = experts.down.shape
+    return _tile(x, cdiv(len(x) * experts.top_k, count), count * height, width, False)
 
 
-def _tile(tokens: int, height: int, is_fp32: bool, is_sm90: bool) -> Tile:
-    if is_fp32:
-        return Tile(16, 32, 4, 2)
-    if tokens <= 8:
-        return Tile(8, 32, 4, 4, slices=4)
+def _tile(x: Tensor, tokens: int, height: int, width: int, may_split: bool) -> Tile:
+    """A tile of 64 rows without slices uses SM90's `wgmma`, which reads x straight from shared memory."""
+    padded, is_tall = max(power_of_2(tokens), 8), height > LONG
+    if x.itemsize == 4:
+        return _FP32
+    if capability(x.device) != 90:
+        return _sliced(padded, 32, 4, 3) if tokens <= FEW_TOKENS else Tile(min(padded, 64), 64, 128, 4, 3)
     if tokens <= FEW_TOKENS:
-        return Tile(16, 64, 4, 4, depth=256) if is_sm90 and height > 8192 else Tile(16, 16, 4, 4, slices=4)
-    return Tile(64, 64, 4, 4)
+        if may_split and width > LONG:
+            return Tile(8, 64, 512, 4, 3) if tokens <= 8 else Tile(16, 64, 256, 4, 4)
+        if is_tall:
+            return _sliced(8, 32, 4, 3) if tokens <= 8 else Tile(16, 64, 256, 4, 4)
+        return _sliced(16, 32, 8, 3) if may_split and tokens > 8 else _sliced(padded, 32, 4, 4)
+    if tokens <= 32:
+        if may_split or is_tall:
+            return Tile(32, 64, 256, 4, 3 if width > LONG else 4)
+        return Tile(32, 64, 512, 4, 3)
+    if tokens > 128 or (tokens > 64 and (may_split or is_tall)):
+        return Tile(128, 128, 128, 8, 4)
+    if is_tall or may_split:
+        return Tile(64, 64, 128, 4, 3 if is_tall else 4)
+    return Tile(64, 64, 256 if tokens <= 64 else 128, 4, 4)
