@@ -1,19 +1,24 @@
 """LLM and SamplingParams with vLLM's defaults, arguments and outputs."""
 
+import copy
 import itertools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any, TypedDict
 
 from nanovllm import llm
 from nanovllm.client.gathering import Gather
 from nanovllm.client.requests import RequestSpec, as_prompts
-from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs
+from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs, make_metrics
 from nanovllm.options import sampling_params
 from nanovllm.options.vllm_names import translate
 from nanovllm.text.spelling import Spelling
+
+_SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 class TextPrompt(TypedDict):
@@ -24,16 +29,33 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
 
 
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
 @dataclass(kw_only=True)
 class SamplingParams(sampling_params.SamplingParams):
     max_tokens: int | None = 16
+    # The others cannot change what `generate` returns.
     detokenize: bool = True  # there is text either way
     spaces_between_special_tokens: bool = True  # vLLM's fast tokenizers add none either way
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # only for vLLM's streams
+    extra_args: dict[str, Any] | None = None  # only for its plugins, which LLM refuses
+    flat_logprobs: bool = False
+    skip_clone: bool = False
 
     def __post_init__(self) -> None:
+        for name in "logprobs", "prompt_logprobs":
+            if isinstance(count := getattr(self, name), bool):
+                setattr(self, name, int(count))
         super().__post_init__()
         if self.seed == -1:
             self.seed = None
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
 
 
 class LLM(llm.LLM):
@@ -45,6 +67,9 @@ class LLM(llm.LLM):
         self._uses_generation_config = options.get("generation_config") != "vllm"
         if not self._uses_generation_config:
             del options["generation_config"]
+        speculation = {key: options.pop(name, None) for name, key in _SPECULATION.items()}
+        if given := {key: value for key, value in speculation.items() if value is not None}:
+            options["speculative_config"] = {**(options.get("speculative_config") or {}), **given}
         super().__init__(model, **{"seed": 0, **translate(options)})
         self._spelling, self._request_ids = Spelling(self._client.tokenizer), itertools.count()
 
@@ -77,6 +102,10 @@ class LLM(llm.LLM):
         values = {name: stored.get(name) for name in names} | {"max_tokens": stored.get("max_new_tokens")}
         return SamplingParams(**{name: value for name, value in values.items() if value is not None})
 
+    def reset_prefix_cache(self) -> bool:  # type: ignore[override]
+        super().reset_prefix_cache()
+        return True  # vLLM says whether it could
+
     def exit(self) -> None:
         """nano-vllm's name for close()."""
         self.close()
@@ -87,7 +116,7 @@ class LLM(llm.LLM):
     def _run(
         self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool
     ) -> list[RequestOutput]:
-        build = partial(make_completion, self._spelling)
+        build, arrival = partial(make_completion, self._spelling), (time.time(), time.perf_counter())
         finished = Gather([spec for each in samples for spec in each], build, zip, bool(use_tqdm)).run(
             self._client
         )
@@ -98,7 +127,15 @@ class LLM(llm.LLM):
                 output.index = index
             ids, first = specs[0].prompt_ids.tolist(), updates[0]
             request_id = str(next(self._request_ids))
-            result = RequestOutput(request_id, text, ids, None, list(outputs), first.num_cached_tokens)
+            result = RequestOutput(
+                request_id,
+                text,
+                ids,
+                None,
+                list(outputs),
+                first.num_cached_tokens,
+                make_metrics(updates, *arrival),
+            )
             if (count := specs[0].params.prompt_logprobs) is not None:
                 scores = make_logprobs(self._spelling, ids[1:], first.prompt_logprobs, count)
                 result.prompt_logprobs = [None, *scores]

@@ -33,6 +33,18 @@ class CompletionOutput:
 
 
 @dataclass
+class RequestStateStats:
+    """Of all a prompt's samples. `arrival_time` is from time.time(), each `_ts` from a monotonic clock."""
+
+    num_generation_tokens: int
+    arrival_time: float
+    queued_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+
+
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -40,6 +52,7 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    metrics: RequestStateStats
     finished: bool = True
 
     def __getitem__(self, key: str) -> Any:
@@ -58,6 +71,13 @@ def make_completion(spelling: Spelling, spec: RequestSpec, update: Update) -> Co
         output.cumulative_logprob = math.fsum(entry.own for entry in update.logprobs)
         output.logprobs = make_logprobs(spelling, token_ids, update.logprobs, params.logprobs)
     return output
+
+
+def make_metrics(updates: Sequence[Update], arrival_time: float, queued: float) -> RequestStateStats:
+    last = max(update.finish_time or queued for update in updates)
+    first = min(update.first_token_time or last for update in updates)
+    num_tokens = sum(len(update.token_ids) for update in updates)
+    return RequestStateStats(num_tokens, arrival_time, queued, first, last, first - queued)
 
 
 def make_logprobs(

@@ -18,7 +18,8 @@ _HARMLESS = [
     "disable_cascade_attn", "disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend",
     "enable_chunked_prefill", "enable_expert_parallel", "enable_sleep_mode", "language_model_only",
     "limit_mm_per_prompt", "max_logprobs", "max_seq_len_to_capture", "served_model_name", "swap_space",
-    "use_tqdm_on_load",
+    "use_tqdm_on_load", "enable_flashinfer_autotune", "max_cudagraph_capture_size", "optimization_level",
+    "performance_mode", "stream_interval",
 ]  # fmt: skip
 # These can, or they ask for something that we would not do. Each has the values that ask for nothing.
 _MISSING: dict[str, tuple[Any, ...]] = {
@@ -34,7 +35,8 @@ _MISSING: dict[str, tuple[Any, ...]] = {
     "rope_theta": (), "runner": ("auto", "generate"), "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,), "structured_outputs_config": (), "task": ("auto", "generate"),
     "tokenization_kwargs": ({},), "tokenizer": (), "tokenizer_mode": ("auto", "hf"), "tokenizer_revision": (),
-    "worker_extension_cls": ("",),
+    "worker_extension_cls": ("",), "allowed_media_domains": (), "enable_return_routed_experts": (False,),
+    "profiler_config": (), "quantization_config": (), "return_sampling_mask": (False,),
 }  # fmt: skip
 NAMES = [*RENAMED, *_HARMLESS, *_MISSING]
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -29,6 +30,34 @@ def test_a_vllm_script(llm):
         output = result.outputs[0]
         assert (len(output.token_ids), output.finish_reason, output.stop_reason) == (16, "length", None)
         assert output.logprobs is None and output.cumulative_logprob is None
+
+
+def test_the_modules_fields_and_metrics_of_vllm(llm):
+    from nanovllm.compat.outputs import RequestOutput
+    from nanovllm.compat.sampling_params import RequestOutputKind
+
+    params = SamplingParams(logprobs=True, extra_args={"a": []}, output_kind=RequestOutputKind.DELTA, n=2)
+    clone, before = params.clone(), time.time()
+    clone.extra_args["a"].append(1)
+    clone.max_tokens, clone.ignore_eos = 3, True
+    assert (params.logprobs, params.extra_args, params.max_tokens) == (1, {"a": []}, 16)
+    (result,) = llm.generate("Hi", clone)
+    metrics = result.metrics
+    assert isinstance(result, RequestOutput) and metrics.num_generation_tokens == 6
+    assert before <= metrics.arrival_time <= time.time() and llm.reset_prefix_cache()
+    assert 0 < metrics.first_token_latency < metrics.last_token_ts - metrics.queued_ts
+
+
+def test_yarn_and_drafts_as_vllms_scripts_turn_them_on(qwen3, tmp_path):
+    length = qwen3.oracle.config.max_position_embeddings
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 2.0, "original_max_position_embeddings": length}
+    options = {
+        "hf_overrides": {"rope_parameters": yarn, "max_model_len": 2 * length},
+        "download_dir": tmp_path,
+    }
+    options |= {"spec_method": "ngram", "spec_tokens": 2, "num_gpu_blocks_override": length // 8}
+    with LLM(qwen3.folder, device="cpu", **options) as llm:
+        assert llm.stats()["max_model_len"] == 2 * length and "drafted_tokens" in llm.stats()
 
 
 def test_a_nano_vllm_script(llm):
