@@ -7,7 +7,7 @@ python bench_cache_aware.py shared_prefix --load-format dummy --kv-cache-quant f
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
-from benchmarks.timing import measure
+from benchmarks.timing import gains, measure
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm.options import checks
 
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     args = parser.parse_intermixed_args(argv)
     names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads or DEFAULT_WORKLOADS]
-    setup = Setup.from_args(args)
+    setup = Setup.from_args(args, compares=True)
     report = Report("cache_aware", setup, args.json)
 
     for name in dict.fromkeys(names):
@@ -40,8 +40,8 @@ def main(argv: list[str] | None = None) -> None:
             options = setup.options_for(*workload.needs) | switches
             with setup.engine(options) as llm:
                 row = measure(llm, workload, setup.runs) | setup.memory(llm)
-            baseline = baseline or row["seconds"]
-            row["speedup"] = baseline / row["seconds"]
+            baseline = baseline or row
+            row |= gains(baseline, row, speedup="seconds")
             report.add({"workload": name, "mode": mode, "options": options, **row})
             print(f"{name}, {mode}: {row['seconds']:.3f} s", flush=True)
 

@@ -28,7 +28,7 @@ from benchmarks.inputs.retrieval import Texts, long_context, package_planner, su
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import BATCH_COLUMNS, Column, table
-from benchmarks.timing import Planner, measure, our_plan
+from benchmarks.timing import Planner, gains, measure, our_plan
 from benchmarks.workloads import Workload, make_workload
 from nanovllm.options import checks
 
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError("give either cases or --input")
     file = InputFile.read(args.input) if args.input else None
     texts, planners = file and Texts.read(file), choose_planners(args.modes)
-    setup = Setup.from_args(args)
+    setup = Setup.from_args(args, compares=True)
     report = Report("contextpilot", setup, args.json, input=file and file.describe())
 
     with TemporaryDirectory() as scratch:
@@ -116,7 +116,7 @@ def compare(
                     if mode == "baseline":
                         baselines[name] = row
                     if base := baselines.get(name):
-                        row |= {gain: base[key] / row[key] for gain, key in GAINS.items() if row.get(key)}
+                        row |= gains(base, row, **GAINS)
                     report.add({"case": name, "mode": mode, "options": options, **row, **setup.memory(llm)})
                     print(f"{name}, {mode}: {row['seconds']:.3f} s", flush=True)
 

@@ -21,7 +21,7 @@ from benchmarks.inputs.files import InputFile
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, Row, table
-from benchmarks.timing import measure
+from benchmarks.timing import gains, measure
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM
 from nanovllm.models.loading.checkpoint import open_checkpoint
@@ -136,7 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--answer-tokens", type=int, default=64, metavar="N", help="the longest answer; default: 64")
     add("--no-chat", action="store_true", help="give prompts as they are, without the chat template")
     args = parser.parse_args(argv)
-    setup = Setup.from_args(args)
+    setup = Setup.from_args(args, compares=True)
     variants = [(setup.dtype, setup, {}), *((mode, setup, MODES[mode]) for mode in modes(args.modes, setup))]
     variants += [(model, with_model(setup, model), {}) for model in args.quantized]
     batch, single = make_workload(args.workload, setup.size), make_workload("single", setup.size)
@@ -157,7 +157,7 @@ def main(argv: list[str] | None = None) -> None:
             alone = measure(llm, single, setup.runs)
             row |= {f"single_{key}": alone[key] for key in ("first_token_s", "decode_tok_s", "output_tok_s")}
             row |= setup.memory(llm) | (judge.judge(llm) if judge else {})
-        row["speedup"] = (report.rows or [row])[0]["seconds"] / row["seconds"]
+        row |= gains((report.rows or [row])[0], row, speedup="seconds")
         report.add({"mode": mode, "workload": args.workload, "options": options | change, **row})
         print(f"{mode}: {row['output_tok_s']:,.1f} tok/s", flush=True)
 

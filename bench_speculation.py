@@ -10,6 +10,7 @@ Without --speculative-config, drafts come from n-gram lookup.
 
 import argparse
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from benchmarks.inputs.speculation import KINDS, built_in, encode, read_prompts
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, Row, table
+from benchmarks.timing import is_noise
 from nanovllm import LLM, SamplingParams
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
@@ -51,6 +53,7 @@ class Timed(NamedTuple):
     seconds: float
     drafted: int
     accepted: int
+    token_seconds: Sequence[float] = ()  # of every run
 
     @property
     def num_tokens(self) -> int:
@@ -71,7 +74,8 @@ def run_case(llm: LLM, case: Case, runs: int) -> Timed:
             raise ValueError(f"{case.name}: {errors[0]}")
         drafted, accepted = (after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))
         results.append(Timed(outputs, seconds, drafted, accepted))
-    return sorted(results, key=lambda run: run.seconds / run.num_tokens)[(runs - 1) // 2]
+    results.sort(key=lambda run: run.seconds / run.num_tokens)
+    return results[(runs - 1) // 2]._replace(token_seconds=[run.seconds / run.num_tokens for run in results])
 
 
 def compare(plain: Timed, drafted: Timed) -> Row:
@@ -88,6 +92,7 @@ def compare(plain: Timed, drafted: Timed) -> Row:
         "plain_tok_s": plain_rate,
         "output_tok_s": rate,
         "speedup": rate / plain_rate,
+        "within_noise": ["speedup"] if is_noise(plain.token_seconds, drafted.token_seconds) else [],
         "same_outputs": sum(same) / len(same),
     }
 
@@ -126,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--max-tokens", type=int, metavar="N", help="default: 256, or 16 at the small size")
     add("--together", action="store_true", help="run each kind's prompts as one batch, not one at a time")
     args = parser.parse_args(argv)
-    setup = Setup.from_args(args)
+    setup = Setup.from_args(args, compares=True)
     options = {"speculative_config": {"method": "ngram"}, **setup.options_for()}
     start(EngineConfig(setup.checkpoint.folder, **options), DryRun())  # fail before any work
     file = InputFile.read(args.prompts) if args.prompts else None

@@ -14,7 +14,7 @@ def try_chart(draw: Callable[..., None], path: Path, *content: Any) -> None:
     try:
         draw(path, *content)
     except ImportError:
-        print("There is no chart: that needs matplotlib (pip install matplotlib).")
+        print("There is no chart: that needs matplotlib (pip install -e '.[charts]').")
     else:
         print(f"Wrote {path}")
 
@@ -37,7 +37,10 @@ def bar_chart(
             part.suptitle(name, fontweight="bold")
             panels = part.subplots(down, across, sharey=True, squeeze=False).ravel()
             for panel, column in zip(panels, columns):
-                values = [(row.get(column.key) or 0) * column.scale for row in rows]
+                values = [
+                    0 if column.text(row) in ("-", "noise") else row[column.key] * column.scale
+                    for row in rows
+                ]
                 colors = ["#999999"] + ["#2b6cb0"] * (len(rows) - 1)  # the first row is the baseline
                 bars = panel.barh([row[label] for row in rows], values, color=colors)
                 panel.bar_label(bars, [column.text(row) for row in rows], padding=3)

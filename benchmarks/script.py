@@ -33,7 +33,7 @@ def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse
     parser.add_argument("--model", help=MODEL_HELP)
     parser.add_argument("--size", choices=SIZES, help="default: full on a GPU, small on a CPU")
     parser.add_argument(
-        "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 3 s; 1 at the small size"
+        "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 3 s; bench.py on a CPU: 1"
     )
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="default: a new file in results/; a chart goes beside it"
@@ -56,7 +56,8 @@ class Setup:
     trace: Path | None = None
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace) -> "Setup":
+    def from_args(cls, args: argparse.Namespace, compares: bool = False) -> "Setup":
+        """A script that `compares` times needs several runs at any size, to tell a gain from noise."""
         options = engine_options(args)
         if args.runs is not None:
             checks.integer("--runs", args.runs, 1)
@@ -67,9 +68,9 @@ class Setup:
         size = args.size or ("small" if device.type == "cpu" else "full")
         if size == "small" and not args.size:
             print(
-                "On a CPU the workloads are small, to finish in about a minute. --size full runs them whole."
+                "On a CPU the workloads are small, to finish in a few minutes. --size full runs them whole."
             )
-        runs = args.runs or (1 if size == "small" else None)
+        runs = args.runs or (1 if size == "small" and not compares else None)
         return cls(options, checkpoint, device, dtype, size, runs, args.trace)
 
     def options_for(

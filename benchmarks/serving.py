@@ -24,7 +24,7 @@ from typing import Any
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, table
-from benchmarks.timing import run_once
+from benchmarks.timing import is_noise, run_once
 from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
 from nanovllm.cli.load_client.sender import Target, run_load, summarize
@@ -123,7 +123,9 @@ def server(model: Path, options: dict[str, Any]) -> Iterator[Target]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, default="offline")
+    parser.add_argument(
+        "--workload", choices=[name for name in WORKLOADS if "agent" not in name], default="offline"
+    )
     parser.set_defaults(runs=1)
     args = parser.parse_args(argv)
     setup = Setup.from_args(args)
@@ -139,6 +141,8 @@ def main(argv: list[str] | None = None) -> None:
         row |= {"through": name, "options": options, "run_seconds": [each["seconds"] for each in timed]}
         row["output_tok_s"] = sum(workload.max_tokens) / row["seconds"]
         row["of_generate"] = (report.rows or [row])[0]["seconds"] / row["seconds"]
+        if row["of_generate"] > 1 and is_noise(report.rows[0]["run_seconds"], row["run_seconds"]):
+            row["within_noise"] = ["of_generate"]
         report.add(row)
         print(f"{name}: {row['seconds']:.3f} s", flush=True)
 

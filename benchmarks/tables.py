@@ -13,6 +13,8 @@ class Column(NamedTuple):
     scale: float = 1
 
     def text(self, row: Row) -> str:
+        if self.key in row.get("within_noise", ()):
+            return "noise"
         value = row.get(self.key)
         return "-" if value is None else format(value * self.scale, self.spec) if self.spec else str(value)
 

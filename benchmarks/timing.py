@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -12,12 +13,13 @@ from benchmarks.workloads import Workload, make_workload
 from nanovllm import SamplingParams, plan_contexts
 
 LONG_RUN_SECONDS = 3  # such a run is steady enough to be timed twice, not three times
+LEAST_NOISE = 0.03  # two engines with the same options can differ by this much, however steady each is
 FIRST_TOKEN_RUNS = 7  # they are short, so they are noisy
 
 
 @dataclass(frozen=True)
 class Run:
-    """Times are seconds. The lists have an entry a request, or none if the engine does not tell."""
+    """Times are seconds. The lists have an entry a request and round, or none if the engine does not tell."""
 
     seconds: float
     cached_tokens: int
@@ -72,25 +74,29 @@ def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
     ]
     llm.reset_prefix_cache()
     start = time.perf_counter()
-    result = submit(llm, workload, params)
+    results = [submit(llm, workload, params)]
+    for turns in workload.later:
+        parts = zip(workload.prompts, results[-1]["outputs"], turns)
+        prompts = [[*prompt, *output["token_ids"], *turn] for prompt, output, turn in parts]
+        results.append(submit(llm, workload := replace(workload, prompts=prompts), params))
     seconds = time.perf_counter() - start
-    for index, (output, count) in enumerate(zip(result["outputs"], workload.max_tokens, strict=True)):
-        if len(output["token_ids"]) != count:
-            cause = output.get("error", "raise max_model_len")
-            raise ValueError(f"request {index} gave {len(output['token_ids'])} tokens, not {count}: {cause}")
-    return Run(
-        seconds,
-        sum(output["num_cached_tokens"] for output in result["outputs"]),
-        result.get("per_request_ttft", []),
-        result.get("per_request_completion_time", []),
-    )
+    for result in results:
+        for index, (output, count) in enumerate(zip(result["outputs"], workload.max_tokens, strict=True)):
+            if (length := len(output["token_ids"])) != count:
+                cause = output.get("error", "raise max_model_len")
+                raise ValueError(f"request {index} gave {length} tokens, not {count}: {cause}")
+
+    def joined(key: str) -> list[Any]:
+        return [each for result in results for each in result.get(key, ())]
+
+    cached = sum(output["num_cached_tokens"] for output in joined("outputs"))
+    return Run(seconds, cached, joined("per_request_ttft"), joined("per_request_completion_time"))
 
 
 def warm_up(llm: Any, size: str = "full") -> None:
     """Take a new engine through prefill and decode, on other tokens than those that are timed."""
     run_once(llm, make_workload("single", size, seed=1).with_max_tokens(1))
-    if size == "full":
-        run_once(llm, make_workload("offline", size, seed=1).with_max_tokens(8))
+    run_once(llm, make_workload("offline" if size == "full" else "batch16", size, seed=1).with_max_tokens(8))
 
 
 def measure(
@@ -101,7 +107,7 @@ def measure(
     runs = runs or (3 if timed[0].seconds < LONG_RUN_SECONDS else 2)
     timed += [run_once(llm, workload, submit) for _ in range(runs - 1)]
     row = summarize(workload, timed)
-    if len(workload.prompts) == 1 and workload.max_tokens[0] > 1:
+    if len(workload.prompts) == 1 and workload.max_tokens[0] > 1 and not workload.later:
         # Timed from outside, as a run of one token, so that it means the same for any engine.
         first_only = workload.with_max_tokens(1)
         first = median(run_once(llm, first_only).seconds for _ in range(FIRST_TOKEN_RUNS if runs > 1 else 1))
@@ -114,7 +120,7 @@ def measure(
 def summarize(workload: Workload, runs: list[Run]) -> dict[str, Any]:
     """Each figure is the median of what the runs gave for it."""
     seconds = median(run.seconds for run in runs)
-    tokens_in, tokens_out = sum(map(len, workload.prompts)), sum(workload.max_tokens)
+    tokens_in, tokens_out = workload.num_tokens
     latencies = [_latencies(workload, run) for run in runs]
     return {
         "requests": len(workload.prompts),
@@ -126,7 +132,23 @@ def summarize(workload: Workload, runs: list[Run]) -> dict[str, Any]:
         "output_tok_s": tokens_out / seconds,
         "hit_rate": median(run.cached_tokens for run in runs) / tokens_in,
         **{name: median(each[name] for each in latencies) for name in latencies[0]},
+        **{f"run_{name}": [each[name] for each in latencies] for name in latencies[0] if "p50" in name},
     }
+
+
+def is_noise(baseline: Sequence[float], runs: Sequence[float]) -> bool:
+    """Whether the two medians differ by no more than the runs of each do. One run cannot tell."""
+    spread = sum((max(each) - min(each)) / median(each) for each in (baseline, runs))
+    low, high = sorted([median(baseline), median(runs)])
+    return min(len(baseline), len(runs)) < 2 or high / low - 1 <= max(spread, LEAST_NOISE)
+
+
+def gains(baseline: dict[str, Any], row: dict[str, Any], **times: str) -> dict[str, Any]:
+    """For each keyword, the baseline's time under that key over the row's. Tables hide those in noise."""
+    times = {name: key for name, key in times.items() if row.get(key)}
+    noisy = [name for name, key in times.items() if is_noise(baseline[f"run_{key}"], row[f"run_{key}"])]
+    ratios = {name: baseline[key] / row[key] for name, key in times.items()}
+    return ratios | {"within_noise": [] if row is baseline else noisy}
 
 
 def _latencies(workload: Workload, run: Run) -> dict[str, float]:
@@ -136,7 +158,7 @@ def _latencies(workload: Workload, run: Run) -> dict[str, float]:
     figures = dict(zip(names, np.percentile(run.first_token, [0, 50, 90, 99]).tolist()))
     decoding = [
         (last - first, count - 1)
-        for first, last, count in zip(run.first_token, run.last_token, workload.max_tokens)
+        for first, last, count in zip(run.first_token, run.last_token, cycle(workload.max_tokens))
         if count > 1
     ]
     if decoding:  # of the median request, from its first token to its last

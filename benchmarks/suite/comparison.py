@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.report import FORMAT_VERSION
 from benchmarks.tables import Column, Row, table
+from benchmarks.timing import LEAST_NOISE
 from nanovllm.options.engine_config import EngineConfig
 
 FACTS = json.loads(Path(__file__).with_name("cases.json").read_bytes())
@@ -106,6 +107,8 @@ def compare(reports: Sequence[Row], vllm_reports: Sequence[Row] = ()) -> list[Ro
             if measured := _measured_by_vllm(case, report, vllm_reports):
                 theirs, version = measured
                 line |= {"vllm": case.show(theirs), "version": version, "ratio": case.speed_up(ours, theirs)}
+                if abs(line["ratio"] - 1) <= LEAST_NOISE:
+                    line["note"] = "a tie, within noise"
             if case.floor and report["size"] == "full" and FACTS["floor_gpu"] in (gpu or ""):
                 line["floor_share"] = case.speed_up(ours, case.floor)
         elif ours:
@@ -168,7 +171,12 @@ def draw_chart(path: Path, lines: Sequence[Row]) -> None:
     figure = Figure((8.5, 1.3 + 0.38 * len(lines)), layout="constrained")
     panel = figure.subplots()
     bars = panel.barh(names, ratios, 0.66, color="#2b6cb0")
-    panel.bar_label(bars, [f"{ratio:.2f}{TIMES}" for ratio in ratios], label_type="center", color="white")
+    panel.bar_label(
+        bars,
+        ["a tie" if abs(ratio - 1) <= LEAST_NOISE else f"{ratio:.2f}{TIMES}" for ratio in ratios],
+        label_type="center",
+        color="white",
+    )
     panel.axvline(1, color="#dd6b20", linewidth=1.5)
     panel.set_xticks([1], [f"vLLM {_versions(lines)}"])
     panel.set_xlim(0, max(1, *ratios) * 1.02)

@@ -51,7 +51,7 @@ def run(tmp_path, monkeypatch, config_only):
 
     def run(module, flags="", model=None):
         source = ["--model", str(model)] if model else ["--model", str(config_only), "--load-format", "dummy"]
-        module.main([*source, "--device", "cpu", *flags.split()])
+        module.main([*source, "--device", "cpu", "--runs", "1", *flags.split()])
         (path,) = tmp_path.glob("results/*.json")
         assert str(tmp_path.parent) not in path.read_text()
         return json.loads(path.read_text())
@@ -71,6 +71,7 @@ def run(tmp_path, monkeypatch, config_only):
         ("rag", 256, 1_311_144, 16_384, "c43e8f02aeb76d8e"),
         ("batch4", 4, 2_088, 1_024, "30935fd28c5073c4"),
         ("batch16", 16, 7_828, 4_096, "f32be9db76a79866"),
+        ("batch32", 32, 16_523, 8_192, "3d17743717ce4002"),
         ("batch64", 64, 33_796, 16_384, "00e856f452f9243f"),
         ("long", 4, 120_000, 1_024, "b574a4ab36669082"),
         ("rollout", 256, 68_656, 210_607, "01ba8b759e874969"),
@@ -85,6 +86,15 @@ def test_the_workloads_are_those_of_the_published_figures(name, requests, tokens
     assert work.temperature == {"single": 0, "classify": 0, "rollout": 1}.get(name, 0.6)
     assert work.logprobs == {"classify": 20, "rollout": 0}.get(name)
     assert work.pool_tokens == (65_536 if name == "cache_pressure" else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds", "digest"), [("agent", 12, "5c762f1dac5fc72a"), ("agents", 8, "57d33a574033f401")]
+)
+def test_so_are_the_conversations(name, rounds, digest):
+    work = make_workload(name)
+    text = json.dumps([work.prompts, work.max_tokens, work.later])
+    assert (1 + len(work.later), hashlib.sha256(text.encode()).hexdigest()[:16]) == (rounds, digest)
 
 
 def scripted_engine(monkeypatch, durations):
@@ -117,6 +127,28 @@ def test_the_decode_rate_of_a_single_request_leaves_out_its_first_token(monkeypa
     assert (row["first_token_s"], row["decode_tok_s"]) == (2, 25)
 
 
+def test_each_round_of_a_conversation_extends_the_last(monkeypatch):
+    llm = scripted_engine(monkeypatch, [1, 2, 4])
+    row = timing.measure(llm, Workload([[5]], [2], later=[[[6]], [[7, 8]]]), 1)
+    prompts = [call.args[0] for call in llm.generate.mock_calls]
+    assert prompts == [[[5]], [[5, 0, 0, 6]], [[5, 0, 0, 6, 0, 0, 7, 8]]]
+    assert (row["seconds"], row["input_tokens"], row["output_tokens"], row["hit_rate"]) == (7, 13, 6, 3 / 13)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "shown"),
+    [
+        ([5], [4], "noise"),
+        ([6, 4], [4, 4], "noise"),
+        ([4.1, 4.1], [4, 4], "noise"),
+        ([4.9, 5.1], [4, 4], "1.25"),
+    ],
+)
+def test_a_gain_is_shown_only_if_it_is_beyond_the_noise(before, after, shown):
+    baseline, row = ({"seconds": sum(runs) / len(runs), "run_seconds": runs} for runs in (before, after))
+    assert Column("speedup", "", ".2f").text(timing.gains(baseline, row, speedup="seconds")) == shown
+
+
 def test_latencies_are_taken_over_requests():
     run = timing.Run(10, 0, first_token=[1, 2, 4], last_token=[1, 8, 6])
     row = timing.summarize(Workload([[1]] * 3, [1, 4, 3]), [run])
@@ -135,7 +167,7 @@ def test_a_table_leaves_out_what_nobody_measured():
 
 
 def test_bench_writes_version_1_of_the_format(run, capsys):
-    report = run(bench, "single cache_pressure --runs 2 rag --kv-cache-quant int8")
+    report = run(bench, "single cache_pressure --runs 2 rag agents --kv-cache-quant int8")
     assert "On a CPU the workloads are small" in capsys.readouterr().out
     # Stored reports are read by these names: add to them, but do not change them.
     assert (report["format_version"], report["benchmark"], report["size"]) == (1, "bench", "small")
@@ -143,14 +175,14 @@ def test_bench_writes_version_1_of_the_format(run, capsys):
     assert report["hardware"].keys() >= {"gpu", "gpu_bytes", "cpu", "cpu_threads"}
     assert report["software"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert report["model"].keys() >= {"name", "revision", "config_sha256", "dtype", "weights"}
-    single, rag, pressure = report["rows"]
+    single, rag, agents, pressure = report["rows"]
     assert single.keys() >= {
         "workload", "options", "requests", "input_tokens", "output_tokens", "seconds", "run_seconds",
         "input_tok_s", "output_tok_s", "hit_rate", "ttft_first_s", "ttft_p50_s", "ttft_p90_s", "ttft_p99_s",
         "decode_p50_s", "tpot_p50_s", "first_token_s", "decode_tok_s", "weight_bytes", "kv_bytes_per_token",
         "pool_tokens", "peak_gpu_bytes",
     }  # fmt: skip
-    assert rag["options"]["kv_cache_quant"] == "int8"
+    assert agents["hit_rate"] > 0.6 and rag["options"]["kv_cache_quant"] == "int8"
     assert (len(single["run_seconds"]), single["hit_rate"]) == (2, 0)
     assert pressure["pool_tokens"] == 256 < rag["pool_tokens"]
 

@@ -14,7 +14,7 @@ from benchmarks.suite import run as suite
 from benchmarks.suite.comparison import CASES
 from benchmarks.workloads import make_workload
 from nanovllm import LLM
-from tests.serving.processes import ROOT
+from tests.serving.processes import RELEASED, ROOT
 from tests.support import TINY
 
 
@@ -142,11 +142,14 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("folder", "vllm_file", "model"),
-    [("docs/results", "vllm-Qwen3-8B.json", "Qwen3-8B"), ("tests/released", "vllm.json", "Qwen3-0.6B")],
+    ("ours", "theirs", "model"),
+    [
+        (ROOT / "docs/results/suite.json", ROOT / "docs/results/vllm-Qwen3-8B.json", "Qwen3-8B"),
+        (RELEASED / "suite_0.1.0.json", RELEASED / "vllm_0.1.0.json", "Qwen3-8B"),
+        (RELEASED / "suite.json", RELEASED / "vllm.json", "Qwen3-0.6B"),
+    ],
 )
-def test_published_and_older_reports_still_give_their_table(folder, vllm_file, model, tmp_path, capsys):
-    ours, theirs = ROOT / folder / "suite.json", ROOT / folder / vllm_file
+def test_published_and_older_reports_still_give_their_table(ours, theirs, model, tmp_path, capsys):
     files = "--from-json", ours, "--vllm-json", theirs, "--chart", tmp_path / "speed.png"
     bench.main(["--suite", *map(str, files)])
     table = cells(capsys.readouterr().out)

@@ -318,6 +318,7 @@ def test_the_benchmark_on_own_prompts(models, tmp_path, monkeypatch):
             "cpu",
             "--speculative-config",
             config,
+            "--runs=1",
             "--json",
             tmp_path / "r",
         ]

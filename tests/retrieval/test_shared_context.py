@@ -222,7 +222,18 @@ def script(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def script(module, flags):
-        module.main([*flags.split(), "--model", str(model.folder), "--device", "cpu", "--json", "out.json"])
+        module.main(
+            [
+                *flags.split(),
+                "--runs=1",
+                "--model",
+                str(model.folder),
+                "--device",
+                "cpu",
+                "--json",
+                "out.json",
+            ]
+        )
         return json.loads(Path("out.json").read_text())["rows"]
 
     return script
