@@ -45,6 +45,9 @@ class Limits(NamedTuple):
     # Each kind of cache that the model's layers declare, and its size: "paged" in blocks, "state" in states.
     cache_sizes: Mapping[str, int]
     spare_chunks: int = 0  # a step has room for a chunk of each row, and for this many more, which drafts use
+    # Only if layers have a sliding window. They are in groups, and each group has blocks of its own.
+    window_groups: int = 0
+    window_tail: int = 0  # how many blocks a window reaches back, from the start of a block
 
     @property
     def num_blocks(self) -> int:
@@ -100,6 +103,7 @@ class StepPlan:
 
     # What the caches ask of their memory on the device.
     new_blocks: list[NewBlocks] = field(default_factory=list)
+    new_window_blocks: list[NewBlocks] = field(default_factory=list)  # each entry has a block for each group
     copied_blocks: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the step
     restored_states: list[tuple[int, int]] = field(
         default_factory=list

@@ -24,11 +24,11 @@ class Tiny(NamedTuple):
     oracle: Any  # the transformers model, in fp32 on the CPU
 
 
-def tiny_model(folder, family, seed=0, **overrides):
+def tiny_model(folder, family, seed=0, config_class=None, **overrides):
     """Save a random `{family}ForCausalLM`, with no tokenizer. Norm weights and biases are random too."""
     import transformers
 
-    config = getattr(transformers, f"{family}Config")(**{**TINY, **overrides})
+    config = getattr(transformers, f"{config_class or family}Config")(**{**TINY, **overrides})
     model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

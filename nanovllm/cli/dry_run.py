@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from nanovllm.models.gemma import PerLayerEmbeddings
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.storage import CacheLayout
 from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory
+from nanovllm.runtime.sizing import describe_windows
 from nanovllm.start import Started, start
 
 USEFUL_CONTEXT = 2048  # a remedy must leave room for this many tokens, or for the model's whole context
@@ -54,6 +56,12 @@ def _plan(started: Started, card_gib: float | None) -> dict[str, Any]:
     if states := executor.describe_states():
         rows["num_state_copies"] = limits.cache_sizes["state"] - limits.max_num_seqs
         rows["recurrent states"] = states + each
+    if limits.window_groups:
+        rows["sliding windows"] = describe_windows(control.layout, limits)
+    if isinstance(embeddings := control.decoder.per_layer, PerLayerEmbeddings):
+        rows["per-layer embeddings"] = (
+            f"{embeddings.table.values.nbytes / GIB:.2f} GiB of the host's memory{each}"
+        )
     if draft := executor.draft:
         size = draft.weight_bytes + draft.limits.num_blocks * limits.block_size * draft.kv_bytes_per_token
         rows["draft model"] = f"about {size / GIB:.2f} GiB ({size:,} bytes) with its KV cache"

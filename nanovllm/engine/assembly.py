@@ -6,6 +6,7 @@ from nanovllm.engine.caches.cache import Cache
 from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.caches.partial_blocks import PartialBlockCache
 from nanovllm.engine.caches.state import StateCache
+from nanovllm.engine.caches.window import WindowCache
 from nanovllm.engine.drafts.drafter import Drafter
 from nanovllm.engine.drafts.policy import Policy
 from nanovllm.engine.drafts.speculation import Speculation
@@ -36,10 +37,14 @@ class Assembly:
         pool = self.pool = BlockPool(limits.num_blocks, wanted)
         order = PrefixOrder(pool, wanted) if self._cache_aware else ArrivalOrder()
         waiting = WaitingQueue(order)
-        caches: list[Cache] = [PartialBlockCache(limits, pool), CallerShares(limits)]
-        if "state" in limits.cache_sizes:
+        paged = PartialBlockCache(limits, pool)
+        caches: list[Cache] = [paged, CallerShares(limits)]
+        if "state" in limits.cache_sizes or limits.window_groups:  # these keep only some prefixes
             waiting = CountingQueue(order, limits.block_size)
-            caches.append(StateCache(limits, pool, waiting.demand))
+            if "state" in limits.cache_sizes:
+                caches.append(StateCache(limits, pool, waiting.demand))
+            if limits.window_groups:
+                caches.insert(0, WindowCache(limits, paged, waiting.demand))
         if speculation := self._drafts and Speculation(*self._drafts, pool):
             caches.append(speculation)
         return Scheduler(limits, caches, waiting, counters, self._prefix_caching, speculation)

@@ -11,6 +11,8 @@ class Rope:
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # of both cosine and sine
+    # If only some channels turn: channel i pairs with i + head_dim / 2, and not with i + len(frequencies).
+    pairs_halves: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class MoEConfig:
     shared_width: int = 0  # of the shared expert, an MLP that every token goes through; 0 if there is none
     shared_is_gated: bool = False  # a sigmoid of the token weights the shared expert's output
     sigmoid_scale: float | None = None  # if set, the router is a biased sigmoid: see `Experts`
+    is_interleaved: bool = False  # stored as gpt-oss stores them
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Quantization:
     So `targets` and `skipped` matter only for dummy weights, and to say which tensor is missing.
     """
 
-    method: str  # "fp8", "awq", "gptq" or "compressed-tensors"
+    method: str  # "fp8", "awq", "gptq", "compressed-tensors" or "mxfp4"
     group_sizes: tuple[int, ...] = ()  # those that 4-bit matrices may have; empty if there are none
     has_zeros: bool = True  # if false, a matrix without stored zeros is symmetric
     zeros_less_one: bool = False  # GPTQ's first format stores zero - 1
@@ -84,7 +87,16 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     window: int | None = None  # a token sees only this many positions, its own included
+    frees_blocks: bool = True  # behind a window. If not, its layers keep all tokens, as full layers do
     has_sinks: bool = False
+    attention_scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim). It needs qk_norm
+    normalizes_values: bool = False
+    values_are_keys: bool = False  # k_proj computes the values too
+    kv_owner: int | None = None  # if several layers read one KV cache: the layer that writes it
+    only_queries: bool = False  # this is one of the others
+    has_post_norms: bool = False  # what attention and the MLP add to the residual stream is normalized
+    has_layer_scales: bool = False  # each layer ends by multiplying the residual stream by a weight
+    per_layer_width: int = 0  # of the embedding that each layer has for each token
     activation: str = "silu"  # of the MLPs: see `Weight`
     gated_attention: bool = False  # q_proj also computes a gate for attention's output
     norm_offset: float = 0.0  # added to the stored weights of the norms
@@ -93,6 +105,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
     names: ModuleNames = ModuleNames()
     # The fields in which a layer differs from the above, by the layer's index: {3: {"deltanet": None}}.

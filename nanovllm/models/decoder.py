@@ -1,8 +1,10 @@
 """The forward pass of every supported model: token ids -> hidden states -> logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
@@ -50,6 +52,8 @@ class KVSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     keeps_unquantized_keys: bool = False  # even in an 8-bit KV cache, because they are too large to round
+    window: int | None = None  # with a sliding window, it reads only this many of the newest tokens
+    owner: int | None = None  # if several layers read one cache: the layer that writes it
 
 
 @dataclass(frozen=True)
@@ -60,21 +64,28 @@ class Attention:
     cache_spec: KVSpec
     is_gated: bool = False  # `qkv` ends with a gate's matrix, which has a row for each channel of the result
     scale: float = 1.0  # of what it adds to x
+    sinks: Tensor | None = None
+    post_norm: Norm | None = None  # of what it adds to x
 
     def add(self, ops: Ops, x: Residual, norm: Norm, cache: KVCache, batch: Batch) -> None:
+        if window := self.cache_spec.window:  # such a layer has its own slots, block tables and tiles
+            batch = batch.windows.select(batch, cache.group)
         qkv = ops.norm_linear(x, norm, self.qkv)
         if self.is_gated:
             qkv, gate = qkv.tensor_split([-self.out.shape[1]], 1)
         q = ops.rope_and_store(qkv, self.rotary, cache, batch)  # all chunks are stored before any attends
-        attended = ops.attention(q, cache, batch)
+        attended = ops.attention(q, cache, batch, window, self.sinks)
         if self.is_gated:
             attended = ops.sigmoid_gate(attended, gate)
-        ops.add_linear(x, attended, self.out, self.scale)
+        if self.post_norm:
+            ops.add_normalized(x, ops.project(attended, self.out), self.post_norm)
+        else:
+            ops.add_linear(x, attended, self.out, self.scale)
 
 
 @dataclass(frozen=True)
 class MLP:
-    """down(silu(gate(x)) * up(x))."""
+    """down(silu(gate(x)) * up(x)), or the same with another activation."""
 
     gate_up: Weight  # the gate and up matrices, stacked
     down: Weight
@@ -91,6 +102,10 @@ class Layer:
     mlp_norm: Norm
     mlp: FeedForward
 
+    @property
+    def stores_nothing(self) -> bool:
+        return isinstance(self.mixer, Attention) and self.mixer.rotary.only_queries
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -103,6 +118,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm  # its weight is already multiplied by config.logit_scale
     lm_head: Weight
+    per_layer: Callable[[Ops, Tensor, Tensor], Tensor] | None = None  # computes `Residual.per_layer`
 
     def embed(self, token_ids: Tensor, hidden: Tensor) -> None:
         """hidden[:] = embedding[token_ids]."""
@@ -110,16 +126,25 @@ class Decoder:
         if self.config.embedding_scale != 1:
             hidden *= self.config.embedding_scale
 
-    def forward(self, hidden: Tensor, batch: Batch, caches: list[Any]) -> None:
+    def forward(self, hidden: Tensor, token_ids: Tensor, batch: Batch, caches: list[Any]) -> None:
         """Take `hidden`, which is [tokens, hidden_size], through all layers in place. Each has a cache."""
         ops = self.ranks.with_all_reduce(self.ops)
-        x = Residual(hidden)
+        x = Residual(hidden, per_layer=self.per_layer(ops, hidden, token_ids) if self.per_layer else None)
+        wanted = batch.wanted
         for layer, cache in zip(self.layers, caches):
+            # If the last layers store nothing, only the tokens whose output is wanted go through them.
+            if batch.wanted and len(wanted.tokens) and layer.stores_nothing:
+                ops.flush(x)
+                x, batch = wanted.take(x, batch)
             layer.mixer.add(ops, x, layer.mixer_norm, cache, batch)
             layer.mlp.add(ops, x, layer.mlp_norm)
         ops.flush(x)
+        if x.hidden is not hidden:
+            torch.index_select(x.hidden, 0, wanted.places, out=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size]. It is separate from forward(), because few of a step's tokens need logits."""
         logits = self.ops.norm_linear(Residual(hidden), self.final_norm, self.lm_head)
+        if self.config.logit_cap:
+            logits = self.ops.soft_cap(logits, self.config.logit_cap)
         return self.ranks.join_columns(logits, self.config.vocab_size)

@@ -5,23 +5,27 @@ An unsupported setting raises an error that names it.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nanovllm.models.config import DeltaNetConfig, ModelConfig, ModuleNames, MoEConfig, Rope
 from nanovllm.models.fields import Fields
 from nanovllm.models.quantization import read_quantization
 from nanovllm.models.rope import read_rope
+from nanovllm.models.window_families import Family, gemma3, gemma4, gpt_oss
 from nanovllm.options import checks
 
-Family = Callable[[Fields], ModelConfig]
 _NOT_GENERATIVE = re.compile(r"For(\w+Classification|QuestionAnswering|\w*Reward\w*|Score)$")
 
 
 def read_model_config(values: Mapping[str, Any], max_model_len: int | None = None) -> ModelConfig:
     """`max_model_len` is the engine's option. It chooses between LongRoPE's two lists."""
-    return FAMILIES[_family_name(values)](Fields({**values, "max_model_len": max_model_len}))
+    config = FAMILIES[_family_name(values)](Fields({**values, "max_model_len": max_model_len}))
+    if config.quantization and config.quantization.method == "mxfp4" and not config.has_sinks:
+        raise ValueError("the 'quant_method' 'mxfp4' is supported only for gpt-oss")
+    return config
 
 
 def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,12 +84,10 @@ def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:
 
 
 def _mistral(fields: Fields) -> ModelConfig:
-    """A sliding window changes nothing until the context is longer than it, so the context ends there."""
+    """All layers have the sliding window. It changes nothing unless the context is longer."""
     config = replace(_llama(fields), qkv_bias=False, out_bias=False, mlp_bias=False)
-    if fields.is_null("sliding_window"):
-        return config
-    reason = "'sliding_window': sliding-window attention is not supported"
-    return _at_most(config, fields.size("sliding_window", 4096), reason)
+    window, length = fields.size("sliding_window", 4096), fields.size("max_model_len", config.max_positions)
+    return config if fields.is_null("sliding_window") or window >= length else replace(config, window=window)
 
 
 def _smollm3(fields: Fields) -> ModelConfig:
@@ -246,6 +248,13 @@ FAMILIES: dict[str, Family] = {
     "Qwen3_5ForConditionalGeneration": _text_part(_qwen3_5),
     "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": _text_part(_qwen3_5_moe),
+    "Gemma3ForCausalLM": partial(gemma3, _llama),
+    "Gemma3ForConditionalGeneration": _text_part(partial(gemma3, _llama)),
+    "Gemma4ForCausalLM": partial(gemma4, _llama),
+    "Gemma4ForConditionalGeneration": _text_part(partial(gemma4, _llama)),
+    "Gemma4UnifiedForCausalLM": partial(gemma4, _llama, is_unified=True),
+    "Gemma4UnifiedForConditionalGeneration": _text_part(partial(gemma4, _llama, is_unified=True)),
+    "GptOssForCausalLM": partial(gpt_oss, _llama),
     "MiniCPMForCausalLM": _minicpm,
     "MiniCPM5MoeForCausalLM": _minicpm5_moe,
     "MiniCPM5MoEForCausalLM": _minicpm5_moe,

@@ -19,6 +19,9 @@ class Fields:
     def with_defaults(self, /, **defaults: Any) -> "Fields":
         return Fields({**dict.fromkeys(self._nulls), **defaults, **self.values}, self._prefix)
 
+    def with_values(self, /, **values: Any) -> "Fields":
+        return Fields({**dict.fromkeys(self._nulls), **self.values, **values}, self._prefix)
+
     def name(self, key: str) -> str:
         return f"'{self._prefix}{key}'"
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nanovllm.models.config import Quantization
 from nanovllm.models.fields import MAX_SIZE, Fields
+from nanovllm.ops import mxfp4
 from nanovllm.ops.int4 import RUN
 from nanovllm.options import checks
 
@@ -129,6 +130,11 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     )
 
 
+def _mxfp4(fields: Fields) -> Quantization:
+    """It covers only experts, so no linear layer is a target."""
+    return Quantization("mxfp4", (mxfp4.GROUP,), targets=())
+
+
 def _group_size(fields: Fields) -> int:
     if fields.get("group_size") == -1:
         return WHOLE_ROW
@@ -156,5 +162,5 @@ def _pattern(text: str, where: str) -> str:
 
 _METHODS = {
     "fp8": _fp8, "awq": _awq, "gptq": _gptq, "auto-round": _auto_round,
-    "compressed-tensors": _compressed_tensors,
+    "compressed-tensors": _compressed_tensors, "mxfp4": _mxfp4,
 }  # fmt: skip

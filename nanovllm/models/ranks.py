@@ -140,8 +140,11 @@ class AllReduceOps:
 
 
 def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:
-    if size == 1:
-        return
+    for layer in model.layers if size > 1 else ():
+        _check_layer(layer, size, fp8)
+
+
+def _check_layer(model: ModelConfig, size: int, fp8: bool) -> None:
     option = f"tensor_parallel_size={size}"
     if model.num_heads % size:
         raise ValueError(f"{option} does not divide the model's {model.num_heads} attention heads")
@@ -154,7 +157,7 @@ def check_divisible(model: ModelConfig, size: int, fp8: bool) -> None:
         widths["DeltaNet"] = deltanet.value_heads * deltanet.value_dim
     if model.moe:
         widths |= {"expert": model.moe.width, "shared expert": model.moe.shared_width}
-    if not all(layer.moe for layer in model.layers):
+    else:
         widths["MLP"] = model.mlp_width
     for name, width in widths.items():
         if width % size:

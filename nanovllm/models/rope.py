@@ -48,7 +48,9 @@ def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tu
         max_model_len=config.get("max_model_len"),
         original_max_position_embeddings=config.get("original_max_position_embeddings", max_positions),
     )
-    if not may_be_partial:
+    # This type turns the fastest pairs of a plain RoPE over the whole head, and leaves the others.
+    is_proportional = scaling.get("rope_type") == "proportional"
+    if not (may_be_partial or is_proportional):
         scaling.choice("partial_rotary_factor", (1, 1.0))
     width = int(head_dim * (share := scaling.positive("partial_rotary_factor")))
     if width % 2 or not 0 < width <= head_dim:
@@ -56,9 +58,12 @@ def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tu
         raise checks.refuse("'partial_rotary_factor'", expected, share)
     if (theta := scaling.positive("rope_theta")) <= 1:
         raise checks.refuse("'rope_theta'", "above 1", theta)
-    plain = _Scaled(theta ** (-np.arange(0, width, 2) / width), max_positions)
+    plain = _Scaled(
+        theta ** (-np.arange(0, width, 2) / (head_dim if is_proportional else width)), max_positions
+    )
     scaled = _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
-    return Rope(tuple(scaled.frequencies.tolist()), scaled.magnitude), scaled.max_positions
+    rope = Rope(tuple(scaled.frequencies.tolist()), scaled.magnitude, is_proportional and width < head_dim)
+    return rope, scaled.max_positions
 
 
 def _linear(plain: _Scaled, scaling: Fields) -> _Scaled:
@@ -135,6 +140,9 @@ def _longrope(plain: _Scaled, scaling: Fields) -> _Scaled:
 _SCALINGS: dict[str, Callable[[_Scaled, Fields], _Scaled]] = {
     "default": lambda plain, scaling: plain,
     "dynamic": lambda plain, scaling: plain,  # it scales only beyond max_positions, where we stop
+    "proportional": lambda plain, scaling: plain._replace(
+        frequencies=plain.frequencies / scaling.positive("factor", 1)
+    ),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

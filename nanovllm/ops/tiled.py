@@ -49,6 +49,11 @@ class Tiles(NamedTuple):
     parts: Array  # [n, 2]: the token, and the index at which its partial result is stored (or UNSPLIT)
     merges: Array  # [n, 3]: a token with several parts, the index of its first partial result, their count
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the step needs other kernels than those of plain decodes."""
+        return len(self.prefill) + len(self.shared) > 0
+
 
 class TiledOps(TorchOps):
     def attention(

@@ -38,7 +38,7 @@ class EngineConfig:
     enable_prefix_caching: Flag = True
     cache_aware: Flag = True
     kv_cache_quant: Annotated[str, parsed_as(Literal[KV_CACHE_MODES])] | None = None
-    quantization: Literal["fp8", "fp8_w8a8", "awq", "gptq", "compressed-tensors"] | None = None
+    quantization: Literal["fp8", "fp8_w8a8", "awq", "gptq", "compressed-tensors", "mxfp4"] | None = None
     attention_backend: Literal["auto", "triton", "flash_attn", "torch"] = "auto"
     enforce_eager: Flag = False
     tensor_parallel_size: Positive = 1

@@ -10,13 +10,14 @@ import torch
 from nanovllm.models.decoder import Decoder, KVSpec
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
-from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import META, RandomTensors
+from nanovllm.models.loading.variants import loader_class
 from nanovllm.models.ranks import Ranks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
+from nanovllm.runtime.caches.rings import Rings
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
 from nanovllm.runtime.devices import choose_dtype, choose_ops
@@ -27,7 +28,7 @@ from nanovllm.runtime.memory import GIB, CpuBudget, DryRun, GpuBudget, tensor_by
 from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.sizing import Sizing, context_length
+from nanovllm.runtime.sizing import Sizing, context_length, longest_request
 from nanovllm.runtime.step_memory import estimate_step_bytes, trial_plans
 from nanovllm.runtime.transfer import on_stream, step_stream
 from nanovllm.step import Limits, StepPlan
@@ -68,7 +69,7 @@ def build_runtime(
         elif isinstance(budget, GpuBudget):
             room = _room_after_a_step(config, decoder, ranks, limits, budget) + sizing.cache_bytes(limits)
         limits = sizing.with_caches(limits, room)
-        if limits.num_blocks < 1:
+        if not longest_request(limits):
             raise budget.exceeded(needed)
 
         needed += f" of {limits.num_blocks} blocks (num_kvcache_blocks)"
@@ -118,7 +119,7 @@ def load_decoder(
         Storage.choose(config.quantization, model.quantization, is_dummy=not files),
         entries=entries,
     )
-    loader = Loader(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
+    loader = loader_class(model)(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
     if dry and dry.card_gib:  # nothing runs, and what that card can do is not known
         ops = choose_ops(replace(config, attention_backend="torch"), model, torch.device("cpu"))
     else:
@@ -130,7 +131,10 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
     device, model = decoder.embedding.device, decoder.config
     layout = CacheLayout(decoder, config.kv_cache_quant)
     memory = CacheMemory(layout, limits, device)
-    cutter = CacheWork(_tiler(config, layout, ranks, device), frozenset(layout.kinds))
+    # Even if all layers have a window, a step has the ordinary tiles, since they decide which graph it gets.
+    tiler = _tiler(config, layout.full_spec or layout.window_spec, ranks, device)
+    rings = layout.window_spec and Rings(_tiler(config, layout.window_spec, ranks, device), limits, device)
+    cutter = CacheWork(tiler, frozenset(layout.kinds), rings, shares_kv=bool(layout.owners))
     sampling = SamplingStates(limits.max_num_seqs, model.vocab_size)
     requests = RequestStates(limits, sampling, cutter, device)
     processed = config.logprobs_mode == "processed_logprobs"
@@ -143,18 +147,19 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
     return Runtime(Runner(decoder, limits, memory, requests, sampler, launcher), launcher)
 
 
-def _tiler(config: EngineConfig, layout: CacheLayout, ranks: Ranks, device: torch.device) -> Tiler:
-    spec = next(spec for spec in layout.specs if isinstance(spec, KVSpec))
+def _tiler(config: EngineConfig, spec: KVSpec | None, ranks: Ranks, device: torch.device) -> Tiler:
+    assert spec, "every model has attention"
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
     return (InvariantTiler if config.batch_invariant else Tiler)(
         spec.num_kv_heads,
         group_size=spec.num_heads // spec.num_kv_heads,
         block_size=config.kvcache_block_size,
         num_sms=ranks.smallest(num_sms, device),  # all ranks must pick the same graph
-        share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching,
+        share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching and not spec.window,
         quantized_cache=config.kv_cache_quant is not None,
         uses_flash=config.attention_backend == "flash_attn",
         verifies_drafts=config.speculative_config is not None,
+        window=spec.window,
     )
 
 
@@ -193,8 +198,10 @@ def _warm_up(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Limit
 
     last_of = {(layer.mixer.cache_spec, type(layer.mlp)): i for i, layer in enumerate(decoder.layers)}
     first = max(min(last_of.values()) - 1, 0)
-    layers = [decoder.layers[i] for i in sorted({first, *last_of.values()})]
-    runner, launcher = new_runtime(config, replace(decoder, layers=layers), ranks, limits)
+    kept = sorted({first, *last_of.values()})
+    runner, launcher = new_runtime(config, decoder, ranks, limits)  # the caches' strides depend on all layers
+    runner.decoder = replace(decoder, layers=[decoder.layers[i] for i in kept])
+    runner.memory.layers = [runner.memory.layers[i] for i in kept]
     only_compile(partial(launcher.warm_up, runner))
     del runner, launcher
     torch.cuda.empty_cache()

@@ -50,6 +50,10 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
 
 
 def _check_flash(config: EngineConfig, model: ModelConfig, device: torch.device) -> None:
+    if any(layer.window or layer.has_sinks or layer.has_post_norms for layer in model.layers):
+        raise ValueError(
+            "attention_backend='flash_attn' does not work with sliding windows, Gemma or gpt-oss"
+        )
     dtype = choose_dtype(config.dtype, model, device)
     if obstacle := flash.obstacle(device, dtype, model.head_dim, config.kv_cache_quant is not None):
         raise ValueError(f"attention_backend='flash_attn' cannot run: {obstacle}")

@@ -22,7 +22,8 @@ def open_draft(
     if draft.model.deltanet:
         raise ValueError("a recurrent model, such as Qwen3.5, cannot draft")
     _check_vocabulary(draft, main)
-    return draft_config, open_checkpoint(draft_config) if with_weights else draft
+    draft = open_checkpoint(draft_config) if with_weights else draft
+    return draft_config, replace(draft, model=replace(draft.model, frees_blocks=False))  # it has one table
 
 
 def with_cache_size(
@@ -31,7 +32,9 @@ def with_cache_size(
     """Its options, with a KV cache of at most `memory` bytes. A request that outgrows it gets no drafts."""
     model, size = draft.model, config.kvcache_block_size
     element = 1 if config.kv_cache_quant else choose_dtype(config.dtype, model, device).itemsize
-    per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim * element
+    per_token = (
+        2 * element * sum(each.num_kv_heads * each.head_dim for each in model.layers if not each.only_queries)
+    )
     length = min(max_model_len or model.max_positions, model.max_positions)
     fitting = int(memory) // (per_token * size)
     num_blocks = config.num_kvcache_blocks or max(min(fitting, DRAFT_STEPS[0] * -(-length // size)), 1)

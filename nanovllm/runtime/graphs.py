@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 
-from nanovllm.ops.types import Batch, SamplingTensors
+from nanovllm.ops.types import SamplingTensors
 from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.outputs.sampling import Needs
@@ -87,8 +87,7 @@ class StepGraphs:
 
     def forward(self, inputs: StepInputs) -> StepInputs | None:
         """Upload the inputs and replay a graph. Returns them on the device, or None if no graph fits."""
-        tiles = inputs.batch.tiles
-        mixed = len(tiles.prefill) + len(tiles.shared) > 0
+        mixed = inputs.batch.tiles.is_mixed
         sizes = self._token_sizes if mixed else self._row_sizes
         shape = "forward", _round_up(len(inputs.token_ids), sizes), mixed
         self._uploads, self._other_uploads = self._other_uploads, self._uploads
@@ -109,20 +108,12 @@ class StepGraphs:
         addresses, and any sample graph can follow any forward graph.
         """
         samples = self._row_sizes[-1]
-        tiles, segments = cutter.capacity(tokens, limits.max_num_chunks, mixed)
         return StepInputs(
             sample_from=samples,
             sampling=SamplingTensors._make(samples for _ in SamplingTensors._fields),
             token_ids=tokens,
             in_flight_from=tokens,
-            batch=Batch(
-                positions=tokens,
-                slots=tokens,
-                chunks=min(tokens, limits.max_num_chunks),
-                block_tables=None,  # they stay on the device
-                tiles=tiles,
-                segments=segments,
-            ),
+            batch=cutter.capacity(tokens, limits.max_num_chunks, mixed),
         )
 
 

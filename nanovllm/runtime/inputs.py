@@ -23,8 +23,8 @@ class SamplingTable(Protocol):
 
 
 class WorkCutter(Protocol):
-    def cut(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> tuple[Any, Any]:
-        """The `tiles` and `segments` of a `Batch`: its chunks, in pieces that a GPU computes in parallel."""
+    def cut(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> tuple[Any, ...]:
+        """A `Batch`'s fields from `tiles` on: its chunks, in pieces that a GPU computes in parallel."""
 
 
 class StepInputs(NamedTuple):
@@ -78,13 +78,13 @@ class RequestStates:
         # A chunk that reaches the end of its request samples the next token, from its last token's logits.
         sampled = slice(None) if len(plan.sampled) == len(rows) else np.array(plan.sampled, np.intp)
         sampled_rows = rows[sampled]
-        tiles, segments = self._cutter.cut(plan, chunks, self._block_tables)
+        work = self._cutter.cut(plan, chunks, self._block_tables)
         inputs = StepInputs(
             sample_from=ends[sampled] - 1,
             sampling=self._sampling.select(sampled_rows, lengths[sampled]),
             token_ids=np.frombuffer(plan.token_ids, np.int32),
             in_flight_from=self._sample_index[token_rows],
-            batch=Batch(positions, slots, chunks, self.device_block_tables, tiles, segments),
+            batch=Batch(positions, slots, chunks, self.device_block_tables, *work),
         )
         self._sample_index[sampled_rows] = np.arange(len(plan.sampled))  # for the next step
         return inputs

@@ -112,6 +112,6 @@ def tensor_bytes(value: Any) -> int:
 
 
 def weight_bytes(decoder: Decoder) -> int:
-    """The size of this rank's weights. The RoPE table is not a weight."""
-    attention = next(layer.mixer for layer in decoder.layers if isinstance(layer.mixer, Attention))
-    return tensor_bytes(decoder) - attention.rotary.table.nbytes
+    """The size of this rank's weights. The RoPE tables are not weights, and a `HostTable` is elsewhere."""
+    tables = [layer.mixer.rotary.table for layer in decoder.layers if isinstance(layer.mixer, Attention)]
+    return tensor_bytes(decoder) - tensor_bytes(tables)

@@ -114,7 +114,10 @@ class Runner:
         self.memory.token_ids[inputs.batch.slots] = token_ids
         hidden = self._hidden[: len(token_ids)]
         self.decoder.embed(token_ids, hidden)
-        self.decoder.forward(hidden, inputs.batch, self.memory.layers)
+        batch = inputs.batch
+        if batch.windows:
+            batch = batch.windows.locate(batch, self.limits.block_size)
+        self.decoder.forward(hidden, token_ids, batch, self.memory.layers)
 
     def run_sample(self, inputs: StepInputs, count: int, needs: Any) -> None:
         logits = self.decoder.logits(self._hidden.index_select(0, inputs.sample_from[:count]))

@@ -34,6 +34,13 @@ def context_length(config: EngineConfig, model: ModelConfig) -> int:
     return config.max_model_len or model.max_positions
 
 
+def longest_request(limits: Limits) -> int:
+    """The tokens of the longest request that the KV cache has room for."""
+    groups = limits.window_groups  # each holds at most its tail, the block that is filling up, and the next
+    blocks = max(limits.num_blocks - groups * (limits.window_tail + 2), limits.num_blocks // (1 + groups))
+    return blocks * limits.block_size
+
+
 @dataclass(frozen=True)
 class Sizing:
     config: EngineConfig
@@ -51,7 +58,11 @@ class Sizing:
             rows = sizes["state"] = self._rows_with_states(rows, room)
         drafts = (config.speculative_config or {}).get("num_speculative_tokens", 0)
         spare_chunks = max(min(rows * (1 + drafts), MAX_DRAFTING_CHUNKS, tokens) - rows, 0)
-        return Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
+        limits = Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
+        if (spec := self.layout.window_spec) and spec.window and self.layout.num_groups:
+            tail = -(-(spec.window - 1) // limits.block_size)
+            return limits._replace(window_groups=self.layout.num_groups, window_tail=tail)
+        return limits
 
     def with_caches(self, limits: Limits, room: int) -> Limits:
         """Divide `room`, the memory for all caches. There may be no blocks, if it is too little."""
@@ -72,11 +83,9 @@ class Sizing:
 
     def with_context_that_fits(self, limits: Limits) -> Limits:
         """A request of max_model_len must fit in the cache, or it could never finish."""
-        capacity = limits.num_blocks * limits.block_size
-        if capacity >= 2**31 - limits.block_size:
-            raise ValueError(
-                f"the KV cache must hold 1 to 2**31 tokens, not {capacity}: set num_kvcache_blocks"
-            )
+        if (slots := limits.num_blocks * limits.block_size) >= 2**31 - limits.block_size:
+            raise ValueError(f"the KV cache must hold 1 to 2**31 tokens, not {slots}: set num_kvcache_blocks")
+        capacity = longest_request(limits)
         if capacity >= limits.max_model_len:
             return limits
         if self.config.max_model_len:
@@ -116,6 +125,12 @@ class Sizing:
                 f"MiB each, but only {max(room, 0) / GIB:.2f} GiB is left for them and the KV cache"
             )
         return count
+
+
+def describe_windows(layout: CacheLayout, limits: Limits) -> str:
+    blocks = limits.window_groups * (limits.window_tail + 2)
+    size = blocks * limits.block_size * layout.bytes_per_token
+    return f"a request holds up to {blocks:,} more blocks ({size / MIB:.1f} MiB), and those of its chunk"
 
 
 def describe_states(layout: CacheLayout, limits: Limits) -> str:

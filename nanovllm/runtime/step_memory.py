@@ -3,7 +3,9 @@
 from array import array
 
 from nanovllm.models.decoder import MLP, Decoder, Layer
+from nanovllm.models.gemma import GemmaFeedForward
 from nanovllm.models.mixture import Mixture
+from nanovllm.ops.types import Experts
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.runtime.graphs import graph_sizes
 from nanovllm.runtime.memory import MIB
@@ -41,9 +43,10 @@ def estimate_step_bytes(decoder: Decoder, limits: Limits, has_graphs: bool) -> i
     """What `trial_plans` would measure, from the shapes alone."""
     model, itemsize = decoder.config, decoder.embedding.dtype.itemsize
     samples, hidden = limits.max_num_chunks, model.hidden_size
+    per_layer = 2 * model.num_layers * model.per_layer_width
 
     def peak(tokens: int) -> int:
-        activations = tokens * itemsize * (2 * hidden + max(map(_widest, decoder.layers)))
+        activations = tokens * itemsize * (2 * hidden + per_layer + max(map(_widest, decoder.layers)))
         logits = model.vocab_size * (samples * itemsize + slice_rows(samples) * 2 * 4)
         return activations + logits
 
@@ -56,8 +59,14 @@ def estimate_step_bytes(decoder: Decoder, limits: Limits, has_graphs: bool) -> i
 
 def _widest(layer: Layer) -> int:
     """The channels that a token needs at once: the results of the MLP's first matmul, and of the next op."""
-    if isinstance(layer.mlp, Mixture):
-        experts = layer.mlp.experts
-        return experts.top_k * (experts.gate_up.shape[1] + experts.down.shape[1])
-    assert isinstance(layer.mlp, MLP)
-    return 3 * layer.mlp.gate_up.shape[0] // 2
+    mlp = layer.mlp
+    if isinstance(mlp, Mixture):
+        return _experts_width(mlp.experts)
+    if isinstance(mlp, GemmaFeedForward):
+        return max(3 * mlp.mlp.gate_up.shape[0] // 2, _experts_width(mlp.routed.experts) if mlp.routed else 0)
+    assert isinstance(mlp, MLP)
+    return 3 * mlp.gate_up.shape[0] // 2
+
+
+def _experts_width(experts: Experts) -> int:
+    return experts.top_k * (experts.gate_up.shape[1] + experts.down.shape[1])

@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from itertools import groupby
+from itertools import groupby, product
 from typing import NamedTuple
 
 from nanovllm import SamplingParams
@@ -25,9 +25,9 @@ QWEN3_8B = {
 COST = costs.StepCost.of(read_model_config(QWEN3_8B), costs.GPU, 16_400_000_000, 147_456, num_ranks=1)
 
 
-def limits_of(rows, tokens, length, block_size, blocks, copies=None, spare_chunks=0):
+def limits_of(rows, tokens, length, block_size, blocks, copies=None, spare_chunks=0, groups=0, tail=0):
     states = {} if copies is None else {"state": rows + copies}
-    return Limits(rows, tokens, length, block_size, {"paged": blocks, **states}, spare_chunks)
+    return Limits(rows, tokens, length, block_size, {"paged": blocks, **states}, spare_chunks, groups, tail)
 
 
 def digest_after(digest, token_id, key):
@@ -66,6 +66,7 @@ class Device:
         self.limits, self.slots, self.tables, self.keys, self.sampled = limits, {}, {}, {}, {}
         self.states, self.aside = {}, {}  # a state is the digests of the tokens that it has seen
         self.seen = {"copied blocks": 0, "restored states": 0, "states saved from a draft": 0}
+        self.window_tables, self.seen["reused tails"] = {}, 0
 
     def slot(self, row, position):
         return self.tables[row][position // self.limits.block_size], position % self.limits.block_size
@@ -107,6 +108,8 @@ class Device:
             seen_ids, seen_digests = zip(*(self.slots[self.slot(row, p)] for p in range(start + count)))
             assert list(seen_digests) == digests_of(seen_ids, self.keys[row])
             prefixes.setdefault(row, list(seen_digests[:start]))
+        if limits.window_groups:
+            self.run_windows(plan, chunks, written)
         if "state" in limits.cache_sizes:
             self.run_states(plan, chunks, prefixes)
 
@@ -114,6 +117,30 @@ class Device:
         self.sampled = {plan.rows[chunk]: id_ for chunk, id_ in zip(plan.sampled, token_ids)}
         digests = [digest for chunk in chunks for digest in chunk]
         return token_ids, [list(map(Score, digests[each.first :], each.successors)) for each in plan.readouts]
+
+    def run_windows(self, plan, chunks, written):
+        """Each group stores into the same memory as the full layers, and reads as far back as it may."""
+        size, groups, tail = self.limits.block_size, self.limits.window_groups, self.limits.window_tail
+        self.window_tables |= {admission.row: {} for admission in plan.admitted}
+        for row, first, blocks in plan.new_window_blocks:
+            self.seen["reused tails"] += first > 0 and not self.window_tables[row]
+            self.window_tables[row] |= {divmod(first * groups + i, groups): b for i, b in enumerate(blocks)}
+
+        def slot(row, position, group):
+            return self.window_tables[row][position // size, group], position % size
+
+        for row, start, digests in zip(plan.rows, plan.starts, chunks):
+            for (position, digest), group in product(enumerate(digests, start), range(groups)):
+                at = slot(row, position, group)
+                assert at not in written
+                written.add(at)
+                self.slots[at] = f"group {group}", digest
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts):
+            for position in range(start + count):
+                id_, digest = self.slots[self.slot(row, position)]
+                assert id_ in range(VOCAB)
+                for group in range(groups if position >= (start // size - tail) * size else 0):
+                    assert self.slots[slot(row, position, group)] == (f"group {group}", digest)
 
     def run_states(self, plan, chunks, prefixes):
         """Only a row's first chunk changes its state. The drafted tokens after it are kept aside."""
@@ -201,6 +228,8 @@ def tokens(rng, count):
 def random_limits(rng, **more):
     block_size, num_blocks = rng.choice([1, 2, 3, 4]), rng.choice([3, 5, 8, 12, 32, 32])
     length = min(block_size * num_blocks, rng.choice([8, 24, 24]))
+    if groups := more.get("groups"):  # often just enough for the longest request
+        num_blocks += groups * min(more["tail"] + 2, num_blocks)
     return limits_of(rng.randint(1, 6), rng.choice([1, 2, 5, 40, 40]), length, block_size, num_blocks, **more)
 
 
@@ -227,7 +256,8 @@ def simulate(rng, limits, callers=(None,), **options):
     device = Device(limits)
     simulation = Simulation(limits, run=device.run, **options)
     engine, scheduler, pool = simulation.engine, simulation.scheduler, simulation.pool
-    paged, requests, scored = scheduler.caches[0], [], set()
+    paged, requests, scored = scheduler.caches[bool(limits.window_groups)], [], set()
+    windows = scheduler.caches[0]._running if limits.window_groups else {}
     for _ in range(3000):
         if len(requests) < 20 and rng.random() < 0.3:
             batch = [
@@ -247,7 +277,8 @@ def simulate(rng, limits, callers=(None,), **options):
             rng.choice([scheduler.clear_prefix_cache, engine.drop_cache])()
         engine.step()
         assert paged.tables.keys() == scheduler.running.keys()
-        assert len(set().union(*paged.tables.values())) + pool.num_free == limits.num_blocks
+        held = set().union(*paged.tables.values(), *(each.blocks for each in windows.values()))
+        assert len(held) + pool.num_free == limits.num_blocks
 
     assert not (len(scheduler.waiting) or pool._wanted_hashes or getattr(scheduler.waiting, "demand", None))
     assert sorted(pool.allocate(limits.num_blocks)) == list(range(limits.num_blocks))

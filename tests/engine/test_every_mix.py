@@ -14,7 +14,7 @@ from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.request import State
 from tests.engine.simulation import COST, Guesser, random_limits, simulate
 
-SEEDS = int(os.environ.get("NANOVLLM_SEEDS", 500))
+SEEDS = int(os.environ.get("NANOVLLM_SEEDS", 700))
 
 
 def random_mix(rng, monkeypatch, caches=()):
@@ -24,10 +24,14 @@ def random_mix(rng, monkeypatch, caches=()):
     )
     count = rng.randint(1, 7)
     drafts = drafter, rng.choice([Policy(count), AdaptivePolicy(count, COST)])
+    windows = {"groups": rng.randint(1, 3), "tail": rng.randint(0, 3)} if rng.random() < 0.3 else {}
     return simulate(
         rng,
         random_limits(
-            rng, copies=rng.choice([None, None, None, 0, 1, 4, 50]), spare_chunks=rng.choice([0, 3, 40])
+            rng,
+            copies=rng.choice([None, None, None, 0, 1, 4, 50]),
+            spare_chunks=rng.choice([0, 3, 40]),
+            **windows,
         ),
         callers=rng.choice([[None], [None], "a", "abc"]),
         prefix_caching=rng.random() < 0.85,
@@ -44,8 +48,14 @@ def test_every_mix_gives_the_plain_result_and_leaks_nothing(monkeypatch):
     print(dict(totals))
     # The traffic must reach what it is meant to test.
     assert totals["drafted_tokens"] > 1.2 * totals["accepted_tokens"] > SEEDS
-    for event in "preemptions", "copied blocks", "restored states", "states saved from a draft":
-        assert totals[event] > SEEDS / 20, event
+    for event in (
+        "preemptions",
+        "copied blocks",
+        "restored states",
+        "states saved from a draft",
+        "reused tails",
+    ):
+        assert totals[event] > SEEDS / 25, event
 
 
 def test_nothing_is_reused_without_prefix_caching():

@@ -107,7 +107,7 @@ def test_fp8_gives_what_its_widened_twin_gives(tmp_path, family, by_channel, sca
         ({"architectures": ["GemmaForCausalLM"]}, ["GemmaForCausalLM", "Qwen3MoeForCausalLM"]),
         ({"architectures": None, "model_type": "gemma"}, ["architectures", "LlamaForCausalLM"]),
         ({"hidden_act": "gelu"}, ["gelu", "silu"]),
-        (scaled("proportional", factor=2.0), ["proportional", "yarn"]),
+        (scaled("axial", factor=2.0), ["axial", "yarn"]),
         ({"rope_scaling": {"type": "linear"}}, ["factor", "missing"]),
         (scaled("llama3"), ["low_freq_factor", "missing"]),
         (scaled("longrope", short_factor=[1.0], long_factor=LONG), ["short_factor", "16"]),

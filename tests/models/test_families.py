@@ -112,11 +112,12 @@ def test_minicpm_with_its_defaults(tmp_path, device):
     check(tiny_minicpm(tmp_path), device)
 
 
-@pytest.mark.parametrize(("window", "length"), [(None, 8192), (300, 300), ("absent", 4096)])
-def test_mistral_ends_its_context_where_its_window_would_slide(tmp_path, window, length):
+@pytest.mark.parametrize(("window", "layers_a_block"), [(None, 2), (8192, 2), ("absent", 1)])
+def test_mistral_needs_window_blocks_only_if_its_window_can_slide(tmp_path, window, layers_a_block):
     model = tiny_model(tmp_path, "Mistral", max_position_embeddings=8192)
     edit_config(tmp_path, drop=["sliding_window"] if window == "absent" else [], sliding_window=window)
-    assert check(model, num_kvcache_blocks=512)["max_model_len"] == length
+    stats = check(model, num_kvcache_blocks=1100)
+    assert (stats["max_model_len"], stats["kv_bytes_per_token"]) == (8192, layers_a_block * 2 * 2 * 32 * 4)
 
 
 if hasattr(transformers, "MiniCPM5MoeConfig"):  # older versions of transformers have no oracle for it

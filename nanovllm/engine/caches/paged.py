@@ -23,7 +23,7 @@ class PagedCache(Cache):
         self._growing: set[Request] = set()  # running requests that may need more blocks than they began with
 
     def match(self, request: Request, limit: int) -> int:
-        return len(self._cached_blocks(request, limit)) * self.block_size
+        return len(self.cached_blocks(request, limit)) * self.block_size
 
     def fits(self, request: Request, start: int, end: int) -> int:
         # A running request's next token may take any free block. A new request or a draft must leave one
@@ -33,17 +33,19 @@ class PagedCache(Cache):
             capacity = len(self.tables[request]) * self.block_size
             own_tokens = min(request.num_tokens, capacity + self.pool.num_free * self.block_size)
             return min(end, max(own_tokens, capacity + max(spare, 0) * self.block_size))
-        # Cached blocks that nobody uses count as free, so sharing them uses up free blocks too.
-        cached = self._cached_blocks(request, start)
-        needed = self._first_blocks(request) - len(cached) + self.pool.count_free(cached)
-        return end if needed <= spare else start
+        return end if self.count_needed(request, start) <= spare else start
+
+    def count_needed(self, request: Request, start: int) -> int:
+        """The free blocks that its admission uses up. Cached blocks that nobody uses count as free."""
+        cached = self.cached_blocks(request, start)
+        return self._first_blocks(request) - len(cached) + self.pool.count_free(cached)
 
     def extend(self, request: Request, start: int, end: int, plan: StepPlan) -> None:
         if request in self.tables:
             table = self.tables[request]
             first, needed = len(table), self._blocks_for(end)
         else:  # it starts with the blocks of its match, and new ones for all its other tokens
-            table = self.tables[request] = self._cached_blocks(request, start)
+            table = self.tables[request] = self.cached_blocks(request, start)
             self.pool.share(table)
             self._num_published[request] = len(table)
             first, needed = 0, self._first_blocks(request)
@@ -78,7 +80,7 @@ class PagedCache(Cache):
     def clear(self) -> None:
         self.pool.withdraw_all()
 
-    def _cached_blocks(self, request: Request, length: int) -> list[int]:
+    def cached_blocks(self, request: Request, length: int) -> list[int]:
         return self.pool.lookup(request.block_hashes[: length // self.block_size])
 
     def _first_blocks(self, request: Request) -> int:
@@ -144,7 +146,7 @@ class BlockPool:
             self._ref_counts[block] = 1
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # A request's last block is queued first, and so evicted first: lookup() could not reach it anyway
         # once an earlier block is gone.
         for block in reversed(blocks):
@@ -152,6 +154,8 @@ class BlockPool:
             if self._ref_counts[block] == 0:
                 if block in self._hash_of:
                     self._cached[block] = None
+                    if evict_first:
+                        self._cached.move_to_end(block, last=False)
                 else:
                     self._empty.append(block)
 

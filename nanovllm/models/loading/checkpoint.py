@@ -12,7 +12,7 @@ from nanovllm.models.families import read_model_config, with_overrides
 from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
-from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, plain_name
 from nanovllm.models.loading.tensors import RandomTensors, StoredTensors, Tensors
 from nanovllm.models.quantization import check_option
 from nanovllm.options import checks
@@ -36,8 +36,21 @@ class Checkpoint:
         # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
         twins = (EMBEDDING, LM_HEAD) if self.model.tied_embeddings and (self.adapter or for_update) else ()
         files = self.weight_files
-        base = StoredTensors(files, device, twins) if files else RandomTensors(device)
-        return MergedTensors(base, self.adapter, self.adapter.tensors(), self.model) if self.adapter else base
+        unused = tuple(  # some files have these for layers that read another layer's keys and values
+            f"model.layers.{i}.self_attn.{module}."
+            for i, layer in enumerate(self.model.layers)
+            for module in ("k_proj", "v_proj", "k_norm")
+            if layer.only_queries
+        )
+        base = StoredTensors(files, device, twins, unused) if files else RandomTensors(device)
+        if not self.adapter:
+            return base
+        own = {
+            key: each
+            for key, each in self.adapter.tensors().items()
+            if not plain_name(key).startswith(unused)
+        }
+        return MergedTensors(base, self.adapter, own, self.model)
 
 
 def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path | None = None) -> Checkpoint:

@@ -46,11 +46,11 @@ def read_matrix(tensors: Tensors, part: Part, dtype: torch.dtype, storage: Stora
     if storage.to_fp8 == "blocks":
         # Quantize whole blocks, even if this rank keeps only some of their rows. Then the scales do not
         # depend on the number of ranks.
-        top, bottom, _ = part.rows.indices(part.shape[-2])
+        top, bottom, step = part.rows.indices(part.shape[-2])
         whole = slice(top - top % FP8_BLOCK, math.ceil(bottom / FP8_BLOCK) * FP8_BLOCK)
         weight = quantize.quantize_matrix(part._replace(rows=whole).read(tensors, dtype))
         assert weight.scales is not None
-        kept = slice(top - whole.start, bottom - whole.start)
+        kept = slice(top - whole.start, bottom - whole.start, step)
         return Weight(weight.data[kept], FP8, weight.scales[kept])
     return Weight(part.read(tensors, dtype))
 

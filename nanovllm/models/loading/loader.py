@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.config import DeltaNetConfig, ModelConfig, MoEConfig, Rope
-from nanovllm.models.decoder import MLP, Attention, Decoder, KVSpec, Layer
+from nanovllm.models.decoder import MLP, Attention, Decoder, FeedForward, KVSpec, Layer
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
@@ -67,19 +67,26 @@ class Loader:
 
     def layer(self, name: str, table_of: Callable[[Rope], Tensor]) -> Layer:
         """The layer whose tensors are under `name`. `self.config` must be that layer's own."""
-        config, moe = self.config, self.config.moe
+        config = self.config
         mixer: Attention | DeltaNet
         if config.deltanet:
             mixer = self._deltanet(f"{name}.linear_attn", config.deltanet)
         else:
             mixer = self._attention(f"{name}.self_attn", table_of(config.rope))
+            if config.has_post_norms:
+                post_norm = self._norm(f"{name}.post_attention_layernorm", config.hidden_size)
+                mixer = replace(mixer, post_norm=post_norm)
         layer = Layer(
             mixer_norm=self._norm(f"{name}.input_layernorm", config.hidden_size),
             mixer=mixer,
             mlp_norm=self._norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
-            mlp=self._mixture(name, moe) if moe else self._mlp(f"{name}.mlp", config.mlp_width),
+            mlp=self._feed_forward(name),
         )
         return protect_keys(layer, self.ranks) if self.quantized_cache else layer
+
+    def _feed_forward(self, name: str) -> FeedForward:
+        moe = self.config.moe
+        return self._mixture(name, moe) if moe else self._mlp(f"{name}.mlp", self.config.mlp_width)
 
     def _attention(self, name: str, rotations: Tensor) -> Attention:
         config = self.config
@@ -92,20 +99,43 @@ class Loader:
             tops = range(2 * q_rows.start, 2 * q_rows.stop, head_dim)
             parts = [Part(queries[0].name, (2 * q_width, hidden), slice(top, top + head_dim)) for top in tops]
             queries, gates = parts[::2], parts[1::2]
-        qkv = self._linear(
-            *queries,
-            Part(f"{name}.k_proj.weight", (kv_width, hidden), kv_rows),
-            Part(f"{name}.v_proj.weight", (kv_width, hidden), kv_rows),
-            *gates,
-            bias=config.qkv_bias,
+        keys = Part(f"{name}.k_proj.weight", (kv_width, hidden), kv_rows)
+        values = keys if config.values_are_keys else keys._replace(name=f"{name}.v_proj.weight")
+        stored = [] if config.only_queries else [*self._in_rope_order(keys), values]
+        qkv = self._linear(*self._in_rope_order(*queries), *stored, *gates, bias=config.qkv_bias)
+        out = self._linear(
+            Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows), bias=config.out_bias
         )
-        out = Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows)
-        q_norm = self._norm(f"{name}.q_norm", head_dim) if config.qk_norm else None
-        k_norm = self._norm(f"{name}.k_norm", head_dim) if config.qk_norm else None
-        rotary = Rotary(q_norm, k_norm, rotations)
-        spec = KVSpec(config.num_heads // self.ranks.size, kv_heads.stop - kv_heads.start, head_dim)
-        out_weight = self._linear(out, bias=config.out_bias)
-        return Attention(qkv, rotary, out_weight, spec, config.gated_attention, config.residual_scale)
+        q_norm = k_norm = sinks = None
+        if (
+            config.qk_norm
+        ):  # the ops divide scores by sqrt(head_dim), so any other scale goes into the queries
+            scale = config.attention_scale * head_dim**0.5 if config.attention_scale else 1.0
+            q_norm = self._norm(f"{name}.q_norm", head_dim, scale, are_heads=True)
+            k_norm = self._norm(f"{name}.k_norm", head_dim, are_heads=True) if stored else None
+        if config.has_sinks:
+            part = Part(f"{name}.sinks", (config.num_heads,), self.ranks.share(config.num_heads))
+            sinks = self.table.tensor(part, dtype=torch.float32)
+        rotary = Rotary(q_norm, k_norm, rotations, None, config.normalizes_values, config.only_queries)
+        heads = config.num_heads // self.ranks.size, kv_heads.stop - kv_heads.start, head_dim
+        spec = KVSpec(*heads, window=config.window, owner=config.kv_owner)
+        return Attention(qkv, rotary, out, spec, config.gated_attention, config.residual_scale, sinks)
+
+    def _in_rope_order(self, *parts: Part) -> list[Part]:
+        """The rows of whole heads, with the channels that RoPE turns first in each, as the ops want them.
+
+        Queries and keys get the same order, so no score changes.
+        """
+        rope, size = self.config.rope, self.config.head_dim
+        if not rope.pairs_halves:
+            return list(parts)
+        turned, half = len(rope.frequencies), size // 2
+        return [
+            part._replace(rows=slice(top + start, top + end))
+            for part in parts
+            for top in range(part.shape[0])[part.rows][::size]
+            for start, end in ((0, turned), (half, half + turned), (turned, half), (half + turned, size))
+        ]
 
     def _deltanet(self, name: str, sizes: DeltaNetConfig) -> DeltaNet:
         """A rank has some of the heads. So it takes its share of the queries, the keys and the values."""
@@ -151,9 +181,8 @@ class Loader:
     def _mlp(self, name: str, width: int) -> MLP:
         gate, up, down = self._mlp_parts(name, width)
         bias = self.config.mlp_bias
-        return MLP(
-            self._linear(gate, up, bias=bias), self._linear(down, bias=bias), self.config.residual_scale
-        )
+        gate_up = self._linear(gate, up, bias=bias)._replace(activation=self.config.activation)
+        return MLP(gate_up, self._linear(down, bias=bias), self.config.residual_scale)
 
     def _mlp_parts(self, name: str, width: int) -> tuple[Part, Part, Part]:
         hidden, share = self.config.hidden_size, self.ranks.share(width)
@@ -167,6 +196,7 @@ class Loader:
         names = self.config.names
         experts = [self._expert_parts(f"{layer}.{names.experts}", moe, i) for i in range(moe.num_experts)]
         gate_up = self.table.experts([(gate, up) for gate, up, _ in experts])
+        gate_up = gate_up._replace(activation=self.config.activation)
         down = self.table.experts([(down,) for _, _, down in experts])
         router = Part(f"{layer}.{names.router}.weight", (moe.num_experts, self.config.hidden_size))
         if moe.sigmoid_scale is None:
@@ -199,7 +229,8 @@ class Loader:
         is_added_elsewhere = parts[0].columns != ALL and self.ranks.rank > 0
         return weight._replace(bias=None if is_added_elsewhere else values)
 
-    def _norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
+    def _norm(self, name: str, size: int, scale: float = 1.0, are_heads: bool = False) -> Norm:
         part, offset = Part(f"{name}.weight", (size,)), self.config.norm_offset
-        weight = self.table.tensor(part, dtype=torch.float32, transform=lambda w: (w + offset) * scale)
+        parts = self._in_rope_order(part) if are_heads else [part]
+        weight = self.table.tensor(*parts, dtype=torch.float32, transform=lambda w: (w + offset) * scale)
         return Norm(weight, self.config.norm_eps)

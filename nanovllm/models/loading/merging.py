@@ -150,6 +150,8 @@ def _by_module(
             if kind == _TOKENS and model.tied_embeddings and f"{module}.weight" == EMBEDDING:
                 yield LM_HEAD.removesuffix(".weight"), kind, tensor, (0, 0.0)
             continue
+        if model.moe.is_interleaved:
+            raise ValueError(f"it changes {path}, and an adapter of gpt-oss's experts is not supported")
         count, stack = model.moe.num_experts, kind
         if kind.startswith("lora_"):
             # A is [experts * rank, in] and B is [out, rank * experts]. That shows which stack they change.

@@ -9,19 +9,23 @@ _WRAPPERS = {
     "_forward_module", "pretrained_model", "base_layer", "original_module", "token_adapter",
 }  # fmt: skip
 # Where other model classes keep what a ...ForCausalLM keeps under "model.". The bare model has no prefix.
-_BODY = re.compile(r"^((model\.)?language_model\.|(?=(embed_tokens|layers|norm)\.))")
+_BODY = re.compile(
+    r"^((model\.)?language_model\.(model\.)?|(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.))"
+)
 # We compute RoPE frequencies and activation and KV scales ourselves. Megatron leaves `_extra_state`.
 _REDUNDANT = re.compile(
     r".*\.((original_)?inv_freq|(input|activation|prob|kv|[qkv])_(scale|zero_point)|_extra_state)"
 )
 # Parts that generating text does not need: a value head, a vision tower, a multi-token prediction head.
-_SPARE = re.compile(r"(v_head|value_head|(model\.)?visual|mtp)\..*")
+_TOWERS = "visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector"
+_SPARE = re.compile(rf"(v_head|value_head|(model\.)?({_TOWERS})|mtp)\..*")
 
 
 def plain_name(name: str) -> str:
     """The name that the tensor has in transformers' ...ForCausalLM, with nothing wrapped around it."""
     name = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
     name = name.replace(".q_gate_proj.", ".q_proj.")  # transformers renames it while it holds MiniCPM5-MoE
+    name = name.replace("language_model.lm_head.", "lm_head.")
     return _BODY.sub("model.", name.removeprefix("base_model.model."), count=1)
 
 

@@ -49,6 +49,8 @@ def protect_keys(layer: Layer, ranks: Ranks) -> Layer:
     attention = layer.mixer
     if not isinstance(attention, Attention) or attention.qkv.data.is_meta:  # for meta, see `worst_case`
         return layer
+    if attention.cache_spec.owner is not None:  # the queries of other layers meet its keys too
+        return layer
     qkv, rotary, spec = attention.qkv, attention.rotary, attention.cache_spec
     num_heads, num_kv_heads, head_dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
     matrix = qkv.values(torch.float32) * layer.mixer_norm.weight

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.loading import formats
-from nanovllm.models.loading.tensors import META, Part, Tensors
+from nanovllm.models.loading.tensors import META, Part, RandomTensors, Tensors
 from nanovllm.ops.types import Weight
 
+HOST_SLICE = 1 << 26  # elements
 Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
 
 
@@ -57,6 +58,20 @@ class Table:
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         for part, rows in zip(parts, whole.split([len(piece) for piece in pieces])):
             self.entries.append(TensorEntry(part, rows, transform))
+        return whole
+
+    def on_host(self, part: Part) -> Tensor:
+        """A whole matrix, for the host's memory. It passes through the device, so it is read in slices."""
+        whole = torch.empty(
+            part.shape, dtype=self.dtype, device=META if self.tensors.device == META else "cpu"
+        )
+        height = max(HOST_SLICE // part.shape[1], 1)
+        for top, rows in zip(range(0, len(whole), height), whole.split(height)):
+            piece = part._replace(rows=slice(top, top + height))
+            self.entries.append(TensorEntry(piece, rows, lambda values: values))
+            if isinstance(self.tensors, RandomTensors):  # it would make the whole tensor for each slice
+                piece = Part(f"{part.name}.{top}", tuple(rows.shape))
+            rows.copy_(piece.read(self.tensors, self.dtype))
         return whole
 
     def matrix(self, *parts: Part) -> Weight:

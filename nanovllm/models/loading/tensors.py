@@ -23,7 +23,7 @@ _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # The types that a tensor may have, by the type that is asked for. Integers are packed codes or indices.
 _READABLE = {
     torch.float8_e4m3fn: (torch.float8_e4m3fn,), torch.int32: (torch.int32,),
-    torch.int64: (torch.int64, torch.int32),
+    torch.int64: (torch.int64, torch.int32), torch.uint8: (torch.uint8,),
 }  # fmt: skip
 _REMAP_AFTER = 128 << 20  # the files are closed and opened again after this many bytes
 
@@ -57,6 +57,7 @@ class Part(NamedTuple):
     columns: slice = ALL
     expert: int | None = None  # only if the tensor is [experts, rows, columns]
     alias: "Part | None" = None  # where other checkpoints keep the same values
+    is_transposed: bool = False  # an expert's matrix is stored as [columns, rows], unlike `shape`
 
     @property
     def selection(self) -> Index:
@@ -73,6 +74,11 @@ class Part(NamedTuple):
         return self.alias if self.alias and self.name not in tensors and self.alias.name in tensors else self
 
     def read(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        if self.is_transposed:
+            (count, height, width), (expert, rows, columns) = self.shape, self.selection
+            return tensors.read(
+                self.name, (count, width, height), (expert, columns, rows), dtype
+            ).T.contiguous()
         return tensors.read(self.name, self.shape, self.selection, dtype)
 
 
@@ -135,8 +141,17 @@ class StoredTensors(GivenTensors):
 
     _copies = True  # the model must stay valid if a file is later changed or deleted
 
-    def __init__(self, files: Iterable[Path], device: torch.device, twins: Collection[str] = ()) -> None:
-        """If only one of the two `twins` is stored, it is read under both names."""
+    def __init__(
+        self,
+        files: Iterable[Path],
+        device: torch.device,
+        twins: Collection[str] = (),
+        unused: tuple[str, ...] = (),
+    ) -> None:
+        """If only one of the two `twins` is stored, it is read under both names.
+
+        A tensor whose name starts with one of `unused` may be left unread.
+        """
         super().__init__({}, device)
         self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
         self._open: dict[Path, Any] = {}
@@ -150,7 +165,7 @@ class StoredTensors(GivenTensors):
                     (file, key),
                     tuple(handle.get_slice(key).get_shape()),
                 )
-        self._unread = set(self._place_of)
+        self._unread = {name for name in self._place_of if not name.startswith(unused)}
         for name, other in permutations(twins, 2):
             if name not in self and other in self:
                 self._place_of[name], self._shapes[name] = self._place_of[other], self._shapes[other]
@@ -190,5 +205,10 @@ class RandomTensors(Tensors):
         if name.endswith("norm.weight"):
             return whole.fill_(1)
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
-        part = whole.normal_(0, 0.02, generator=generator)[index]
+        if dtype == torch.uint8:  # MXFP4's scales, which are 2**-7 here, or its codes
+            part = whole.random_(*(120, 121) if name.endswith("_scales") else (0, 256), generator=generator)[
+                index
+            ]
+        else:
+            part = whole.normal_(0, 0.02, generator=generator)[index]
         return part if part.numel() == whole.numel() else part.clone(memory_format=torch.contiguous_format)

@@ -23,8 +23,8 @@ class TritonOps:
     rope_and_store = staticmethod(rope.rope_and_store)
     attention = staticmethod(attend.attention)
     sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
-    project, add_normalized = TorchOps.project, TorchOps.add_normalized
-    gelu_gate, look_up, soft_cap = TorchOps.gelu_gate, TorchOps.look_up, TorchOps.soft_cap
+    project, add_normalized = TorchOps().project, TorchOps().add_normalized
+    gelu_gate, look_up, soft_cap = TorchOps().gelu_gate, TorchOps().look_up, TorchOps().soft_cap
     gated_delta_rule = staticmethod(decode.gated_delta_rule)
     edit_logits = staticmethod(logits.edit_logits)
     sample = staticmethod(sampler.sample)

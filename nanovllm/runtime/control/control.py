@@ -113,6 +113,7 @@ class Control:
             self._wait()
             self.status.asleep, self._runtime = set(TAGS), None
             weights = tensors_in([entry.destination for entry in self.writer.entries])
+            weights = [each for each in weights if each.device.type == self._device.type]  # not a HostTable
             self._offloaded = self._offloaded or Offloaded(weights, tensors_in(self.decoder))
             if level == 2:
                 self.writer.forget()

@@ -1,0 +1,246 @@
+"""Models with sliding windows, against transformers, with prompts that are several windows long."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from nanovllm import LLM
+from nanovllm.models.families import read_model_config
+from nanovllm.runtime.devices import choose_dtype
+from tests.models.packing import pack_folder
+from tests.models.test_families import check, edit_config, edit_tensors
+from tests.models.window_models import FULL, MODELS, SLIDING, tiny_windowed
+from tests.runtime.test_graphs import graphed, poison
+from tests.support import Tiny, assert_matches, engine, greedy, ids_of, oracle_logprobs, random_prompts, run
+
+NEW_PARTS = ["gpt-oss", "gemma4-small", "gemma4-experts"]  # together they have all that the others have
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: tiny_windowed(tmp_path_factory.mktemp(name), name) for name in MODELS}
+
+
+def copy_of(model, folder):
+    return model._replace(folder=shutil.copytree(model.folder, folder, dirs_exist_ok=True))
+
+
+def reloaded(model, folder):
+    return Tiny(folder, type(model.oracle).from_pretrained(folder, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", MODELS)
+def test_chunks_preemption_and_reuse(models, name, device):
+    model, (stem, *ends) = models[name], random_prompts(70, 3, 20, 41)
+    options = {"num_kvcache_blocks": 72, "kvcache_block_size": 4, "max_num_batched_tokens": 29}
+    with engine(model.folder, device=device, **options) as llm:
+        poison(llm)
+        first = run(llm, [stem + end for end in ends] + random_prompts(2, 5, 9, seed=1), greedy(40))
+        assert_matches(model.oracle, first)
+        assert llm.stats()["preemptions"] and llm.stats()["cached_prompt_tokens"]
+
+
+@pytest.mark.parametrize("device", ["cpu-tiled", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-small"])
+def test_graphs_with_drafts_and_scoring(models, name, device):
+    model, prompts = models[name], [prompt * 3 for prompt in random_prompts(2, 11, 50)]
+    options = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "speculative_config": NGRAMS}
+    with graphed(model.folder, device, **options) as llm:
+        poison(llm)
+        outputs = run(llm, prompts, [greedy(30), greedy(30, prompt_logprobs=0), greedy(30)])
+        assert_matches(model.oracle, outputs)
+        assert llm.stats()["drafted_tokens"]
+    expected = oracle_logprobs(model.oracle, prompts[1])[range(len(prompts[1]) - 1), prompts[1][1:]]
+    assert outputs[1]["prompt_logprobs"][1:] == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+def test_a_request_may_be_longer_than_its_window_layers_could_store(models):
+    model = models["gemma3"]  # a block holds the full layer, or one of the two window layers
+    with engine(model.folder, num_kvcache_blocks=28) as llm:
+        assert llm.stats()["max_model_len"] == 16 * (28 - 2 * 4)
+        assert_matches(model.oracle, run(llm, random_prompts(300), greedy(20)))
+
+
+def test_layers_with_shared_kv_compute_only_the_last_token_of_a_prompt(models, monkeypatch):
+    with engine(models["gemma4-small"].folder) as llm:
+        ops, counts = llm._client.executor.control.decoder.ops, []
+        attention = ops.attention
+        monkeypatch.setattr(ops, "attention", lambda q, *rest: counts.append(len(q)) or attention(q, *rest))
+        run(llm, random_prompts(50), greedy(1))
+    assert counts == [50, 50, 50, 1, 1]
+
+
+def test_a_draft_model_with_windows(models):
+    model = models["gemma4-small"]
+    drafts = {"model": str(model.folder), "num_speculative_tokens": 3, "adaptive": False}
+    with engine(model.folder, speculative_config=drafts) as llm:
+        assert_matches(model.oracle, run(llm, random_prompts(5, 70), greedy(30)))
+        assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 30
+
+
+@pytest.mark.parametrize("name", NEW_PARTS)
+def test_8_bit_caches_and_weights_stay_close(models, name):
+    model, (prompt,) = models[name], random_prompts(90)
+    expected = oracle_logprobs(model.oracle, prompt)[range(89), prompt[1:]]
+    for options, limit in ({"kv_cache_quant": "int8"}, 0.02), ({"quantization": "fp8"}, 0.2):
+        with engine(model.folder, max_num_batched_tokens=40, **options) as llm:
+            poison(llm)
+            (output,) = run(llm, [prompt], greedy(2, prompt_logprobs=0))
+        assert 0 < (torch.tensor(output["prompt_logprobs"][1:]) - expected).abs().median() < limit
+
+
+@pytest.mark.parametrize("name", NEW_PARTS)
+def test_batch_invariance(models, name):
+    with engine(models[name].folder, batch_invariant=True, max_num_batched_tokens=20) as llm:
+        prompts = random_prompts(7, 37)
+        together = run(llm, prompts, greedy(3))
+        llm.reset_prefix_cache()
+        assert run(llm, prompts[1:], greedy(3))[0]["logprobs"] == together[1]["logprobs"]
+        assert_matches(models[name].oracle, together)
+
+
+@pytest.mark.parametrize("name", NEW_PARTS)
+def test_sleep_and_an_update(models, tmp_path, name):
+    new = tiny_windowed(tmp_path, name, seed=1)
+    with engine(models[name].folder) as llm:
+        run(llm, random_prompts(60), greedy(2))
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.update_weights(new.oracle)
+        assert_matches(new.oracle, run(llm, random_prompts(60), greedy(4)))
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_adapters(models, tmp_path):
+    def trained(model, **settings):
+        base = reloaded(model, model.folder).oracle
+        adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **settings)).eval()
+        adapted.save_pretrained(tmp_path)
+        return model._replace(oracle=adapted)
+
+    check(trained(models["gemma4-small"], target_modules="all-linear"), lengths=[60], adapter=str(tmp_path))
+    model = trained(models["gpt-oss"], target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(ValueError, match="gpt-oss's experts is not supported"):
+        LLM(model.folder, adapter=str(tmp_path), device="cpu")
+
+
+def test_4_bit_gemma(models, tmp_path):
+    model = copy_of(models["gemma4-experts"], tmp_path / "plain")
+    save_file(pack_folder(model.folder, tmp_path / "packed", "awq"), model.folder / "model.safetensors")
+    check(reloaded(model, model.folder)._replace(folder=tmp_path / "packed"), lengths=[60])
+
+
+def in_mxfp4(model, folder):
+    """Random codes for the experts. The oracle gets their values as transformers unpacks them."""
+    model, generator = reloaded(model, copy_of(model, folder).folder), torch.Generator().manual_seed(0)
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.oracle.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            count, width, height = tensors.pop(name).shape
+            shape = count, height, width // 32
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(120, 124, shape, dtype=torch.uint8, generator=generator)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return model
+
+
+def test_mxfp4_stays_packed(models, tmp_path):
+    model = in_mxfp4(models["gpt-oss"], tmp_path)
+    size = check(model, lengths=[60])["weight_bytes"]
+    experts = 2 * 6 * 3 * 64 * 64
+    assert check(models["gpt-oss"], lengths=[5])["weight_bytes"] - size == experts * (4 - 17 / 32)
+    with engine(model.folder, load_format="dummy") as llm:
+        assert llm.stats()["weight_bytes"] == size and len(ids_of(run(llm, [[5, 6]], greedy(2)))[0]) == 2
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-experts"])
+def test_two_ranks(models, tmp_path, name):
+    if name == "gpt-oss":
+        model = in_mxfp4(models[name], tmp_path)
+    else:
+        extra = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 311}
+        model = tiny_windowed(tmp_path, name, **extra)
+    check(model, lengths=[60], tensor_parallel_size=2)
+
+
+def as_published(folder, architecture, prefix, drop, **values):
+    """Beside a vision tower, and with config.json in the spelling of the hub's files."""
+    config = json.loads((folder / "config.json").read_text())
+    text = {key: value for key, value in config.items() if key not in ("architectures", *drop)} | values
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "text_config": text}))
+
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", prefix, 1)] = tensors.pop(name)
+        tensors["model.vision_tower.encoder.weight"] = torch.ones(3)
+
+    edit_tensors(folder, rename)
+
+
+def test_gemma3_as_published(models, tmp_path):
+    model = copy_of(models["gemma3"], tmp_path)
+    rope = {"rope_theta": 1e5, "rope_local_base_freq": 1e3, "rope_scaling": {"type": "linear", "factor": 8.0}}
+    drop = "layer_types", "rope_parameters", "tie_word_embeddings"
+    as_published(
+        tmp_path,
+        "Gemma3ForConditionalGeneration",
+        "language_model.model.",
+        drop,
+        sliding_window_pattern=3,
+        **rope,
+    )
+    assert check(model, lengths=[60])["max_model_len"] == 1024
+
+
+@pytest.mark.parametrize("name", ["gemma4-small", "gemma4-experts"])
+def test_gemma4_as_published(models, tmp_path, name):
+    model = copy_of(models[name], tmp_path)
+    if name == "gemma4-small":
+        unused = {"model.layers.3.self_attn.k_proj.weight": torch.ones(32, 64)}
+        edit_tensors(tmp_path, lambda tensors: tensors.update(unused))
+    sizes = {"global_head_dim": 64, "num_global_key_value_heads": 1}
+    as_published(
+        tmp_path, "Gemma4ForConditionalGeneration", "model.language_model.", ["per_layer_config"], **sizes
+    )
+    check(model, lengths=[60])
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"hidden_activation": "relu"}, "hidden_activation"),
+        ("gemma3", {"layer_types": [SLIDING, FULL]}, "must list 3 layers"),
+        ("gemma3", {"quantization_config": {"quant_method": "mxfp4"}}, "only for gpt-oss"),
+        ("gemma4-small", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4-small", {"per_layer_config": {"2": {"head_dim": 64}}}, "the same for all layers"),
+        ("gemma4-small", {"per_layer_config": {"0": {"sliding_window": 9}}}, "sliding_window"),
+        ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gpt-oss", {"sliding_window": 0}, "sliding_window"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "quant_method"),
+    ],
+)
+def test_an_unsupported_setting_is_named(models, name, values, words):
+    with pytest.raises(ValueError, match=words):
+        read_model_config(json.loads((models[name].folder / "config.json").read_text()) | values)
+
+
+def test_gemma_never_gets_float16_by_default(models):
+    values = json.loads((models["gemma3"].folder / "config.json").read_text()) | {"dtype": "float16"}
+    assert choose_dtype("auto", read_model_config(values), torch.device("cuda")) == torch.bfloat16
+
+
+def test_flash_attention_is_refused(models):
+    with pytest.raises(ValueError, match="does not work with sliding windows"):
+        LLM(models["mistral"].folder, device="cpu", attention_backend="flash_attn")
