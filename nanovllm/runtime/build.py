@@ -24,7 +24,7 @@ from nanovllm.runtime.devices import choose_dtype, choose_ops
 from nanovllm.runtime.graphs import StepGraphs, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates
 from nanovllm.runtime.launcher import Launcher
-from nanovllm.runtime.memory import GIB, CpuBudget, DryRun, GpuBudget, tensor_bytes
+from nanovllm.runtime.memory import GIB, CpuBudget, DryRun, GpuBudget, allocated_bytes, tensor_bytes
 from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
 from nanovllm.runtime.runner import Runner
@@ -56,7 +56,7 @@ def build_runtime(
         decoder = load_decoder(config, checkpoint, device, ranks, entries, dry)
         torch.cuda.empty_cache()
         needed += f" ({tensor_bytes(decoder) / GIB:.2f} GiB)"
-        budget.planned += tensor_bytes(decoder) if dry else 0
+        budget.planned += allocated_bytes(decoder) if dry else 0
         if (room := smallest(budget.left())) < 0:
             raise budget.exceeded(needed)
 

@@ -111,6 +111,12 @@ def tensor_bytes(value: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(value))
 
 
+def allocated_bytes(value: Any) -> int:
+    """torch takes a GPU's memory in multiples of 2 MiB for a large tensor. Smaller tensors share theirs."""
+    sizes = (tensor.nbytes for tensor in tensors_in(value))
+    return sum(size + -size % (2 * MIB) if size >= 10 * MIB else size for size in sizes)
+
+
 def weight_bytes(decoder: Decoder) -> int:
     """The size of this rank's weights. The RoPE tables are not weights, and a `HostTable` is elsewhere."""
     tables = [layer.mixer.rotary.table for layer in decoder.layers if isinstance(layer.mixer, Attention)]

@@ -12,7 +12,7 @@ from nanovllm.runtime.memory import MIB
 from nanovllm.runtime.outputs.logits import slice_rows
 from nanovllm.step import Admission, Limits, Readout, StepPlan
 
-SETUP_BYTES = 96 * MIB  # cuBLAS's workspaces, and the allocator's rounding
+SETUP_BYTES = 64 * MIB  # cuBLAS's workspaces
 
 
 def trial_plans(limits: Limits) -> list[StepPlan]:
@@ -47,7 +47,7 @@ def estimate_step_bytes(decoder: Decoder, limits: Limits, has_graphs: bool) -> i
 
     def peak(tokens: int) -> int:
         activations = tokens * itemsize * (2 * hidden + per_layer + max(map(_widest, decoder.layers)))
-        logits = model.vocab_size * (samples * itemsize + slice_rows(samples) * 2 * 4)
+        logits = model.vocab_size * (samples * itemsize + slice_rows(samples) * 4)  # and a slice in fp32
         return activations + logits
 
     tables = limits.max_num_seqs * 4 * (limits.max_model_len // limits.block_size)

@@ -78,6 +78,7 @@ class Table:
         """The matrix of a linear layer, in the format that the checkpoint and the options decide."""
         weight = formats.finish(self._fused(parts), parts, self.storage)
         self._record(parts, weight)
+        self._free_pieces()
         return weight
 
     def experts(self, experts: list[tuple[Part, ...]]) -> Weight:
@@ -89,12 +90,21 @@ class Table:
         weight = formats.finish(stacked, experts[0], self.storage)
         for expert, parts in enumerate(experts):
             self._record(parts, weight, expert)
+        self._free_pieces()
         return weight
 
     def _fused(self, parts: tuple[Part, ...]) -> Weight:
         stored = [part.as_in(self.tensors) for part in parts]
         matrices = [formats.read_matrix(self.tensors, part, self.dtype, self.storage) for part in stored]
         return formats.fuse(matrices, self.dtype)
+
+    def _free_pieces(self) -> None:
+        """Otherwise torch puts later weights into the freed pieces' memory, and the rest of each is lost.
+
+        That came to 0.5 GiB for a model of 36 layers.
+        """
+        if self.tensors.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _record(self, parts: tuple[Part, ...], weight: Weight, *expert: int) -> None:
         top = 0
