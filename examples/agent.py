@@ -25,9 +25,10 @@ TOOLS = {tool.__name__: tool for tool in [get_weather]}
 def answer(llm: LLM, question: str, thinking: bool = True, max_turns: int = 8) -> str:
     messages = [{"role": "user", "content": question}]
     params = llm.default_sampling_params(max_tokens=8192)
-    options = {"tools": list(TOOLS.values()), "chat_template_kwargs": {"enable_thinking": thinking}}
+    tools, kwargs = list(TOOLS.values()), {"enable_thinking": thinking}
     for _ in range(max_turns):
-        (output,) = llm.chat(messages, params, use_tqdm=False, **options)["outputs"]
+        result = llm.chat(messages, params, use_tqdm=False, tools=tools, chat_template_kwargs=kwargs)
+        (output,) = result["outputs"]
         if output["finish_reason"] not in ("stop", "tool_calls"):
             return f"No answer: {output.get('error', 'the reply was cut short')}."
         messages.append(message := output["message"])

@@ -59,6 +59,7 @@ def test_the_grammars_allow_what_the_template_writes_and_bar_wrong_arguments(for
         ({"json": Verdict}, '{"is_cold": true}'),
         ({"regex": r"\d/\d"}, "1/2"),
         ({"choice": ["a"]}, "a"),
+        ({"grammar": 'root ::= "(" root? ")"'}, "(())"),
         ({"json_object": True}, '{"name": "bookish", "age": 3}'),
         ({"json_object": True}, '{"names": 1}'),
     ):
@@ -124,6 +125,8 @@ SPELLINGS = [  # a schema, and values of which jsonschema knows whether they are
     (WORD, ["12", '"a"', " a\n", "true", ""]),
     ({"type": "string", "pattern": "^[a-c]+$", "maxLength": 2}, ["ab", "abc", "d", ""]),
     ({**WORD, "maxLength": 65_536}, ["<b>1</b>\n", ""]),
+    ({"type": "string", "format": "date"}, ["2024-02-29", "2025-02-29", "12"]),
+    ({"const": 1234567890123456789}, [1234567890123456789, 1234567890123456768]),
     ({"type": "string", "pattern": "b"}, ["abc", "a"]),
     ({"allOf": [{"$ref": "#/$defs/Word"}], "description": "A word"}, ["1", ""]),
     ({"$ref": "#/$defs/Word", "maxLength": 2}, ["[]", "abc"]),
@@ -149,7 +152,9 @@ def test_a_value_is_written_and_read_as_the_template_writes_it(form, tags):
             text = reply(form, "", ("f", {"v": value}))
             if form == "minicpm5" and isinstance(value, list | dict):  # a grammar asks for JSON, not Python
                 text = text.replace("'", '"').replace("True", "true")
-            is_valid = jsonschema.Draft202012Validator(schema).is_valid({"v": value})
+            is_valid = jsonschema.Draft202012Validator(
+                schema, format_checker=jsonschema.FormatChecker()
+            ).is_valid({"v": value})
             assert request.allows(text) == is_valid, (own, text)
             assert not is_valid or request.message(text)[2] == [("f", {"v": value})], (own, text)
 

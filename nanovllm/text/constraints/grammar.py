@@ -92,7 +92,9 @@ class GrammarCompiler:
 
 
 def form_rule(form: StructuredOutputsParams) -> str:
-    """For any form but `grammar`, a Lark expression that needs no other rule."""
+    """A Lark expression that needs no other rule."""
+    if form.grammar is not None:
+        return f"%lark {{\n{_as_lark(form.grammar)}\n}}"
     if form.regex is not None:
         return f"/{regex_to_lark(form.regex, '') or 'a{0}'}/"
     if form.choice is not None:  # as one terminal, since the lexer takes many more options than the parser

@@ -50,8 +50,6 @@ class CallGrammar:
 
     def calls_or(self, answer: StructuredOutputsParams | None, header: str) -> StructuredOutputsParams:
         """`header` is what the model writes before an answer. With no `answer`, any text may follow it."""
-        if answer and answer.grammar is not None:
-            raise ValueError("structured_outputs.grammar cannot be combined with tools")
         rule = form_rule(answer) if answer else TEXT
         return self._grammar(f"{self._calls} | {self._literal(header)} {self._lark.rule(rule)}")
 
