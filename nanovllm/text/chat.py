@@ -17,6 +17,7 @@ from nanovllm.text.parser import ReplyFormat, Tools
 from nanovllm.text.reasoning import Tracker
 from nanovllm.text.template import SAMPLE, ChatTemplate
 from nanovllm.text.tokenizer import Tokenizer, check_length
+from nanovllm.text.tools.call_grammar import CallGrammar
 from nanovllm.text.tools.dialects import DIALECTS
 
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
@@ -168,8 +169,6 @@ class Chat:
         return self._grammars[answer]
 
     def _write_grammar(self, tools: Tools, answer: StructuredOutputsParams | None) -> StructuredOutputsParams:
-        from nanovllm.text.tools.call_grammar import CallGrammar  # it imports llguidance
-
         # Unless a call is required, only the arguments of a strict tool are held to its schema.
         strict = {each["name"] for each in self._functions if self._must_call or each.get("strict")}
         schemas = {name: schema if name in strict else {} for name, schema in tools.schemas.items()}

@@ -138,6 +138,8 @@ SPELLINGS = [  # a schema, and values of which jsonschema knows whether they are
     ({"anyOf": [{"type": "integer", "minimum": 3}, {"type": "string"}]}, [3, 2, "three", ""]),
     ({"type": "array", "prefixItems": [{"type": "boolean"}, WORD], "items": False}, [[True, "a"], [1, "a"]]),
     ({"type": "object", "additionalProperties": {"type": "number"}}, [{}, {"a": 1.5, "b": 2}, {"a": "x"}]),
+    ({"allOf": [{"type": "string", "minLength": 2}, WORD], "pattern": "^1"}, ["12", "1", "22"]),
+    ({"type": "object", "enum": ["a"]}, ["a"]),
     ({}, ["a", 1, None, {"a": [False]}]),
 ]
 
@@ -201,7 +203,7 @@ def test_a_random_walk_through_the_grammar_is_a_valid_call(form):
     [
         ({"oneOf": [WORD, {"type": "string"}]}, "oneOf"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
-        ({"$ref": "#/properties/v"}, "refers to itself"),
+        ({"$ref": "#/properties/v"}, "refer to themselves"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "text"}, "text"),
         ({"anyOf": 1}, "not a valid schema"),
@@ -212,6 +214,12 @@ def test_what_cannot_be_enforced_is_refused_by_name_and_read_without_a_grammar(f
         forced(form, {"properties": {"v": schema}})
     request = Request(form, tools=[{"name": "f", "parameters": {"properties": {"v": schema}}}])
     assert request.message(write_call(form, v="a"))[2] == [("f", {"v": "a"})]
+
+
+def test_a_keyword_that_no_grammar_enforces_does_not_change_a_type():
+    properties = {"v": {"type": "string", "not": {"const": "a"}}, "w": {"type": "string", "format": "regex"}}
+    request = Request("qwen3_xml", tools=[{"name": "f", "parameters": {"properties": properties}}])
+    assert request.message(write_call("qwen3_xml", v="1", w="[1]"))[2] == [("f", {"v": "1", "w": "[1]"})]
 
 
 @pytest.mark.parametrize(

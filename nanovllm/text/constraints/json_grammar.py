@@ -77,14 +77,14 @@ class _Writer:
                 self._rules[f"{body}  // {name}"] = name
             return self._references[key]
         if "$ref" in schema:
-            return self._value(_merge(self._document.target(schema), _without(schema, "$ref")), spaces)
+            return self._value(merge(self._document.target(schema), _without(schema, "$ref")), spaces)
         if "anyOf" in schema:
-            options = [_merge(each, _without(schema, "anyOf")) for each in schema["anyOf"] if each != NEVER]
+            options = [merge(each, _without(schema, "anyOf")) for each in schema["anyOf"] if each != NEVER]
             return self._rule(" | ".join(self._value(each, spaces) for each in options))
         if "oneOf" in schema:
             raise ValueError("a oneOf whose options may overlap cannot be enforced")
         if "allOf" in schema and types_of(schema) != ["string"]:
-            return self._value(reduce(_merge, schema["allOf"], _without(schema, "allOf")), spaces)
+            return self._value(reduce(merge, schema["allOf"], _without(schema, "allOf")), spaces)
         if "enum" in schema:
             return self._rule(self._constants(schema), "CONSTANT")
         return self._rule(
@@ -232,7 +232,7 @@ def _is_beyond_llguidance(schema: Schema) -> bool:
     )
 
 
-def _merge(a: Schema, b: Schema) -> Schema:
+def merge(a: Schema, b: Schema) -> Schema:
     """One schema for the values that match both."""
     merged = a | b
     conflicts = {key for key in a.keys() & b.keys() if a[key] != b[key]}
@@ -240,7 +240,7 @@ def _merge(a: Schema, b: Schema) -> Schema:
         merged[key] = a[key] + [each for each in b[key] if each not in a[key]]
     if "properties" in conflicts:
         both = a["properties"] | b["properties"]
-        merged["properties"] = {key: _merge(a["properties"].get(key, {}), both[key]) for key in both}
+        merged["properties"] = {key: merge(a["properties"].get(key, {}), both[key]) for key in both}
     for keys in _OBJECT_KEYS, {"prefixItems", "items"}:
         if a.keys() & keys and b.keys() & keys:
             conflicts |= merged.keys() & keys - {"properties"}

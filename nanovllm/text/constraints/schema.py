@@ -30,7 +30,9 @@ _TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dic
 class Document:
     """No schema here is a boolean or has `const` or `format`. Each `$ref` names a definition."""
 
-    def __init__(self, source: Schema) -> None:
+    def __init__(self, source: Schema, is_enforced: bool = True) -> None:
+        """One that is not enforced only tells the types of values, so it may have any keyword."""
+        self._is_enforced = is_enforced
         self.definitions: dict[str, Schema] = {}
         self._source, self._steps = source, itertools.count()
         self._names: dict[int, str] = {}  # of the definitions, by the id() of their source
@@ -78,7 +80,7 @@ class Document:
             raise ValueError(f"a schema must be an object or a boolean, not {source!r:.80}")
         if source.get("not") in ({}, True):
             return NEVER
-        if unenforced := sorted(_UNENFORCED & source.keys()):
+        if self._is_enforced and (unenforced := sorted(_UNENFORCED & source.keys())):
             raise ValueError(f"the keyword {unenforced[0]!r} cannot be enforced")
         if isinstance(id_ := source.get("$id", source.get("id")), str) and not id_.startswith("#"):
             base = source
@@ -100,7 +102,7 @@ class Document:
             )
         if "$ref" in source:
             schema["$ref"] = "#/$defs/" + self._define(source["$ref"], base)
-        if patterns := patterns_of(source):
+        if self._is_enforced and (patterns := patterns_of(source)):
             schema["pattern"] = patterns[0]
             if patterns[1:]:
                 schema["allOf"] = [*schema.get("allOf", ()), {"pattern": patterns[1]}]

@@ -10,6 +10,9 @@ from nanovllm.text.parser import Tools
 from nanovllm.text.tools.argument_grammar import ArgumentGrammar
 from nanovllm.text.tools.dialects import BARE_CALL
 from nanovllm.text.tools.lark import TEXT, Lark
+from nanovllm.text.tools.parameters import INVALID
+
+_CAUSES: dict[type, str] = {ValueError: "{}", RecursionError: "they refer to themselves without end"}
 
 
 class CallGrammar:
@@ -21,8 +24,9 @@ class CallGrammar:
         for name, schema in tools.schemas.items():
             try:
                 arguments = ArgumentGrammar(lark, schema).arguments(dialect.values)
-            except (ValueError, TypeError, AttributeError, RecursionError) as error:
-                raise ValueError(f"the parameters of the tool {name!r}: {error}") from None
+            except INVALID as error:
+                cause = _CAUSES.get(type(error), "not a valid schema: {}").format(error)
+                raise ValueError(f"the parameters of the tool {name!r}: {cause}") from None
             if key := dialect.arguments_key:
                 calls.append(self._literal(f'"{name}", "{key}": ') + f' {arguments} "}}"')
             else:

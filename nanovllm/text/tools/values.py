@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nanovllm.text.messages import Json
-from nanovllm.text.tools.parameters import TYPE_NAMES, alternatives, parameter
+from nanovllm.text.tools.parameters import argument_types, kind_of
 
 NAME = r'(?P<name>[^\s"<>]{1,256}?)'
 CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
@@ -69,10 +69,7 @@ class XmlValues(NamedTuple):
         padding = "\n" if self.key_closing.endswith("\n") else ""
         arguments = {}
         while key := match(key_pattern, text, start):
-            try:
-                branches = alternatives(parameter(schema, key["key"]), schema)
-            except ValueError:  # without a grammar, nothing has checked the schema
-                branches = alternatives({}, {})
+            branches = argument_types(schema, key["key"])
             start, end_pattern = key.end(), value_end
             earliest = start
             if self.has_cdata and text.startswith(CDATA_OPEN, start):
@@ -96,9 +93,9 @@ def _typed(text: str, branches: list[Json]) -> Any:
     is_python = source in ("True", "False", "None") or source.startswith(("[", "{"))
     parsers: list[Any] = [json.loads, ast.literal_eval] if is_python else [json.loads]
     for parse in parsers:
-        with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
-            json.dumps(value := parse(source), allow_nan=False)
-            kind = TYPE_NAMES[type(value)]
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = json.loads(json.dumps(parse(source), allow_nan=False))
+            kind = kind_of(value)
             fits = any(each["type"] == kind and value in each.get("enum", [value]) for each in branches)
             if not may_be_string or (fits and kind != "string" and text == text.strip()):
                 return value
