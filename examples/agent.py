@@ -27,8 +27,8 @@ def answer(llm: LLM, question: str, thinking: bool = True, max_turns: int = 8) -
     params = llm.default_sampling_params(max_tokens=8192)
     tools, kwargs = list(TOOLS.values()), {"enable_thinking": thinking}
     for _ in range(max_turns):
-        result = llm.chat(messages, params, use_tqdm=False, tools=tools, chat_template_kwargs=kwargs)
-        (output,) = result["outputs"]
+        batch = llm.chat(messages, params, use_tqdm=False, tools=tools, chat_template_kwargs=kwargs)
+        (output,) = batch["outputs"]
         if output["finish_reason"] not in ("stop", "tool_calls"):
             return f"No answer: {output.get('error', 'the reply was cut short')}."
         messages.append(message := output["message"])

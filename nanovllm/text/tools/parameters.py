@@ -26,7 +26,7 @@ def alternatives(document: Document, schema: Schema) -> list[Schema]:
     if "$ref" in schema:
         groups.append(alternatives(document, document.target(schema)))
     for key in schema.keys() & {"anyOf", "oneOf"}:
-        mark = {"oneOf": []} if key == "oneOf" else {}  # a Document keeps only those that may overlap
+        mark: Schema = {"oneOf": []} if key == "oneOf" else {}  # a Document keeps those that may overlap
         groups.append([each | mark for option in schema[key] for each in alternatives(document, option)])
     branches = _by_type(schema)
     for group in groups:
