@@ -16,6 +16,9 @@ The scheduler chooses the tokens of each step, and the runner computes them. Ter
   position p is stored in block `table[p // block_size]`.
 - The *prefix cache* finds blocks that were computed for the same leading tokens, so that they are reused.
 - When blocks run out, a request is *preempted*: it gives up its row and blocks, and runs again later.
+- A layer with a *sliding window* reads only a request's newest tokens, so its older blocks can be freed.
+- Sampling is random through *noise*, which is a hash of the request's seed and the position. A *grammar*,
+  such as a JSON schema, bars some tokens from being sampled.
 - A *draft* is a guess at a request's next tokens. One step checks them all, and the right ones are kept.
 """
 
@@ -45,7 +48,8 @@ class Limits(NamedTuple):
     # Each kind of cache that the model's layers declare, and its size: "paged" in blocks, "state" in states.
     cache_sizes: Mapping[str, int]
     spare_chunks: int = 0  # a step has room for a chunk of each row, and for this many more, which drafts use
-    # Only if layers have a sliding window. They are in groups, and each group has blocks of its own.
+    # Layers with a sliding window take blocks from the same pool. A block is too small for all of them, so
+    # they are divided into groups that each fill one, and each group has its own block tables.
     window_groups: int = 0
     window_tail: int = 0  # how many blocks a window reaches back, from the start of a block
 
@@ -101,10 +105,13 @@ class StepPlan:
     sampled: list[int] = field(default_factory=list)
     readouts: list[Readout] = field(default_factory=list)
 
-    # What the caches ask of their memory on the device.
+    # What the caches ask of their memory on the device. The paged cache needs only `new_blocks`. The others
+    # reach the device through the runner's `Memory` and `WorkCutter`, and most steps have none.
     new_blocks: list[NewBlocks] = field(default_factory=list)
-    new_window_blocks: list[NewBlocks] = field(default_factory=list)  # each entry has a block for each group
+    # As `new_blocks`, but `blocks` has one for each group at table index `first`, then the next, and so on.
+    new_window_blocks: list[NewBlocks] = field(default_factory=list)
     copied_blocks: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the step
+    # A *copy* is a state that was saved after a prefix, so that other requests can start from it.
     restored_states: list[tuple[int, int]] = field(
         default_factory=list
     )  # (row, the copy that it starts from)

@@ -47,6 +47,7 @@ class Engine:
     """The caller tokenizes and checks prompts, gives them to add(), and calls step() until `is_idle`.
 
     Requests report through their listeners, from inside step(). Only one thread may call at a time.
+    If step() raises, the caller must call fail_all(), which starts again with empty caches.
     """
 
     def __init__(self, executor: StepRunner, new_scheduler: Callable[[Counters], Scheduler]) -> None:

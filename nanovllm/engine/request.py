@@ -59,8 +59,8 @@ class Request:
     # The first prompt position that still needs a log-probability. None if there is none, as is usual.
     # It is never 0, since nothing predicts the first token.
     next_scored: int | None = None
-    # By position, whatever else than its token ids decides what is computed from there on. A request shares
-    # nothing beyond that position with one that has another key there. `cache_salt` is a key at position 0.
+    # Extra bytes that enter the block hashes, by position. Two requests with equal ids but different extras
+    # share nothing from that position on. A caller who wants to share with nobody gives one at position 0.
     keys: dict[int, bytes] = field(default_factory=dict)
     caller: Hashable = None  # who sent it, if several callers must get fair shares of the engine
 

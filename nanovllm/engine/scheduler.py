@@ -115,9 +115,9 @@ class Scheduler:
     def preempt(self, request: Request, is_reusable: bool = True) -> None:
         """Take a request's row and memory away. No step may be in flight, so that the host knows its tokens.
 
-        It keeps its token ids, the generated ones too. When it is admitted again they are all treated like a
-        prompt: those that are still in the prefix cache are reused, and the rest are computed. The last one
-        then samples, with the same noise as if nothing had happened.
+        It keeps its constraint and its token ids, the generated ones too. When it is admitted again they are
+        all treated like a prompt: those that are still in the prefix cache are reused, and the rest are
+        computed. The last one then samples, with the same noise and penalties as if nothing had happened.
         """
         self._release(request, is_reusable)
         request.state = State.PREEMPTED
@@ -159,7 +159,10 @@ class Scheduler:
         return step if step.plan.rows else None
 
     def _make_room(self) -> None:
-        """Preempt the newest requests until the stalled ones can go on. So the oldest always finishes."""
+        """Preempt the newest requests until the stalled ones can go on. So the oldest always finishes.
+
+        The room is not reserved. If two stalled requests count on one block, the second stalls once more.
+        """
         for request in self._stalled:
             start = request.num_planned
             end = min(request.num_tokens, start + self.limits.max_num_batched_tokens)
@@ -200,7 +203,8 @@ class Scheduler:
     def _match(self, request: Request) -> int:
         """The longest prefix that all caches have. Its tokens are not computed again.
 
-        A cache may have a long prefix and lack a shorter one, so we ask again until all agree.
+        A cache may have a long prefix and lack a shorter one, as a window's does once it has freed the
+        start. So we ask again until all agree.
         """
         length = request.first_needed
         while True:

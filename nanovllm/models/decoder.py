@@ -65,7 +65,7 @@ class Attention:
     is_gated: bool = False  # `qkv` ends with a gate's matrix, which has a row for each channel of the result
     scale: float = 1.0  # of what it adds to x
     sinks: Tensor | None = None
-    post_norm: Norm | None = None  # of what it adds to x
+    post_norm: Norm | None = None  # of what it adds to x, in place of `scale`
 
     def add(self, ops: Ops, x: Residual, norm: Norm, cache: KVCache, batch: Batch) -> None:
         if window := self.cache_spec.window:  # such a layer has its own slots, block tables and tiles
@@ -132,14 +132,15 @@ class Decoder:
         x = Residual(hidden, per_layer=self.per_layer(ops, hidden, token_ids) if self.per_layer else None)
         wanted = batch.wanted
         for layer, cache in zip(self.layers, caches):
-            # If the last layers store nothing, only the tokens whose output is wanted go through them.
+            # If the last layers store nothing, only the tokens whose logits are wanted go through them.
+            # The new batch has no `wanted`, so this happens once.
             if batch.wanted and len(wanted.tokens) and layer.stores_nothing:
                 ops.flush(x)
                 x, batch = wanted.take(x, batch)
             layer.mixer.add(ops, x, layer.mixer_norm, cache, batch)
             layer.mlp.add(ops, x, layer.mlp_norm)
         ops.flush(x)
-        if x.hidden is not hidden:
+        if x.hidden is not hidden:  # put those tokens back in their places
             torch.index_select(x.hidden, 0, wanted.places, out=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ ACTIVATIONS = {
 
 
 class ReferenceOps:
-    """`Ops` says what each method computes. A subclass adds the ops that only some steps use."""
+    """`Ops` says what each method computes. TorchOps adds those that only some models or requests use."""
 
     is_capturable = False
 
@@ -88,7 +88,8 @@ class ReferenceOps:
                 continue
             reach = window or length
             positions = torch.arange(max(length - count - reach + 1, 0), length, device=q.device)
-            blocks = batch.block_tables[row, positions // block_size % table_width]  # a window's is a ring
+            # A window's block table is only as long as a window and a chunk need, so its index wraps around.
+            blocks = batch.block_tables[row, positions // block_size % table_width]
             keys = self.read_cache(cache.keys, cache.key_scales, blocks, positions % block_size)
             values = self.read_cache(cache.values, cache.value_scales, blocks, positions % block_size)
             # The chunk is the last `count` positions. Each of them sees itself and the positions before it.

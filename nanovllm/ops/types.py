@@ -1,7 +1,8 @@
 """The operations that a model is made of, and the tensors that they take.
 
-The KV cache holds the key and the value of every token that the model has seen. It is paged:
+The KV cache holds the key and the value of every token that the model has seen. Terms:
 
+- Attention is computed several times side by side. Each is a *head*, with head_dim channels of its own.
 - A *block* holds the keys and values of `block_size` consecutive tokens of a request.
 - A *slot* is the place of one token in the cache: block * block_size + offset in the block.
 - A *block table* lists a request's blocks in order. They can be anywhere in the cache.
@@ -102,7 +103,7 @@ class KVCache(NamedTuple):
 class Batch(NamedTuple):
     """Where a step's tokens are in their requests and in the KV cache. On the device, all is int32.
 
-    A CUDA graph needs fixed shapes, so each array may end in padding, which is all zeros.
+    A CUDA graph (a recording of GPU work) needs fixed shapes, so each array may end in padding of zeros.
     A padding token therefore writes to slot 0. No request has block 0 here, because the runner adds 1 to the
     scheduler's block numbers.
     """
@@ -116,8 +117,12 @@ class Batch(NamedTuple):
     # The same work as `chunks`, cut into the pieces that a GPU computes in parallel.
     tiles: Any  # for attention
     segments: Any = None  # for recurrent layers, if the model has any
-    windows: Any = None  # for layers with a sliding window, likewise
-    wanted: Any = None  # for layers that read another layer's KV cache, likewise
+    # If layers have a sliding window: their own block tables and tiles. Its `locate` computes their slots,
+    # and `select` then gives the Batch for one group of those layers.
+    windows: Any = None
+    # If the last layers store nothing: the step's `tokens` whose logits are wanted. Its `take` gives the
+    # Residual and the Batch of only those, and `places` maps each of the step's tokens to its row there.
+    wanted: Any = None
 
 
 class SamplingTensors(NamedTuple):

@@ -32,17 +32,16 @@ class Executor:
         # The draft model's executor, if there is one. It sleeps, wakes and closes with this one.
         self.draft: Executor | None = None
         self.config, self.device = config, engine_device(config, dry)
+        devices = [] if dry and dry.card_gib else rank_devices(self.device, size)  # it checks their number
         self._stream = None if dry else step_stream(self.device)
         self._control: Control | None = None
         self._workers: Workers | None = None
         self._cpu_plan = StepPlan()  # on a CPU, the plan of the last forward()
         try:
-            if dry and not dry.card_gib:
-                rank_devices(self.device, size)  # it raises if there are too few GPUs
             if size == 1 or dry:
                 self._control = Control(config, checkpoint, self.device, Ranks(0, size), dry)
             else:
-                self._workers = Workers(config, checkpoint, rank_devices(self.device, size))
+                self._workers = Workers(config, checkpoint, devices)
                 # This also runs at exit. Otherwise Python might free NCCL's communicator before the CUDA
                 # graphs that use it, and hang.
                 self._close_workers = weakref.finalize(self, self._workers.close)

@@ -23,7 +23,8 @@ class Memory(Protocol):
     layers: list[Any]  # one for each layer, as its `cache_spec` asks. An attention layer's is a KVCache
     token_ids: Tensor  # the id of the token in each slot, since penalties need each request's past tokens
 
-    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None: ...
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Each pair is (source, target), in the scheduler's numbers."""
 
 
 class Launch(Protocol):

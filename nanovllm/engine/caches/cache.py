@@ -7,8 +7,8 @@ from nanovllm.step import StepPlan
 class Cache:
     """A model has one of these for each kind of cache that its layers declare.
 
-    The scheduler calls them for a request's prompt, for drafts, and for a decode that starts a block. The
-    other decodes are most of its work, and they call nothing. The defaults here allow all and store nothing.
+    The scheduler calls them for each chunk, except for its most common kind: a decode whose token is still in
+    flight and starts no new block. The defaults here allow everything and store nothing.
     """
 
     def match(self, request: Request, limit: int) -> int:
@@ -16,7 +16,7 @@ class Cache:
         return limit
 
     def should_wait(self, request: Request) -> bool:
-        """Whether a waiting request should let others pass it for now."""
+        """Whether a waiting request should let others pass, as when its prefix will be ready next step."""
         return False
 
     def fits(self, request: Request, start: int, end: int) -> int:
@@ -36,7 +36,7 @@ class Cache:
         """Offer the request's first `num_committed` tokens to others. It is called after each extend()."""
 
     def release(self, request: Request, is_reusable: bool) -> None:
-        """The request stops running. If it failed, what it stored may hold NaN and is not reusable."""
+        """The request stops running. After any error, we assume that what it stored holds NaN."""
 
     def begin_step(self) -> None:
         """The scheduler starts a new plan."""

@@ -31,8 +31,10 @@ class PagedCache(Cache):
         spare = self.pool.num_free - len(self._growing)
         if request.state is State.RUNNING:
             capacity = len(self.tables[request]) * self.block_size
-            own_tokens = min(request.num_tokens, capacity + self.pool.num_free * self.block_size)
-            return min(end, max(own_tokens, capacity + max(spare, 0) * self.block_size))
+            with_free_blocks = capacity + self.pool.num_free * self.block_size
+            with_spare_blocks = capacity + max(spare, 0) * self.block_size
+            own_end, draft_end = min(end, request.num_tokens, with_free_blocks), min(end, with_spare_blocks)
+            return max(own_end, draft_end)
         return end if self.count_needed(request, start) <= spare else start
 
     def count_needed(self, request: Request, start: int) -> int:
@@ -84,7 +86,7 @@ class PagedCache(Cache):
         return self.pool.lookup(request.block_hashes[: length // self.block_size])
 
     def _first_blocks(self, request: Request) -> int:
-        """How many blocks it is admitted with. Its last token is never an input, and so is never stored."""
+        """How many blocks it is admitted with. The token that reaches max_length is never stored."""
         return self._blocks_for(min(request.num_tokens + self._headroom, request.max_length - 1))
 
     def _blocks_for(self, num_tokens: int) -> int:
