@@ -19,21 +19,22 @@ from transformers import AutoModelForCausalLM
 from nanovllm import LLM, SamplingParams
 
 Output = Mapping[str, Any]
-Problem = tuple[list[int], Callable[[Output], float]]  # a prompt, and the reward for a reply to it
+Problem = tuple[str, list[int], Callable[[Output], float]]  # a question, its prompt, and a reply's reward
 MAX_WEIGHT = 2.0  # for importance sampling: a rare large ratio must not dominate the gradient
 
 
 def addition(tokenizer: Any, rng: random.Random) -> Problem:
     """The reward is 1 if the reply comes to an end, and its last number is the sum."""
     a, b = rng.randrange(10, 50), rng.randrange(10, 50)
-    messages = [{"role": "user", "content": f"What is {a} + {b}?"}]
+    question = f"What is {a} + {b}?"
+    messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
     def reward(output: Output) -> float:
         numbers = re.findall(r"\d+(?:\.\d+)?", output["text"])
         return float(output["finish_reason"] == "stop" and numbers[-1:] == [str(a + b)])
 
-    return prompt, reward
+    return question, prompt, reward
 
 
 def reply_logprobs(model: Any, outputs: list[Output]) -> Tensor:
@@ -48,7 +49,21 @@ def reply_logprobs(model: Any, outputs: list[Output]) -> Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), ids[is_reply], reduction="none")
 
 
-def train(model: Any, llm: LLM, draw: Callable[[], Problem], args: argparse.Namespace) -> Iterator[Any]:
+def judged(judge: LLM, questions: list[str], outputs: list[Output]) -> list[float]:
+    """A reward model's score for each reply. It sleeps while the others have the card."""
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": output["text"]}]
+        for question, output in zip(questions, outputs)
+    ]
+    judge.wake_up()
+    rewards = [result["logits"][0] for result in judge.classify(chats, use_tqdm=False)]
+    judge.sleep()
+    return rewards
+
+
+def train(
+    model: Any, llm: LLM, draw: Callable[[], Problem], args: argparse.Namespace, judge: LLM | None = None
+) -> Iterator[Any]:
     """Yields each step's mean reward, and the mean gap between the engine's and the trainer's logprobs."""
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=0)
     params = SamplingParams(n=args.group, max_tokens=args.max_tokens, logprobs=0)
@@ -56,10 +71,14 @@ def train(model: Any, llm: LLM, draw: Callable[[], Problem], args: argparse.Name
         problems = [draw() for _ in range(args.prompts)]
         llm.wake_up()
         llm.update_weights(model)  # a LoRA is merged on the way, and the model stays as it is
-        outputs: list[Any] = llm.generate([ids for ids, _ in problems], params, use_tqdm=False)["outputs"]
+        outputs: list[Any] = llm.generate([ids for _, ids, _ in problems], params, use_tqdm=False)["outputs"]
         llm.sleep(level=2)  # the trainer has the card now, and will give all the weights again
 
-        rewards = torch.tensor([problems[i // args.group][1](output) for i, output in enumerate(outputs)])
+        asked = [problem for problem in problems for _ in range(args.group)]
+        if judge:
+            rewards = torch.tensor(judged(judge, [question for question, _, _ in asked], outputs))
+        else:
+            rewards = torch.tensor([reward(output) for (_, _, reward), output in zip(asked, outputs)])
         groups = rewards.view(args.prompts, args.group)
         advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
         lengths = torch.tensor([len(output["token_ids"]) for output in outputs])
@@ -87,6 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--lora-rank", type=int, help="train a LoRA of this rank; it needs `pip install peft`"
     )
+    parser.add_argument("--reward-model", help="a ...ForSequenceClassification that scores the replies")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if min(args.prompts, args.group - 1, args.max_tokens) < 1:
@@ -103,9 +123,12 @@ def main(argv: list[str] | None = None) -> None:
         model = get_peft_model(model, lora)
     # Waking records the CUDA graphs again, and small limits need few graphs.
     limits = {"max_num_seqs": 128, "max_num_batched_tokens": 128, "num_kvcache_blocks": 2048}
+    judge = LLM(args.reward_model, device=device, **limits) if args.reward_model else None
+    if judge:
+        judge.sleep()
     with LLM(args.model, device=device, seed=args.seed, **limits) as llm:
         draw = partial(addition, llm.tokenizer, random.Random(args.seed))
-        for step, (reward, gap) in enumerate(train(model, llm, draw, args), 1):
+        for step, (reward, gap) in enumerate(train(model, llm, draw, args, judge), 1):
             print(f"step {step:3}  reward {reward:.3f}  log-probability gap {gap:.4f}", flush=True)
 
 

@@ -91,6 +91,8 @@ class AsyncLLM:
     generate_with_context = _returns(LLM.generate_with_context)
     score = _returns(LLM.score)
     choose = _returns(LLM.choose)
+    embed = _returns(LLM.embed)
+    classify = _returns(LLM.classify)
     stream = _yields(LLM.stream)
     generate_iter = _yields(LLM.generate_iter)
     stats = _in_thread(LLM.stats)

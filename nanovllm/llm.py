@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from nanovllm.client.client import Client
 from nanovllm.client.gathering import Feed, Gather
 from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score, make_delta, make_output, make_result
@@ -16,6 +18,7 @@ from nanovllm.client.requests import Conversation, Prompt, RequestSpec, as_promp
 from nanovllm.client.scoring import choosing, scoring
 from nanovllm.client.trace import Trace
 from nanovllm.client.updates import Update
+from nanovllm.client.vectors import Classified, Classifier, Embedder
 from nanovllm.log import show_log_unless_configured
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
@@ -184,6 +187,35 @@ class LLM:
             # A choice is scored at once, where a reasoning model would only want to open its reasoning.
             chat_options["chat_template_kwargs"] = {"enable_thinking": False, **given}
         return choosing(self._factory, self._chat(chat_options), prompts, choices, use_tqdm, skip_invalid)
+
+    @returns
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> Gather[np.ndarray]:
+        """A float32 row for each prompt: its last token's state, as the checkpoint's files ask for it."""
+        embedder = Embedder(self._factory, dimensions, truncate_prompt_tokens)
+        return Gather(
+            embedder.requests(as_prompts(prompts)),
+            lambda _, update: embedder.vector(update),
+            lambda _, vectors: np.array(vectors, np.float32).reshape(-1, embedder.dimensions),
+            use_tqdm,
+        )
+
+    @returns
+    def classify(
+        self, prompts: Inputs, *, use_tqdm: bool = True, **chat_options: Any
+    ) -> Gather[list[Classified]]:
+        """A classifier's or a reward model's result for each text or conversation."""
+        classifier = Classifier(self._factory, self._chat({"add_generation_prompt": False, **chat_options}))
+        specs = classifier.requests(as_prompts(prompts))
+        return Gather(
+            specs, lambda _, update: classifier.result(update), lambda _, results: results, use_tqdm
+        )
 
     @property
     def tokenizer(self) -> Any:

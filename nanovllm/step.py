@@ -81,7 +81,10 @@ class NewBlocks(NamedTuple):
 
 
 class Readout(NamedTuple):
-    """Asks for the log-probabilities of prompt tokens, which is called *scoring* them."""
+    """Asks for the log-probabilities of prompt tokens, which is called *scoring* them.
+
+    With no successors, it asks for the vector of the token at `first`, as for an embedding.
+    """
 
     first: int  # an index into StepPlan.token_ids
     successors: list[int]  # successors[i] is scored by the logits of the token at first + i
@@ -144,4 +147,4 @@ class Logprobs(NamedTuple):
 class StepResult(NamedTuple):
     token_ids: list[int]  # one for each of StepPlan.sampled
     logprobs: dict[int, Logprobs]  # by the index in `token_ids`, for the requests that asked for them
-    readouts: list[list[Logprobs]]  # one for each of StepPlan.readouts
+    readouts: list[list[Logprobs] | np.ndarray]  # one for each of StepPlan.readouts

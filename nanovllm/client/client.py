@@ -69,6 +69,7 @@ class Client:
                 spec.noise_key,
                 spec.first_scored,
                 keys={0: spec.params.cache_salt.encode()} if spec.params.cache_salt else {},
+                is_pooled=spec.is_pooled,
                 caller=caller,
                 listener=reporter.report,
                 streamed=stream,

@@ -40,6 +40,7 @@ class RequestSpec(NamedTuple):
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
     offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
     is_json: bool = False  # whether its answer must be JSON. With tools, `params` has only their grammar
+    is_pooled: bool = False  # it returns a vector, and generates nothing
 
 
 def skipped(name: str, error: ValueError, params: SamplingParams, skip_invalid: bool) -> RequestSpec:
@@ -98,7 +99,7 @@ class RequestFactory:
     def __init__(
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, seed: int | None
     ) -> None:
-        self.tokenizer, self._checkpoint, self.max_model_len = tokenizer, checkpoint, max_model_len
+        self.tokenizer, self.checkpoint, self.max_model_len = tokenizer, checkpoint, max_model_len
         self._vocab_size = checkpoint.model.vocab_size
         eos_ids = checkpoint.eos_ids | tokenizer.eos_ids
         self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
@@ -107,7 +108,7 @@ class RequestFactory:
         self._num_unseeded = itertools.count()
 
     def default_params(self, **overrides: Any) -> SamplingParams:
-        return SamplingParams(**{**self._checkpoint.sampling_defaults, **overrides})
+        return SamplingParams(**{**self.checkpoint.sampling_defaults, **overrides})
 
     def for_batch(
         self,
@@ -133,7 +134,7 @@ class RequestFactory:
             raise ValueError(f"got {counts}: give one, or one each")
         return [
             self._for_prompt(index, prompt, all_params[index], skip_invalid, encode, chat)
-            for index, prompt in enumerate(prompts if encode else self._tokenize_texts(prompts))
+            for index, prompt in enumerate(prompts if encode else self.tokenize_texts(prompts))
         ]
 
     def for_conversations(
@@ -163,6 +164,9 @@ class RequestFactory:
         self, prompt: Any, params: SamplingParams, reply: ReplyFormat | None = None
     ) -> list[RequestSpec]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
+        if not self.checkpoint.model.has_lm_head:
+            method = "classify()" if self.checkpoint.model.labels else "embed()"
+            raise ValueError(f"this checkpoint has no lm_head, so it cannot generate text: use {method}")
         ids = self.token_ids(prompt)
         if params.truncate_prompt_tokens:
             ids = ids[-params.prompt_tokens_kept(self.max_model_len) :]
@@ -256,7 +260,7 @@ class RequestFactory:
             raise checks.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
         return SamplingParams(**{field.name: getattr(params, field.name) for field in fields(SamplingParams)})
 
-    def _tokenize_texts(self, prompts: list[Any]) -> list[Any]:
+    def tokenize_texts(self, prompts: list[Any]) -> list[Any]:
         """Replace the texts among `prompts` by their ids. One call uses all cores, unlike one for each."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         try:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from nanovllm.client.requests import RequestSpec
 from nanovllm.engine.request import Request
 from nanovllm.step import Logprobs
@@ -32,6 +34,7 @@ class Update(NamedTuple):
     parsed: Parsed | None = None  # for a conversation: what is new of the reply's message
     stop_string: str | None = None  # the one that ended the request
     is_first: bool = True  # of its request's updates
+    vector: np.ndarray | None = None  # of a pooled request
 
 
 def merge(updates: Sequence[Update]) -> Update:
@@ -81,6 +84,9 @@ class Reporter:
 
     def report(self, request: Request) -> None:
         now, reason = time.perf_counter(), request.finish_reason
+        if request.vector is not None:
+            ended = Update(self._number, finish_time=now, finish_reason=reason, vector=request.vector)
+            return self._deliver(ended._replace(num_cached_tokens=request.num_cached_tokens))
         if now < self._next_time and not reason:
             return
         self._next_time = now + self._interval()

@@ -2,13 +2,20 @@
 
 import sys
 
-from nanovllm.compat.vllm_llm import LLM, RequestOutputKind, SamplingParams, TextPrompt, TokensPrompt
+from nanovllm.compat.vllm_llm import (
+    LLM,
+    PoolingParams,
+    RequestOutputKind,
+    SamplingParams,
+    TextPrompt,
+    TokensPrompt,
+)
 from nanovllm.compat.vllm_outputs import CompletionOutput, Logprob, RequestOutput
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 
 __all__ = [
-    "LLM", "CompletionOutput", "Logprob", "RequestOutput", "RequestOutputKind", "SamplingParams",
-    "StructuredOutputsParams", "TextPrompt", "TokensPrompt",
+    "LLM", "CompletionOutput", "Logprob", "PoolingParams", "RequestOutput", "RequestOutputKind",
+    "SamplingParams", "StructuredOutputsParams", "TextPrompt", "TokensPrompt",
 ]  # fmt: skip
 
 # Scripts also import these names from three of vLLM's modules. Here each of those is this package.

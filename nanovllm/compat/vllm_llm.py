@@ -4,7 +4,7 @@ import copy
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -13,7 +13,17 @@ from typing import Any, TypedDict
 from nanovllm import llm
 from nanovllm.client.gathering import Gather
 from nanovllm.client.requests import RequestSpec, as_prompts
-from nanovllm.compat.vllm_outputs import RequestOutput, make_completion, make_logprobs, make_metrics
+from nanovllm.client.updates import Update
+from nanovllm.client.vectors import Classifier, Embedder
+from nanovllm.compat.vllm_outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    make_completion,
+    make_logprobs,
+    make_metrics,
+)
 from nanovllm.options import sampling_params
 from nanovllm.options.vllm_names import translate
 from nanovllm.text.spelling import Spelling
@@ -58,8 +68,14 @@ class SamplingParams(sampling_params.SamplingParams):
         return copy.deepcopy(self)
 
 
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
 class LLM(llm.LLM):
-    """`generate` and `chat` return a RequestOutput for each prompt. The other methods are nanovllm's own."""
+    """`generate`, `chat`, `embed` and `classify` return vLLM's outputs. The other methods are our own."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         if options.get("tokenizer") == model:
@@ -92,6 +108,27 @@ class LLM(llm.LLM):
         texts = [self._client.tokenizer.decode(each[0].prompt_ids) for each in samples]
         return self._run(samples, texts, use_tqdm)
 
+    def embed(  # type: ignore[override]
+        self,
+        prompts: Any,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[PoolingRequestOutput]:
+        params = pooling_params or PoolingParams()
+        limit = truncate_prompt_tokens or params.truncate_prompt_tokens
+        embedder = Embedder(self._factory, params.dimensions, limit)
+        specs = embedder.requests([_unwrap(prompt) for prompt in as_prompts(prompts)])
+        return self._pool(specs, lambda update: EmbeddingOutput(embedder.vector(update).tolist()), use_tqdm)
+
+    def classify(self, prompts: Any, *, use_tqdm: bool = True) -> list[PoolingRequestOutput]:  # type: ignore[override]
+        classifier = Classifier(self._factory, self._chat({"add_generation_prompt": False}))
+        specs = classifier.requests([_unwrap(prompt) for prompt in as_prompts(prompts)])
+        return self._pool(
+            specs, lambda u: ClassificationOutput(classifier.result(u)["probabilities"]), use_tqdm
+        )
+
     def get_tokenizer(self) -> Any:
         return self.tokenizer
 
@@ -112,6 +149,16 @@ class LLM(llm.LLM):
 
     def _or_default(self, params: llm.Params) -> llm.Params:
         return self.get_default_sampling_params() if params is None else params
+
+    def _pool(
+        self, specs: list[RequestSpec], read: Callable[[Update], Any], use_tqdm: bool
+    ) -> list[PoolingRequestOutput]:
+        self._client.check_open()
+        finished = Gather(specs, lambda _, update: read(update), zip, bool(use_tqdm)).run(self._client)
+        return [
+            PoolingRequestOutput(str(number), outputs, spec.prompt_ids.tolist(), update.num_cached_tokens)
+            for spec, (update, outputs), number in zip(specs, finished, self._request_ids)
+        ]
 
     def _run(
         self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool

@@ -60,6 +60,25 @@ class RequestOutput:
         return {"text": self.outputs[0].text, "token_ids": self.outputs[0].token_ids}[key]
 
 
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass
+class PoolingRequestOutput:
+    request_id: str
+    outputs: Any  # one of the two above
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
 def make_completion(spelling: Spelling, spec: RequestSpec, update: Update) -> CompletionOutput:
     """`update` covers the whole request. The caller sets the index."""
     params, token_ids = spec.params, list(update.token_ids)

@@ -121,11 +121,17 @@ class Engine:
         (step, wait), self._in_flight = self._in_flight, None
         result = step.accept(wait())
         now = time.perf_counter()
-        for request, scores in zip(step.scored, result.readouts):
+        for request, readout in zip(step.scored, result.readouts):
             if request.finish_reason:
                 continue
-            request.prompt_logprobs += scores
-            if not all(math.isfinite(score.own) for score in scores):
+            if isinstance(readout, list):
+                request.prompt_logprobs += readout
+                if not all(math.isfinite(score.own) for score in readout):
+                    self._fail_not_finite(request)
+            elif math.isfinite(readout.sum()):
+                request.vector = readout
+                self._finish(request, "stop")
+            else:
                 self._fail_not_finite(request)
         for i, (request, token_id) in enumerate(zip(step.sampled, result.token_ids)):
             if request.finish_reason:

@@ -62,6 +62,7 @@ class Request:
     # Extra bytes that enter the block hashes, by position. Two requests with equal ids but different extras
     # share nothing from that position on. A caller who wants to share with nobody gives one at position 0.
     keys: dict[int, bytes] = field(default_factory=dict)
+    is_pooled: bool = False  # it ends with its last token's `vector`, and samples nothing
     caller: Hashable = None  # who sent it, if several callers must get fair shares of the engine
 
     # `listener` is called when the request finishes and, if `streamed`, after each earlier token.
@@ -85,6 +86,7 @@ class Request:
     error: str | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    vector: np.ndarray | None = None
     first_token_time: float | None = None
     second_token_time: float | None = None
 

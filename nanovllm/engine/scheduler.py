@@ -235,10 +235,12 @@ class Scheduler:
         # The host has not seen a decode's token yet if the step in flight is sampling it.
         token_ids = request.token_ids[start:own_end] or [IN_FLIGHT]
         reaches_end = own_end == request.num_tokens
-        plan.add_chunk(request.row, start, token_ids, samples=reaches_end)
+        plan.add_chunk(request.row, start, token_ids, samples=reaches_end and not request.is_pooled)
         self.counters.prefilled_tokens += max(min(own_end, request.prompt_length) - start, 0)
         if reaches_end:
-            step.sampled.append(request)
+            if request.is_pooled:
+                plan.readouts.append(Readout(len(plan.token_ids) - 1, [], 0))
+            (step.scored if request.is_pooled else step.sampled).append(request)
             request.num_tokens += 1  # the next plan needs only the sampled token's position, not its id
         # Drafted tokens count in the request's lengths only once they are accepted.
         for position, token_id in zip(range(own_end, end), draft):

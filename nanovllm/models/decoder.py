@@ -119,6 +119,7 @@ class Decoder:
     final_norm: Norm  # its weight is already multiplied by config.logit_scale
     lm_head: Weight
     per_layer: Callable[[Ops, Tensor, Tensor], Tensor] | None = None  # computes `Residual.per_layer`
+    classifier: Weight | None = None  # [labels, hidden_size]: a reward model has this in place of an lm_head
 
     def embed(self, token_ids: Tensor, hidden: Tensor) -> None:
         """hidden[:] = embedding[token_ids]."""

@@ -17,15 +17,23 @@ from nanovllm.models.rope import read_rope
 from nanovllm.models.window_families import Family, gemma3, gemma4, gpt_oss
 from nanovllm.options import checks
 
-_NOT_GENERATIVE = re.compile(r"For(\w+Classification|QuestionAnswering|\w*Reward\w*|Score)$")
+_CLASSIFIER, _MULTIMODAL = "ForSequenceClassification", "ForConditionalGeneration"
+_OTHER_HEAD = re.compile(r"For(\w+(?<!Sequence)Classification|QuestionAnswering|\w*Reward\w*|Score)$")
+_ENCODER = re.compile(r"bert|mpnet|electra|^t5|^xlm")
 
 
 def read_model_config(values: Mapping[str, Any], max_model_len: int | None = None) -> ModelConfig:
     """`max_model_len` is the engine's option. It chooses between LongRoPE's two lists."""
-    config = FAMILIES[_family_name(values)](Fields({**values, "max_model_len": max_model_len}))
+    fields = Fields({**values, "max_model_len": max_model_len})
+    config = FAMILIES[_family_name(values)](fields)
     if config.quantization and config.quantization.method == "mxfp4" and not config.has_sinks:
         raise ValueError("the 'quant_method' 'mxfp4' is supported only for gpt-oss")
-    return config
+    if not _class_name(values).endswith(_CLASSIFIER):
+        return config
+    names = fields.section("id2label").values  # transformers leaves it out if it is the default
+    count = len(names) or fields.size("num_labels", 2)
+    labels = tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(count))
+    return replace(config, labels=labels, has_lm_head=False)
 
 
 def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -267,22 +275,32 @@ def _family_name(values: Mapping[str, Any]) -> str:
     A trainer writes the name of the class that it held, such as FSDPQwen2ForCausalLM or Qwen2Model.
     transformers goes by 'model_type', so we do too, unless the name points to another model altogether.
     """
-    names = values.get("architectures")
-    name = names[0] if isinstance(names, list) and names else names or ""
-    if isinstance(name, str):
-        if (plain := name.removeprefix("FSDP")) in FAMILIES:
-            return plain
-        if _NOT_GENERATIVE.search(name):
-            raise ValueError(f"'architectures' names {name}, which scores text and cannot generate it")
-        stem = _stem(str(values.get("model_type")))
-        is_variant = not name or stem in _stem(name) or name.startswith("PeftModel")
-        has_own_code = bool(name and values.get("auto_map"))  # it may compute something else
-        for family in FAMILIES:
-            if _stem(family) == stem and is_variant and not has_own_code:
-                return family
+    name, model_type = _class_name(values), str(values.get("model_type"))
+    if (plain := name.removeprefix("FSDP")) in FAMILIES:
+        return plain
+    if _OTHER_HEAD.search(name):
+        raise ValueError(
+            f"'architectures' names {name}, but the only such head supported is ...{_CLASSIFIER}"
+        )
+    if _ENCODER.search(model_type):
+        raise ValueError(f"{name or model_type} is an encoder, and only decoder models are supported")
+    stem = _stem(model_type)
+    is_variant = not name or stem in _stem(name) or name.startswith("PeftModel")
+    has_own_code = bool(name and values.get("auto_map"))  # it may compute something else
+    for family in FAMILIES:
+        is_multimodal = family.endswith(_MULTIMODAL)
+        is_same = _stem(family) == stem and is_multimodal == ("text_config" in values)
+        if is_same and is_variant and not has_own_code:
+            return family
     raise checks.refuse("'architectures'", f"one of {', '.join(FAMILIES)}", name or None)
+
+
+def _class_name(values: Mapping[str, Any]) -> str:
+    names = values.get("architectures")
+    return str(names[0] if isinstance(names, list) and names else names or "")
 
 
 def _stem(name: str) -> str:
     """The same for a class and its model type: Qwen3MoeForCausalLM and qwen3_moe give qwen3moe."""
-    return name.removesuffix("ForCausalLM").removesuffix("_text").replace("_", "").lower()
+    name = name.removesuffix("ForCausalLM").removesuffix(_MULTIMODAL)
+    return name.removesuffix("_text").replace("_", "").lower()

@@ -55,7 +55,7 @@ class Sampler(Protocol):
 
     def download(self, needs: Any) -> Callable[[], dict[int, Logprobs]]: ...
 
-    def read_out(self, hidden: Tensor, readout: Readout) -> Callable[[], list[Logprobs]]: ...
+    def read_out(self, hidden: Tensor, readouts: list[Readout]) -> Callable[[], list[Any]]: ...
 
 
 class Launched(NamedTuple):
@@ -64,13 +64,13 @@ class Launched(NamedTuple):
     event: torch.cuda.Event | None
     token_ids: Tensor
     logprobs: Callable[[], dict[int, Logprobs]]
-    readouts: list[Callable[[], list[Logprobs]]]
+    readouts: Callable[[], list[Any]]
 
     def result(self) -> StepResult:
         """Wait for the step to finish."""
         if self.event:
             self.event.synchronize()
-        return StepResult(self.token_ids.tolist(), self.logprobs(), [read() for read in self.readouts])
+        return StepResult(self.token_ids.tolist(), self.logprobs(), self.readouts())
 
 
 class Runner:
@@ -104,7 +104,7 @@ class Runner:
             self._launch.sample(count, needs, self.run_sample)
         token_ids = self._sampled[:count].to("cpu", non_blocking=True, copy=True)
         logprobs = self._sampler.download(needs)
-        readouts = [self._sampler.read_out(self._hidden, readout) for readout in self._plan.readouts]
+        readouts = self._sampler.read_out(self._hidden, self._plan.readouts)
         return Launched(self._launch.end_step(), token_ids, logprobs, readouts)
 
     def run_forward(self, inputs: StepInputs) -> None:

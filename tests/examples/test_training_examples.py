@@ -32,14 +32,14 @@ def test_grpo_raises_the_reward(tmp_path, has_lora):
         steps=30 if has_lora else 20, prompts=2, group=8, max_tokens=4, lr=5e-2 if has_lora else 1e-2
     )
     with engine(tmp_path, seed=0) as llm:
-        rewards, gaps = zip(*grpo.train(model, llm, lambda: (next(prompts), share_of_low_ids), args))
+        rewards, gaps = zip(*grpo.train(model, llm, lambda: ("", next(prompts), share_of_low_ids), args))
     assert sum(rewards[:3]) / 3 < 0.5 and sum(rewards[-3:]) / 3 > 0.8
     assert max(gaps) < 1e-4  # so every step sampled from the trainer's weights of that step
 
 
 def test_the_reward_for_a_sum():
     tokenizer = Namespace(apply_chat_template=lambda messages, **_: messages[0]["content"])
-    question, reward = grpo.addition(tokenizer, grpo.random.Random(0))
+    question, _, reward = grpo.addition(tokenizer, grpo.random.Random(0))
     total = sum(map(int, re.findall(r"\d+", question)))
     replies = [
         (f"It is {total}.", "stop"),

@@ -88,8 +88,8 @@ def test_the_rope_scalings_of_older_fine_tunes(tmp_path, kind):
 
 
 def test_what_cannot_generate_is_refused_by_its_cause(folder):
-    edit_config(folder, architectures=["Qwen3ForSequenceClassification"])
-    assert "cannot generate" in refusal(folder)
+    edit_config(folder, architectures=["Qwen3ForTokenClassification"])
+    assert "Qwen3ForTokenClassification, but the only such head" in refusal(folder)
     edit_config(folder, architectures=["MyQwen3ForCausalLM"], auto_map={"AutoModelForCausalLM": "my.Model"})
     assert "MyQwen3ForCausalLM" in refusal(folder)
     edit_config(folder, architectures=["Qwen3ForCausalLM"])

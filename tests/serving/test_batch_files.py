@@ -128,7 +128,7 @@ BAD = {
     "JSON object": b"[1]",
     "not [1]": b"[1]",
     "UTF-8": b'{"prompt": "\xff"}',
-    "url": b'{"custom_id": "u", "url": "/v1/embeddings", "body": {}}',
+    "url": b'{"custom_id": "u", "url": "/v1/moderations", "body": {}}',
     "same custom_id": b'{"custom_id": "a", "prompt": "x"}',
     "custom_id must be": b'{"custom_id": [], "prompt": "x"}',
     "neither": b'{"custom_id": "t", "text": "x"}',

@@ -138,6 +138,13 @@ def test_lists_of_prompts_and_of_ids(client):
     assert answer.choices[0].text == "x big world"
 
 
+def test_the_openai_package_reads_embeddings(client):
+    reply = client.embeddings.create(model="", input=["x>", [scripted.ID["ab"]]])
+    # This model's last state is its last token, one-hot.
+    assert [each.embedding.index(pytest.approx(1)) for each in reply.data] == scripted.ids(">", "ab")
+    assert reply.usage.total_tokens == 4
+
+
 def test_logprobs_spell_every_byte(server):
     body = {"messages": HI, "chat_template_kwargs": {"opening": "1"}, "logprobs": True, "top_logprobs": 2}
     entries = reply(server, CHAT, **body)["choices"][0]["logprobs"]["content"]
@@ -263,7 +270,7 @@ def test_the_key_guards_v1_alone(server, client):
         assert stranger.get(f"{server.url}/health", cast_to=object)["status"] == "ok"
     with pytest.raises(openai.NotFoundError, match="'m'"):
         client.completions.create(model="other", prompt="x")
-    for path, status in ("/v1/embeddings", 404), (CHAT, 405):
+    for path, status in ("/v1/moderations", 404), (CHAT, 405):
         answer = server.fetch(path)
         assert answer[0] == status and json.loads(answer[1])["error"]["message"]
 

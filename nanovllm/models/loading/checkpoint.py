@@ -1,6 +1,6 @@
 """Opens a checkpoint: its config, its weight files, and any adapter that goes on top of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, plain_name
-from nanovllm.models.loading.tensors import RandomTensors, StoredTensors, Tensors
+from nanovllm.models.loading.tensors import META, RandomTensors, StoredTensors, Tensors
+from nanovllm.models.pooling import Pooling, read_pooling
 from nanovllm.models.quantization import check_option
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
@@ -31,6 +32,7 @@ class Checkpoint:
     adapter: Adapter | None
     generation_config: dict[str, Any]  # as it is in the file
     options: EngineConfig  # that it was opened with
+    pooling: Pooling
 
     def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
         # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
@@ -86,8 +88,20 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         if any(map(adapter_files.has, TOKENIZER_FILES)):
             tokenizer_folder = adapter_files.folder
     weight_files = files.require_weights() if with_weights and config.load_format != "dummy" else []
+    if weight_files and files.has("modules.json") and not model.tied_embeddings:  # an embedding model
+        model = replace(model, has_lm_head=LM_HEAD in StoredTensors(weight_files, META))
+    pooling = read_pooling(files, values, len(model.labels))
     return Checkpoint(
-        files.folder, model, weight_files, eos_ids, defaults, tokenizer_folder, adapter, generation, config
+        files.folder,
+        model,
+        weight_files,
+        eos_ids,
+        defaults,
+        tokenizer_folder,
+        adapter,
+        generation,
+        config,
+        pooling,
     )
 
 

@@ -20,6 +20,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = [
     "config.json", "generation_config.json", CONFIG_FILE, _INDEX, "*.jinja", *TOKENIZER_FILES,
     "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
+    "modules.json", "?_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json",
 ]  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs."
 _QUIET_SECONDS = 2  # before a download shows its progress bar
@@ -48,7 +49,7 @@ class Files:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str, kind: Any = dict) -> Any:
         path = self._path(name)
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB")
@@ -56,7 +57,7 @@ class Files:
             values = json.loads(path.read_bytes())  # given bytes, json copes with a BOM and with UTF-16
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
-        return checks.parse(str(path), values, dict)
+        return checks.parse(str(path), values, kind)
 
     def has_weights(self) -> bool:
         return self.has(_INDEX) or bool(self._model_weights())
@@ -126,7 +127,8 @@ def _download(
             return self.format_dict["elapsed"] >= _QUIET_SECONDS and super().display(*args, **options)
 
     # Without patterns, a folder that lacks some of the repository's files is no error. We may not need them.
-    wanted: Any = {"allow_patterns": [] if silence else patterns, "ignore_patterns": ["*/*"]}
+    # Of its folders we need only those of sentence-transformers, which are numbered.
+    wanted: Any = {"allow_patterns": [] if silence else patterns, "ignore_patterns": ["[!0-9]*/*"]}
     try:
         place: Any = {"revision": revision, "cache_dir": cache, "local_files_only": bool(silence)}
         return Path(snapshot_download(hub_id, tqdm_class=LateBar, **place, **wanted))

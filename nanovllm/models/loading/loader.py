@@ -43,8 +43,10 @@ class Loader:
             for i, own in enumerate(config.layers)
         ]
         final_norm = self._norm("model.norm", config.hidden_size, config.logit_scale)
+        score = Part("score.weight", (len(config.labels), config.hidden_size))
+        classifier = Weight(self.table.tensor(score)) if config.labels else None
         self.table.tensors.check_all_read()
-        return Decoder(config, ops, self.ranks, embedding, layers, final_norm, lm_head)
+        return Decoder(config, ops, self.ranks, embedding, layers, final_norm, lm_head, classifier=classifier)
 
     def _embeddings(self) -> tuple[Tensor, Weight]:
         """A tied model stores either matrix or both. If the two differ, both are used, as in transformers."""
@@ -55,7 +57,7 @@ class Loader:
         if int4_formats.is_stored(tensors, lm_head):
             packed = int4.pad_rows(self.table.matrix(lm_head), padding)
             return self.table.tensor(embedding, padding=padding), packed
-        tied = self.config.tied_embeddings
+        tied = self.config.tied_embeddings or not self.config.has_lm_head
         if tied and embedding.name in tensors and lm_head.name in tensors:
             equal = torch.equal(*(part.read(tensors, self.table.dtype) for part in (embedding, lm_head)))
             tied = bool(self.ranks.smallest(int(equal), tensors.device))

@@ -42,7 +42,7 @@ def likely_cause(unknown: list[str]) -> str:
     if any(".lora_" in name for name in unknown):
         return ". These are a LoRA adapter's: give the PEFT model or its folder, or call merge_and_unload()"
     if any(name.startswith(("score.", "classifier.")) for name in unknown):
-        return ". That is the head of a classifier or a reward model, which cannot generate text"
+        return ". That is a reward model's head: 'architectures' must be a ...ForSequenceClassification"
     return ""
 
 

@@ -16,6 +16,7 @@ from nanovllm.models.decoder import Decoder
 from nanovllm.ops.edits import GRAPH_ALTERNATIVES, Edits, EditTables, LogprobTensors
 from nanovllm.ops.types import SamplingTensors
 from nanovllm.options.sampling_params import MAX_BIASES
+from nanovllm.runtime.outputs.hidden_states import read_vectors
 from nanovllm.runtime.outputs.sampling import Needs, SampleRows, SamplingStates
 from nanovllm.runtime.transfer import host_buffer, to_device
 from nanovllm.step import Limits, Logprobs, Masks, Readout
@@ -144,7 +145,22 @@ class LogitsProcessor:
             pending.append(PendingLogprobs(np.arange(len(self._few)), self._few, tensors))
         return functools.partial(read_logprobs, pending)
 
-    def read_out(self, hidden: Tensor, readout: Readout) -> Callable[[], list[Logprobs]]:
+    def read_out(self, hidden: Tensor, readouts: list[Readout]) -> Callable[[], list[Any]]:
+        """Queue the work of all readouts. The vectors are made together, since a step may have thousands."""
+        if not readouts:
+            return list
+        scores = [self._score(hidden, each) if each.successors else None for each in readouts]
+        vectors = read_vectors(
+            self._decoder, hidden, [each.first for each in readouts if not each.successors]
+        )
+
+        def read() -> list[Any]:
+            rows = iter(vectors())
+            return [score() if score else next(rows) for score in scores]
+
+        return read
+
+    def _score(self, hidden: Tensor, readout: Readout) -> Callable[[], list[Logprobs]]:
         """The log-probabilities of prompt tokens, from the hidden states of the tokens before them."""
         ids = to_device(np.array(readout.successors, np.int32), self._device)
         hidden, indices = hidden[readout.first : readout.first + len(ids)], np.arange(len(ids))

@@ -4,12 +4,22 @@ from collections.abc import Callable
 
 from nanovllm.client.client import Client
 from nanovllm.client.requests import RequestSpec
+from nanovllm.client.vectors import Embedder
 from nanovllm.options import checks
 from nanovllm.serving.apis.anthropic_body import MessagesBody
 from nanovllm.serving.apis.anthropic_reply import MessagesReply, anthropic_error
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json, plain_fields
+from nanovllm.serving.apis.bodies import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    Json,
+    plain_fields,
+)
 from nanovllm.serving.apis.choices import Choice
 from nanovllm.serving.apis.completion import Completion, most_logprobs, openai_error
+from nanovllm.serving.apis.embeddings import EmbeddingsBody, EmbeddingsReply
 from nanovllm.serving.apis.openai_bodies import ChatBody, DetokenizeBody, TextBody, TokenizeBody
 from nanovllm.serving.apis.responses_body import ResponsesBody
 from nanovllm.serving.apis.responses_reply import ResponsesReply
@@ -25,7 +35,7 @@ MAX_LOGPROBS = 1 << 22  # values in one reply
 class Api:
     """Any thread may call it. Whatever is wrong with a body is a ValueError."""
 
-    GENERATING = CHAT, COMPLETIONS, RESPONSES, MESSAGES  # the URLs of `prepare`
+    GENERATING = CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS  # the URLs of `prepare`
     CONVERTING = "/tokenize", "/detokenize", f"{MESSAGES}/count_tokens"  # those of `convert`
 
     def __init__(self, client: Client, model_name: str) -> None:
@@ -38,6 +48,8 @@ class Api:
         self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
     ) -> Completion:
         """Check and tokenize a request."""
+        if url == EMBEDDINGS:
+            return self._embeddings(EmbeddingsBody.read(plain_fields(fields)))
         request = ResponsesBody.read(fields) if url == RESPONSES else None
         translated = MessagesBody.read(fields) if url == MESSAGES else request
         given = plain_fields(translated.chat_fields() if translated else fields)
@@ -81,6 +93,17 @@ class Api:
         return [
             Choice(index, spec, body, self._tokenizer, self._spelling) for index, spec in enumerate(specs)
         ]
+
+    def _embeddings(self, request: EmbeddingsBody) -> Completion:
+        embedder = Embedder(self._factory, request.dimensions, request.truncate_prompt_tokens)
+        body = TextBody.read({"prompt": request.input})
+        for text in body.prompts:
+            check_length(text, self._max_chars)
+        choices = [
+            Choice(index, spec, body, self._tokenizer, self._spelling)
+            for index, spec in enumerate(embedder.requests(body.prompts))
+        ]
+        return EmbeddingsReply(body, self._model_name, choices, embedder, request.encoding_format == "base64")
 
     def _chat(self, body: ChatBody) -> Chat:
         parser = self._client.config.tool_call_parser

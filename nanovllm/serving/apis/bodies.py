@@ -15,7 +15,7 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong entries would make a million errors
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+RESPONSES, MESSAGES, EMBEDDINGS = "/v1/responses", "/v1/messages", "/v1/embeddings"
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 17  # arrays and objects. Each takes 3 bytes as JSON, and up to 200 once parsed

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from nanovllm.options import checks
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Json, parse_object
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, EMBEDDINGS, MAX_BODY_BYTES, Json, parse_object
 from nanovllm.serving.batch.fingerprints import request_fingerprints
 
 MAX_ID_LENGTH = 1024
@@ -70,7 +70,7 @@ def request_of(entry: Json) -> tuple[str, Json]:
     if not entry.get("url") and body.get("messages") is None and body.get("prompt") is None:
         raise ValueError("it has neither 'messages' nor 'prompt'")
     url = entry.get("url") or (COMPLETIONS if body.get("messages") is None else CHAT)
-    return checks.choice("url", url, (CHAT, COMPLETIONS)), body
+    return checks.choice("url", url, (CHAT, COMPLETIONS, EMBEDDINGS)), body
 
 
 def read_tasks(path: Path, keeps_number: Callable[[str], bool] = lambda name: False) -> Iterator[Task]:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from nanovllm.log import logger
-from nanovllm.serving.apis.bodies import Defaults
+from nanovllm.serving.apis.bodies import EMBEDDINGS, Defaults
 from nanovllm.serving.batch.fingerprints import defaults_fingerprint
 from nanovllm.serving.batch.input_file import Task, read_lines, read_tasks
 from nanovllm.serving.batch.output_file import OutputFile, Record, failed
@@ -84,7 +84,7 @@ class Job:
             elif task.error:
                 self.write(failed(task, task.error))
             else:
-                body = self._defaults.fill(task.body)
+                body = task.body if task.url == EMBEDDINGS else self._defaults.fill(task.body)
                 if self._seed is not None:
                     name = f"{self._seed}/{task.custom_id}".encode(errors="surrogatepass")
                     body.setdefault("seed", xxh3_64_intdigest(name))

@@ -101,6 +101,7 @@ def _update_bytes(completion: Completion, update: Update) -> int:
     num_tokens = len(update.token_ids) + echoes * len(spec.prompt_ids)
     num_values = len(update.logprobs) * (1 + (spec.params.logprobs or 0))
     num_values += len(update.prompt_logprobs) * (1 + (spec.params.prompt_logprobs or 0))
+    num_values += 0 if update.vector is None else len(update.vector) // 3  # bare numbers are shorter
     return _CHOICE_BYTES + _TOKEN_BYTES * num_tokens + _LOGPROB_BYTES * num_values
 
 
@@ -127,16 +128,17 @@ def encode_in_pieces(value: Json, check: CheckCancelled) -> bytes:
 
 
 def _pieces(value: Any, name: str = "") -> Iterator[str]:
-    """Only `choices` has entries that can be large themselves. Other lists have one entry for each token."""
+    """Only `choices` and `data` have entries that can be large themselves. Others are tokens or numbers."""
     if isinstance(value, dict) and value:
         for index, (key, child) in enumerate(value.items()):
             yield f"{',' if index else '{'}{to_json(str(key))}:"
             yield from _pieces(child, key)
         yield "}"
     elif isinstance(value, list) and value:
-        for start in range(0, len(value), 1 if name == "choices" else _SLICE):
+        has_large_entries = name in ("choices", "data")
+        for start in range(0, len(value), 1 if has_large_entries else _SLICE):
             yield "," if start else "["
-            if name == "choices":
+            if has_large_entries:
                 yield from _pieces(value[start])
             else:
                 yield to_json(value[start : start + _SLICE])[1:-1]
