@@ -47,7 +47,8 @@ def matmul(
     experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
     token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1 if chosen is None else results
     run = run_length(width)
-    step = tile.slices * tile.depth // max(run, 64)  # in runs; each is one more unrolled matmul to compile
+    unrolled = min(tile.depth // max(run, 64), cdiv(width, run * tile.splits * tile.slices))
+    step = tile.slices * unrolled  # in runs
     ahead = 1 << (step * (tile.stages - 1)).bit_length() - 1  # about what the pipeline loads at its start
     launch(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
