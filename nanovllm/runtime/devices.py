@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import sysconfig
 import warnings
@@ -19,9 +20,12 @@ from nanovllm.options.engine_config import EngineConfig
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
+        _check_driver()
+        if name == "auto":
+            return torch.device("cpu")
         raise ValueError(
             f"device={name!r}, but torch {torch.__version__} finds no CUDA GPU; try device='cpu'"
         )
@@ -39,6 +43,19 @@ def choose_device(name: str) -> torch.device:
         raise ValueError(f"{problem}; try device='cpu'")
     logger.warning("%s: using the CPU", problem)
     return torch.device("cpu")
+
+
+def _check_driver() -> None:
+    """torch says that CUDA is unavailable whatever the cause. Only starting it tells which."""
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # a torch without CUDA raises the first
+        if re.search("driver on your system is too old|Error 80[34]", str(error)):  # both mean a mismatch
+            raise ValueError(
+                f"the NVIDIA driver is too old for torch {torch.__version__}, which was built for CUDA "
+                f"{torch.version.cuda}. Update the driver (CUDA 13 needs 580 or later), or install a torch "
+                "built for the CUDA version that nvidia-smi shows. To run on the CPU, pass device='cpu'"
+            ) from error
 
 
 def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -72,7 +89,9 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         pytorch_ops = TiledOps()
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return pytorch_ops
-    if obstacle := _obstacle_to_triton(model, device, choose_dtype(config.dtype, model, device)):
+    if obstacle := _model_obstacle(model, choose_dtype(config.dtype, model, device)) or _machine_obstacle(
+        device
+    ):
         if config.attention_backend != "auto":
             raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)
@@ -106,7 +125,8 @@ def _has_python_header() -> bool:
     return any(os.path.exists(os.path.join(folder, "Python.h")) for folder in folders)
 
 
-def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
+def _machine_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot run here, or None if it can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if os.environ.get("TRITON_INTERPRET") != "1":
@@ -116,6 +136,11 @@ def _obstacle_to_triton(model: ModelConfig, device: torch.device, dtype: torch.d
             return "Triton needs a C compiler (gcc or clang), and there is none"
         if not _has_python_header():
             return "Triton needs Python.h, which on Debian and Ubuntu is in the package python3-dev"
+    return None
+
+
+def _model_obstacle(model: ModelConfig, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot compute this model, or None if they can."""
     if any(layer.window or layer.activation != "silu" for layer in model.layers):
         return "the kernels lack sliding windows, and activations other than SiLU"
     widest = 512 // dtype.itemsize  # more would not fit in shared memory

@@ -1,6 +1,7 @@
 """Machines that cannot run the kernels get the cause, and a fallback where there is one."""
 
 import sysconfig
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,29 @@ def test_an_amd_card_is_refused(monkeypatch, caplog):
     with pytest.raises(ValueError, match="MI300X runs on ROCm"):
         choose_device("cuda")
     assert choose_device("auto").type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("error", "is_refused"),
+    [
+        (RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please"), True),
+        (RuntimeError("Unexpected error from cudaGetDeviceCount(). Error 804: forward compatibility"), True),
+        (RuntimeError("Found no NVIDIA driver on your system."), False),
+        (RuntimeError("No CUDA GPUs are available"), False),
+        (AssertionError("Torch not compiled with CUDA enabled"), False),
+    ],
+)
+def test_an_old_driver_is_an_error_and_no_gpu_is_not(monkeypatch, error, is_refused):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=error))
+    assert choose_device("cpu").type == "cpu"
+    with pytest.raises(ValueError, match="Update the driver" if is_refused else "finds no CUDA GPU"):
+        choose_device("cuda")
+    if is_refused:
+        with pytest.raises(ValueError, match=r"driver is too old.*device='cpu'"):
+            choose_device("auto")
+    else:
+        assert choose_device("auto").type == "cpu"
 
 
 def test_without_python_h_the_pytorch_ops_run(qwen3, monkeypatch, tmp_path):
