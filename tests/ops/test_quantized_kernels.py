@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nanovllm.ops import int4
+from nanovllm.ops.kernels.matmul import w8a8
 from nanovllm.ops.kernels.matmul.int4 import int4_tiles
 from nanovllm.ops.types import Residual, Weight
 from tests.ops import kernel_cases as cases
@@ -93,6 +94,14 @@ def test_w8a8_matmuls(tokens, height, width, by_row, bias):
     check_linear(
         cases.w8a8_weight(height, width, HALF, by_row, bias), tokens, HALF, 1, assert_near_but_for_ties
     )
+
+
+def test_torch_is_asked_for_no_fp16_result_of_an_fp8_matmul(monkeypatch):
+    """On SM89 it may return bf16 bits as fp16."""
+    monkeypatch.setattr(w8a8, "capability", lambda device: 89)
+    monkeypatch.setattr(w8a8, "MANY_TOKENS", 16)
+    monkeypatch.delattr(torch, "_scaled_mm")
+    check_linear(cases.w8a8_weight(32, 128, torch.float16), 17, torch.float16, 1, assert_near_but_for_ties)
 
 
 def test_w8a8_experts():

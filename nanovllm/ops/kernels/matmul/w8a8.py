@@ -16,8 +16,8 @@ from nanovllm.ops.types import Norm, Residual, Weight
 
 def norm_linear(x: Residual, norm: Norm | None, weight: Weight, gated: bool) -> Tensor:
     codes, scales = quantize_tokens(x, norm)
-    if _suits_torch(codes, weight):
-        y = _scaled_mm(codes, scales, weight, x.hidden.dtype)
+    if _suits_torch(x.hidden, weight):
+        y = _scaled_mm(codes, scales, weight)
         return silu_product(y) if gated else y
     out = x.hidden.new_empty(len(codes), weight.shape[0] // (2 if gated else 1))
     matmul(out, codes, scales, weight, _dense_tile(codes, weight), gated=gated)
@@ -26,8 +26,8 @@ def norm_linear(x: Residual, norm: Norm | None, weight: Weight, gated: bool) -> 
 
 def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
     codes, scales = quantize_tokens(Residual(inputs))
-    if _suits_torch(codes, weight):
-        x.pending = PendingAdd(_scaled_mm(codes, scales, weight, inputs.dtype), scale)
+    if _suits_torch(inputs, weight):
+        x.pending = PendingAdd(_scaled_mm(codes, scales, weight), scale)
     elif (tile := _dense_tile(codes, weight, may_split=weight.bias is None)).splits > 1:
         sums = inputs.new_empty(len(inputs) * tile.splits, weight.shape[0], dtype=torch.float32)
         matmul(sums, codes, scales, weight, tile)
@@ -43,18 +43,21 @@ def expert_matmul(
     matmul(out, *quantize_tokens(Residual(x)), weight, tile, gated=gated, counts=counts, members=members)
 
 
-def _suits_torch(codes: Tensor, weight: Weight) -> bool:
-    """torch's matmul needs one scale for each row of the weight, and sizes that are multiples of 16."""
+def _suits_torch(x: Tensor, weight: Weight) -> bool:
+    """torch's matmul needs one scale for each row of the weight, and sizes that are multiples of 16.
+
+    It also needs bf16. On SM89 and SM120, torch up to 2.13 silently writes bf16 bits into an fp16 result.
+    """
     height, width = weight.shape
     has_row_scales = weight.scales is not None and weight.scales.shape == (height, 1)
-    return codes.is_cuda and len(codes) > MANY_TOKENS and has_row_scales and height % 16 == width % 16 == 0
+    fits = has_row_scales and height % 16 == width % 16 == 0 and x.dtype == torch.bfloat16
+    return fits and len(x) > MANY_TOKENS and capability(x.device) >= 89
 
 
-def _scaled_mm(codes: Tensor, scales: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+def _scaled_mm(codes: Tensor, scales: Tensor, weight: Weight) -> Tensor:
     assert weight.scales is not None
-    return torch._scaled_mm(
-        codes, weight.data.T, scales, weight.scales.T, weight.bias, out_dtype=dtype, use_fast_accum=True
-    )
+    operands = codes, weight.data.T, scales, weight.scales.T, weight.bias
+    return torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def _dense_tile(codes: Tensor, weight: Weight, may_split: bool = False) -> Tile:
