@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from nanovllm import LLM, SamplingParams
+from nanovllm.runtime.control.sleep import Offloaded
 from tests import support
 from tests.support import assert_matches, greedy, ids_of, oracle_logprobs, random_prompts, run
 
@@ -150,3 +151,14 @@ class TestMemory:
             )
             outputs = run(llm, random_prompts(*[8000] * 3), params)
         assert [len(output["prompt_logprobs"]) for output in outputs] == [8000] * 3
+
+
+def test_sleep_pins_only_as_much_memory_as_the_weights_take():
+    weight = torch.randn(33 << 20, device="cuda")  # 132 MiB, which torch alone would round up to 256
+    expected, offloaded = weight.clone(), Offloaded([weight], [])
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    offloaded.free(keep_weights=True)
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before <= expected.nbytes
+    assert weight.untyped_storage().nbytes() == 0
+    offloaded.restore()
+    assert torch.equal(weight, expected)

@@ -27,10 +27,15 @@ class _Sleeper:
     storage: UntypedStorage
     size: int  # in bytes, while awake
     is_weight: bool  # otherwise it is derived, like the RoPE table, and nobody could give it again
-    copy: Tensor | None = None  # its bytes, on the host
+    copies: list[Tensor] | None = None  # its `pieces`, on the host
 
     def bytes(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+
+    def pieces(self) -> list[Tensor]:
+        """Its bytes, cut into powers of two, because torch rounds each block of pinned memory up to one."""
+        sizes = [1 << bit for bit in reversed(range(self.size.bit_length())) if self.size >> bit & 1]
+        return list(self.bytes().split_with_sizes(sizes))
 
 
 class Offloaded:
@@ -46,13 +51,15 @@ class Offloaded:
     def free(self, keep_weights: bool) -> None:
         for stored in self._stored:
             if stored.is_weight and not keep_weights:
-                stored.copy = None
+                stored.copies = None
             elif stored.storage.device.type == "cpu":
                 continue  # it is on the host already
             elif stored.storage.nbytes():
                 # Pinned memory is copied several times faster. torch keeps it for the next sleep.
-                copy = torch.empty(stored.size, dtype=torch.uint8, device="cpu", pin_memory=True)
-                stored.copy = copy.copy_(stored.bytes(), non_blocking=True)
+                stored.copies = [
+                    torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece, non_blocking=True)
+                    for piece in stored.pieces()
+                ]
             stored.storage.resize_(0)
 
     def restore(self) -> None:
@@ -60,10 +67,11 @@ class Offloaded:
             if stored.storage.nbytes():
                 continue
             stored.storage.resize_(stored.size)
-            if stored.copy is None:
+            if stored.copies is None:
                 stored.bytes().zero_()  # for padding rows, which no update writes
             else:
-                stored.bytes().copy_(stored.copy, non_blocking=True)
+                for piece, copy in zip(stored.pieces(), stored.copies):
+                    piece.copy_(copy, non_blocking=True)
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
