@@ -98,8 +98,11 @@ class Ranks:
         # graphs are freed.
         if self.stopped and self.stopped.is_set():
             raise RuntimeError("another rank has been lost")
-        options.asyncOp = False  # NCCL then uses the current stream, and returns nothing to wait for
-        if (work := collective(*tensors, options)) is not None:
+        options.asyncOp = False
+        work = collective(*tensors, options)
+        # NCCL has now put it on the current stream. Its `work` must be left alone: polling it would break a
+        # graph's capture, and a wait that times out would mark the group as failed.
+        if self.group.name() == "gloo":
             while not work.is_completed():  # Python handles Ctrl-C only between two waits
                 with suppress(RuntimeError):  # a timeout, or a failure that the last wait raises again
                     work.wait(timedelta(seconds=0.1))

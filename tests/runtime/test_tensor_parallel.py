@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -262,6 +263,18 @@ def test_nccl_is_told_never_to_end_the_caller_s_process(tmp_path, monkeypatch):
     assert dict(os.environ) == before
 
 
+def test_the_newer_nccl_group_gets_its_device_and_is_never_polled(tmp_path, monkeypatch):
+    group = Mock(Options=SimpleNamespace)
+    for name in "ProcessGroupNCCL", "ProcessGroupNCCL2":
+        monkeypatch.setattr(torch._C._distributed_c10d, name, group, raising=False)
+    ranks = workers.connect(str(tmp_path), 0, [torch.device("cuda", 2)])
+    *_, options, device = group.call_args.args
+    assert options.lazy_init and device == torch.device("cuda", 2)
+    ranks.group.name.return_value = "nccl2"
+    ranks.all_reduce(torch.zeros(1))
+    assert ranks.group.allreduce.called and not ranks.group.allreduce.return_value.mock_calls
+
+
 # It has no __main__ guard, finds the package through sys.path alone, and never calls close().
 SCRIPT = """
 import json, os, sys, time
@@ -354,7 +367,7 @@ def test_ctrl_c_ends_a_wait_for_the_device():
 def test_nccl_collectives_are_captured_in_the_graphs(qwen3, tmp_path, monkeypatch):
     """A group of one rank takes the collective path. Its all-gather copies, so the logits depend on it."""
     ranks = workers.connect(str(tmp_path), 0, [torch.device("cuda", torch.cuda.current_device())])
-    assert ranks.group.name() == "nccl"
+    assert ranks.group.name() in ("nccl", "nccl2")
     ranks.barrier(torch.device("cuda"))
     real, calls = type(ranks)._run, []
 

@@ -77,8 +77,13 @@ def connect(folder: str, rank: int, devices: list[torch.device]) -> Ranks:
     if devices[rank].type == "cuda" and len(set(devices)) == size:  # NCCL cannot put two ranks on one card
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = COLLECTIVE_TIMEOUT
+        arguments: list[Any] = [store, rank, size, options]
+        if c10d.ProcessGroupNCCL is getattr(c10d, "ProcessGroupNCCL2", None):  # as in torch 2.16
+            # This one must be told its device. It would also connect at once, before anyone could abort it.
+            options.lazy_init = True
+            arguments.append(devices[rank])
         with _environment({f"TORCH_NCCL_{name}": "0" for name in _NCCL_SWITCHES}):
-            return Ranks(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
+            return Ranks(rank, size, c10d.ProcessGroupNCCL(*arguments))
     gloo: Any = c10d.ProcessGroupGloo
     options = gloo._Options()
     options._timeout, options._devices = COLLECTIVE_TIMEOUT, [gloo.create_device("127.0.0.1")]
