@@ -20,6 +20,8 @@ PREFILL_ROWS = 128
 SHARED_ROWS = 64
 DECODE_ROWS = 16  # or more, if one token has more
 INVARIANT_ROWS = 64  # with batch_invariant=True, for prefill and decode alike
+# The cards whose SMs have 100 KB of shared memory and 1,536 threads. Others have at least 164 KB and 2,048.
+SMALL_SMS = 86, 89, 120, 121
 SPLIT_STEP = 64  # a tile's range starts at the start of a block, plus a multiple of this
 UNSPLIT = -1  # in Tiles.parts: this is the token's only part, so its result is final
 

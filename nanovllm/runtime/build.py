@@ -14,6 +14,7 @@ from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.loading.variants import loader_class
 from nanovllm.models.ranks import Ranks
+from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
@@ -149,7 +150,9 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
 
 def _tiler(config: EngineConfig, spec: KVSpec | None, ranks: Ranks, device: torch.device) -> Tiler:
     assert spec, "every model has attention"
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    num_sms = card.multi_processor_count if card else 0
+    has_large_sms = card is None or 10 * card.major + card.minor not in SMALL_SMS
     return (InvariantTiler if config.batch_invariant else Tiler)(
         spec.num_kv_heads,
         group_size=spec.num_heads // spec.num_kv_heads,
@@ -160,6 +163,7 @@ def _tiler(config: EngineConfig, spec: KVSpec | None, ranks: Ranks, device: torc
         uses_flash=config.attention_backend == "flash_attn",
         verifies_drafts=config.speculative_config is not None,
         window=spec.window,
+        has_small_sms=not ranks.smallest(int(has_large_sms), device),
     )
 
 

@@ -9,7 +9,7 @@ from nanovllm.ops import flash
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.kernels.launch import capability, only_compile
 from nanovllm.ops.kernels.matmul import gemm as matmul
-from nanovllm.ops.kernels.matmul import tma_matmul
+from nanovllm.ops.kernels.matmul import gemm_tiles, tma_matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile, choose_tile
 from nanovllm.ops.quantize import FP8, TOP_CODE, compact_scales
 from nanovllm.ops.tiled import TiledOps
@@ -67,12 +67,15 @@ def test_matmuls(tokens, dtype, fp8):
 @pytest.mark.parametrize(
     ("tokens", "width", "splits"), [(3, 512, 2), (5, 960, 3), (40, 1152, 4), (130, 1024, 4)]
 )
-def test_split_k_matmuls(tokens, width, splits, fp8):
+def test_split_k_matmuls(tokens, width, splits, fp8, monkeypatch):
     x, weight = randn(tokens, width, dtype=HALF), cases.weight(74, width, HALF, fp8)
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=HALF), x, weight)
     # On SM90, add_linear gives a few 16-bit tokens to the TMA kernel. Other cards give them to this one.
+    monkeypatch.setattr(gemm_tiles, "capability", lambda device: 0)  # the same splits on every card
+    monkeypatch.setattr(gemm_tiles, "count_sms", lambda device: 132)
     tile, sums = choose_tile(x, weight, may_split=True), x.new_empty(tokens, splits, 74, dtype=F32)
     assert tile.splits == splits
+    tile = tile._replace(stages=2)  # so that it fits every card's shared memory
     matmul.matmul(sums.flatten(0, 1), x, weight, tile)
     assert_near(sums.sum(1), reference.linear(x, weight), HALF, slack=2)
 

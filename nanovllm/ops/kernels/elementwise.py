@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.kernels.codes import to_codes, to_fp16
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import FP8_BLOCK, MIN_PEAK, TOP_CODE, rows_per_scale, scales_per_row
+from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.ops.types import Norm, Residual, Weight
 
 _CHUNK = 1024
@@ -57,7 +58,7 @@ def _launch_add_and_norm(
     count = 0 if terms is None else len(terms) // tokens
     warps = 8 if count or width > 8192 else 4
     if count > 1 and shares is None and width > 2048:  # split-K leaves few tokens, with much to load for each
-        warps = 32
+        warps = 16 if capability(x.hidden.device) in SMALL_SMS else 32
     launch(
         _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, out_scales, scale, eps,
         width, power_of_2(width), count, num_warps=warps,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
 from nanovllm.ops.quantize import FP8_BLOCK
+from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.ops.types import Experts, Weight
 
 MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
@@ -87,6 +88,8 @@ def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_s
     is_short = height <= 8192
     if is_fp32:
         return Tile(16, 32, 64, 4, 2)
+    if tokens <= FEW_TOKENS and sm in SMALL_SMS:  # two programs fit on an SM
+        return Tile(16, 64, 128, 4, 4 if is_fp8 else 3)
     if tokens <= FEW_TOKENS and not (is_fp8 or is_short) and sm == 90:
         return Tile(16, 32, 128, 2, 6)
     if tokens <= FEW_TOKENS:
