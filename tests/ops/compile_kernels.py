@@ -1,11 +1,14 @@
 """Compiles the kernels for a GPU that is not there: `python -m tests.ops.compile_kernels 86`.
 
 The real launchers run on CPU tensors, so what is compiled has the tiles that they choose for that card.
-Prints one JSON line for each variant.
+Prints one JSON line for each variant, with what decides its speed.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -85,8 +88,12 @@ def real_mlp():
     for tokens in 8, 64:
         x = cases.randn(tokens, 2560, dtype=BF16)
         kernels.add_linear(Residual(x), kernels.linear(x, gate_up, gated=True), down, 1.0)
-    # Only SM90 chooses this kernel. For cards with no copy engine, Triton turns its copies into plain loads.
-    tma_matmul.matmul(x[:8], x[:8], Weight(gate_up.data[:2560]), Tile(16, 32, 256, 2, 3, prefetches=True))
+
+
+def tma():
+    """Only SM90 chooses this kernel. For cards with no copy engine, its copies become plain loads."""
+    x, weight = cases.randn(8, 2560, dtype=BF16), Weight(torch.empty(2560, 2560, dtype=BF16))
+    tma_matmul.matmul(x, x, weight, Tile(16, 32, 256, 2, 3, prefetches=True))
 
 
 def experts(fp8, token_counts):
@@ -143,17 +150,25 @@ def sampler():
     kernels.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
 
 
+def hot_kernels():
+    """Those in which a large model's decoding spends its time."""
+    attention(BF16, BF16)
+    matmuls(BF16, False, [1, 8])
+    matmuls(BF16, True, [1, 8])
+    real_mlp()
+    real_int4()
+
+
 def every_kernel():
-    for kv_dtype in BF16, *cases.QUANTIZED:
+    for kv_dtype in cases.QUANTIZED:
         attention(BF16, kv_dtype)
     attention(torch.float32, torch.float32)
-    matmuls(BF16, False, [1, 8, 64, 128])
-    matmuls(BF16, True, [1, 8, 64, 128, 600])
+    matmuls(BF16, False, [64, 128])
+    matmuls(BF16, True, [64, 128, 600])
     matmuls(torch.float32, True, [8])
-    real_mlp()
+    tma()
     experts(False, [1, 8, 256, 1024])
     experts(True, [1, 8])
-    real_int4()
     for tokens in 1, 40:
         quantized(cases.int4_weight, [tokens], group=32)
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
@@ -163,8 +178,28 @@ def every_kernel():
     sampler()
 
 
+def costs(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    # LLVM puts a remark at the start of each block of PTX that is in a loop.
+    blocks = re.split(r"\n(?=\$L__BB|// %bb)", kernel.asm["ptx"])
+    loops = "".join(block for block in blocks if re.search("Loop Header|in Loop", block))
+    return {
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "stores_in_loops": len(re.findall(r"st\.shared|stmatrix", loops)),
+        "is_pipelined": "cp.async" in loops or not loops,
+    }
+
+
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
+    only_compile(hot_kernels)
+    hot = {kernel.hash for kernel in compiled()}
     only_compile(every_kernel)
     for kernel in compiled():
-        print(json.dumps([kernel.name, kernel.metadata.shared]))
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared}
+        print(json.dumps(facts | (costs(kernel) if kernel.hash in hot else {})))
