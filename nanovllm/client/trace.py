@@ -80,7 +80,8 @@ class Trace:
             for number in lanes.keys() & step.preempted:
                 lanes[number].enter("preempted", step.start, ended)
             for chunk in _chunks(step):
-                if lane := lanes.get(chunk["request"]):
+                if chunk["request"] in lanes:
+                    lane = lanes[chunk["request"]]
                     if chunk["request"] in admitted and chunk["start"]:
                         lane.cached.append((step.start, chunk["start"]))
                     is_prefill = chunk["count"] > 1 or chunk["start"] < lane.prompt_length
