@@ -3,8 +3,12 @@
 Such a layer keeps no keys and values. For each request it keeps a *state* of a fixed size, which every
 token updates. State r belongs to the request in row r. The states after the rows' are *copies*: each is the
 state after some prefix, kept so that another request can start from it.
+
+A wrong drafted token could not be taken out of a state again. So drafts leave the matrices alone, and only
+their small inputs are kept. The row's next chunk *replays* those that lie before its start.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -30,7 +34,12 @@ class States(NamedTuple):
     """One layer's states. They are not initialized: a request's first chunk reads none."""
 
     matrices: Tensor  # [states, value_heads, key_dim, value_dim] fp32
-    history: Tensor  # [states, taps, channels]: the convolution's last inputs, position p at index p % taps
+    # [states, ring, channels]: the convolution's last inputs, position p at index p % ring. The ring has room
+    # for the taps and for two drafts: the one that is replayed, and the one that is verified.
+    history: Tensor
+    # Only in an engine that drafts.
+    gates: Tensor | None = None  # [states, ring, value_heads, 2] fp32: beta and g of those positions
+    lengths: Tensor | None = None  # [states, value_heads] int32: the tokens that a row's matrix has seen
 
 
 class Segments(NamedTuple):
@@ -45,15 +54,18 @@ class Segments(NamedTuple):
     decode: Array  # [n, 4]: the chunks of one token
     prefill: Array  # [n, 4]: the longer chunks, each as consecutive segments
     scans: Array  # [n, 2]: for each longer chunk, the index of its first segment, and how many it has
+    # [n, 5], in place of `decode` in an engine that drafts: (chunk, count, kept, copy, position). A *run* is
+    # `count` one-token chunks of a row, from `chunk` on. Only the first `kept` of them, 0 or 1, change its
+    # matrices. If the run or its replay has a token at `position`, the state before it is stored as `copy`.
+    runs: Array
 
 
 def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, batch: Batch) -> Tensor:
-    _, heads, key_dim, value_dim = states.matrices.shape
+    _, heads, _, value_dim = states.matrices.shape
     channels, taps = rule.conv.shape
-    key_width = (channels - heads * value_dim) // 2
     b, a = ba.float().chunk(2, 1)
-    beta, g = b.sigmoid(), -rule.log_rate.exp() * F.softplus(a + rule.rate_bias)  # each [tokens, heads]
-    out = beta.new_zeros(len(qkvz), heads, value_dim)
+    gates = torch.stack([b.sigmoid(), -rule.log_rate.exp() * F.softplus(a + rule.rate_bias)], -1)
+    out = gates.new_zeros(len(qkvz), heads, value_dim)
 
     assert batch.segments
     chunks, sources = batch.chunks.tolist(), batch.segments.sources.tolist()
@@ -61,26 +73,77 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
         if count == 0:  # padding
             continue
         row, first, chunk_count, length = chunks[chunk]
-        tokens, position = slice(first + offset, first + offset + count), length - chunk_count + offset
-        state, history = (part[row if offset else sources[chunk]] for part in states)
-        if position == 0:
-            state, history = torch.zeros_like(state), torch.zeros_like(history)
+        tokens, start = slice(first + offset, first + offset + count), length - chunk_count + offset
+        state, past = _load(states, row if offset else sources[chunk], start, start, taps)
         if copy:
-            states.matrices[copy], states.history[copy] = state, history
-
-        inputs = torch.cat([history.roll(-position, 0), qkvz[tokens, :channels]])  # oldest first
-        states.history[row] = inputs[-taps:].roll(position + count, 0)
-        windows = inputs[1:].float().unfold(0, taps, 1)  # [count, channels, taps]
-        mixed = F.silu((windows * rule.conv).sum(-1))
-        q, k, v = mixed.split([key_width, key_width, heads * value_dim], 1)
-        q, k = (_unit_heads(x.unflatten(1, (-1, key_dim)), heads) for x in (q, k))
-        form = _recurrent_form if count == 1 else _chunked_form
-        by_head = (x.transpose(0, 1) for x in (q, k, v.unflatten(1, (heads, -1)), beta[tokens], g[tokens]))
-        result, states.matrices[row] = form(state, *by_head)
-        out[tokens] = result.transpose(0, 1) * key_dim**-0.5
+            _store(states, copy, start, state, past)
+        inputs = torch.cat([past, qkvz[tokens, :channels]])
+        out[tokens], state = _advance(state, inputs, gates[tokens], rule)
+        _store(states, row, start + count, state, inputs[-taps:])
+    for chunk, count, *saves in batch.segments.runs.tolist():
+        if count:
+            row, first, _, length = chunks[chunk]
+            tokens = slice(first, first + count)
+            new = qkvz[tokens, :channels], gates[tokens]
+            out[tokens] = _replay_and_run(*new, rule, states, sources[chunk], row, length - 1, *saves)
 
     normed = F.rms_norm(out, (value_dim,), rule.norm.weight, rule.norm.eps).flatten(1)
     return (normed * F.silu(qkvz[:, channels:].float())).to(qkvz.dtype)
+
+
+def _replay_and_run(
+    inputs: Tensor, gates: Tensor, rule: DeltaRule, states: States,
+    source: int, row: int, start: int, kept: int, copy: int, copy_at: int,
+) -> Tensor:  # fmt: skip
+    """The outputs of a run that begins at position `start`."""
+    assert states.gates is not None and states.lengths is not None
+    taps, ring, end = rule.conv.shape[1], states.history.shape[1], start + len(inputs)
+    seen = int(states.lengths[row, 0]) if source == row and start else start
+    seen = min(max(seen, start - ring, 0), start)  # a trial step at start-up finds any number there
+    state, past = _load(states, source, seen, start, taps)
+    places = torch.arange(seen, end, device=inputs.device) % ring
+    states.history[row, places[start - seen :]], states.gates[row, places[start - seen :]] = inputs, gates
+    # Both now begin with the replayed tokens, and `inputs` with the convolution's inputs before those.
+    inputs, gates, outputs = torch.cat([past, inputs]), states.gates[row, places], []
+    edges = {seen, start + kept, end, copy_at if copy and seen < copy_at < end else end}
+    for left, right in pairwise(sorted(edges)):
+        window = inputs[left - seen : right - seen + taps - 1]
+        if copy and left == copy_at:
+            _store(states, copy, left, state, window[: taps - 1])
+        output, state = _advance(state, window, gates[left - seen : right - seen], rule)
+        outputs.append(output)
+        if kept and right == start + kept:
+            _store(states, row, right, state, window[-taps:])
+    return torch.cat(outputs)[start - seen :]
+
+
+def _load(states: States, index: int, seen: int, end: int, taps: int) -> tuple[Tensor, Tensor]:
+    """A state that has seen `seen` tokens, and the inputs that the tokens from there to `end` convolve."""
+    positions = torch.arange(seen - taps + 1, end, device=states.history.device)
+    inputs = states.history[index, positions % states.history.shape[1]]
+    state = states.matrices[index] if seen else torch.zeros_like(states.matrices[index])
+    return state, inputs.masked_fill(positions[:, None] < 0, 0)
+
+
+def _store(states: States, index: int, seen: int, state: Tensor, last_inputs: Tensor) -> None:
+    positions = torch.arange(seen - len(last_inputs), seen, device=state.device)
+    states.matrices[index], states.history[index, positions % states.history.shape[1]] = state, last_inputs
+    if states.lengths is not None:
+        states.lengths[index] = seen
+
+
+def _advance(state: Tensor, inputs: Tensor, gates: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    """The tokens' outputs, and the state after them. `inputs` begins taps - 1 tokens before `gates`."""
+    heads, key_dim, value_dim = state.shape
+    channels, taps = rule.conv.shape
+    key_width = (channels - heads * value_dim) // 2
+    windows = inputs.float().unfold(0, taps, 1)  # [tokens, channels, taps]
+    q, k, v = F.silu((windows * rule.conv).sum(-1)).split([key_width, key_width, heads * value_dim], 1)
+    q, k = (_unit_heads(x.unflatten(1, (-1, key_dim)), heads) for x in (q, k))
+    form = _recurrent_form if len(gates) == 1 else _chunked_form
+    by_head = (x.transpose(0, 1) for x in (q, k, v.unflatten(1, (heads, -1)), *gates.unbind(-1)))
+    result, state = form(state, *by_head)
+    return result.transpose(0, 1) * key_dim**-0.5, state
 
 
 def _unit_heads(x: Tensor, value_heads: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Random inputs for the Gated DeltaNet op, and the delta rule token by token as its oracle."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -9,6 +7,7 @@ from torch.nn import functional as F
 from nanovllm.ops.deltanet import DeltaRule, States
 from nanovllm.ops.types import Batch
 from nanovllm.runtime.caches.segments import cut_segments
+from nanovllm.step import StepPlan
 from tests.ops.kernel_cases import DEVICE, norm, randn
 
 
@@ -25,22 +24,27 @@ def inputs(tokens, rule, dtype):
     return randn(tokens, sum(widths), dtype=dtype).split(widths, 1)
 
 
-def empty_states(count, rule, dtype):
-    dim = len(rule.norm.weight)
-    return States(
-        torch.full((count, len(rule.log_rate), dim, dim), torch.nan, device=DEVICE),
-        torch.full((count, 4, len(rule.conv)), torch.nan, device=DEVICE, dtype=dtype),
+def empty_states(count, rule, dtype, drafts=0):
+    heads, dim, ring = len(rule.log_rate), len(rule.norm.weight), 4 + 2 * drafts
+    states = States(
+        torch.full((count, heads, dim, dim), torch.nan, device=DEVICE),
+        torch.full((count, ring, len(rule.conv)), torch.nan, device=DEVICE, dtype=dtype),
+        torch.full((count, ring, heads, 2), torch.nan, device=DEVICE),
+        torch.full((count, heads), -77, device=DEVICE, dtype=torch.int32),
     )
+    return states if drafts else States(*states[:2])
 
 
-def batch(chunks, restored=(), saved=(), padding=2):
-    """`chunks` lists (row, start, count)."""
+def batch(chunks, restored=(), saved=(), padding=2, drafts=0):
+    """`chunks` lists (row, start, count). The next two are as in a StepPlan."""
     rows, starts, counts = np.array(chunks, np.int32).T
     array = np.array([rows, counts.cumsum() - counts, counts, starts + counts]).T
-    segments = cut_segments(SimpleNamespace(counts=counts.tolist(), restored=restored, saved=saved), array)
+    plan = StepPlan(*map(list, zip(*chunks)), restored_states=restored, saved_states=saved)
+    segments = cut_segments(plan, array, drafts > 0)
+    unused = segments.decode if drafts else segments.runs
 
     def padded(array):
-        widths = [(0, padding)] + [(0, 0)] * (array.ndim - 1)
+        widths = [(0, 0 if array is unused else padding)] + [(0, 0)] * (array.ndim - 1)
         return torch.tensor(np.ascontiguousarray(np.pad(array, widths), np.int32), device=DEVICE)
 
     return Batch(None, None, padded(array), None, None, segments._make(map(padded, segments)))

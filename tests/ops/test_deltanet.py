@@ -9,6 +9,7 @@ from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import DEVICE, HALF, assert_near, kernels, randn, reference
 
 SIZES = (2, 6, 128) if DEVICE == "cuda" else (1, 2, 16)  # key heads, value heads, channels in a head
+PREFILL = -1
 BOTH = pytest.mark.parametrize(
     ("ops", "dtype"),
     [(reference, torch.float32), (kernels, torch.float32), (kernels, HALF)],
@@ -27,19 +28,52 @@ def test_chunks_and_copies_of_a_state_change_no_output(ops, dtype):
     rule = deltanet.rule(*SIZES, dtype)
     qkvz, ba = deltanet.inputs(200, rule, dtype)
     expected, states = deltanet.token_by_token(qkvz, ba, rule), deltanet.empty_states(9, rule, dtype)
-    steps = [  # chunks as (row, start, count); restored as (chunk, copy); saved as (chunk, offset, copy)
-        ([(1, 0, 1), (2, 0, 65), (3, 0, 2)], [], [(1, 1, 4)]),
-        ([(3, 2, 1), (1, 1, 3), (2, 65, 131), (0, 1, 63)], [(3, 4)], [(0, 0, 5), (2, 0, 6), (2, 67, 7)]),
-        ([(2, 196, 1), (0, 64, 1), (1, 132, 1), (3, 2, 2)], [(2, 7), (3, 5)], [(0, 0, 4)]),
+    steps = [  # chunks as (row, start, count); restored as (row, copy); saved as (row, position, copy)
+        ([(1, 0, 1), (2, 0, 65), (3, 0, 2)], [], [(2, 1, 4)]),
+        ([(3, 2, 1), (1, 1, 3), (2, 65, 131), (0, 1, 63)], [(0, 4)], [(3, 2, 5), (2, 65, 6), (2, 132, 7)]),
+        ([(2, 196, 1), (0, 64, 1), (1, 132, 1), (3, 2, 2)], [(1, 7), (3, 5)], [(2, 196, 4)]),
         ([(0, 196, 4), (1, 133, 64), (2, 65, 1), (3, 4, 1)], [(0, 4), (2, 6)], []),
         ([(2, 66, 2), (3, 0, 1), (0, 0, 5)], [], []),  # rows 3 and 0 have new owners
     ]
     for chunks, restored, saved in steps:
         tokens = [position for _, start, count in chunks for position in range(start, start + count)]
         inputs = torch.cat([qkvz, ba], 1)[tokens].split([qkvz.shape[1], ba.shape[1]], 1)
-        out = ops.gated_delta_rule(*inputs, rule, states, deltanet.batch(chunks, restored, saved))
-        assert_near(out, expected[tokens], dtype, slack=3)
-    assert all(part[8].isnan().all() for part in states)
+        batch = deltanet.batch(chunks, restored, saved)
+        assert_near(ops.gated_delta_rule(*inputs, rule, states, batch), expected[tokens], dtype, slack=3)
+    assert all(part[8].isnan().all() for part in states[:2])
+
+
+@pytest.mark.parametrize(
+    ("ops", "dtype"), [(reference, torch.float32), (kernels, HALF)], ids=["torch", "ours"]
+)
+def test_drafts_that_come_and_go_change_no_output(ops, dtype):
+    """Wrong tokens have other inputs. Row 1 starts from copies that row 0 saves while it replays."""
+    rule = deltanet.rule(*SIZES, dtype)
+    qkvz, ba = deltanet.inputs(30, rule, dtype)
+    expected, states = deltanet.token_by_token(qkvz, ba, rule), deltanet.empty_states(4, rule, dtype, 3)
+    right, wrong = torch.cat([qkvz, ba], 1), torch.cat(deltanet.inputs(30, rule, dtype), 1)
+    steps = [  # runs as (row, start, right tokens, wrong tokens), and how many of a run's tokens are kept
+        ([(0, 0, 4, 0)], 1, [], []),
+        ([(0, 4, 2, 2)], 1, [], [(0, 2, 2)]),
+        ([(0, 6, 1, 3), (1, 2, 3, 1)], 1, [(1, 2)], [(0, 6, 3)]),
+        ([(1, 5, 1, 0), (0, 7, 4, 0)], 1, [], [(0, 99, 2)]),
+        ([(0, 11, 1, 0), (1, 6, 1, 0)], 0, [], []),  # as a draft model drafts, after it has followed a step
+        ([(0, 12, 1, 0)], 0, [], []),
+        ([(0, 13, 0, 1)], 0, [], []),
+        ([(0, 11, 4, 0), (1, 6, 2, 1)], 1, [(1, 3)], [(0, 8, 2)]),
+        ([(1, 8, 1, 0), (0, 15, 1, 0)], 1, [(1, 2)], []),
+        ([(1, 9, 5, 0)], PREFILL, [], []),
+        ([(1, 14, 1, 0)], 1, [], []),
+    ]
+    for runs, kept, restored, saved in steps:
+        tokens = [(row, start + i, i < good) for row, start, good, bad in runs for i in range(good + bad)]
+        inputs = torch.stack([(right if is_right else wrong)[position] for _, position, is_right in tokens])
+        chunks = [runs[0][:3]] if kept == PREFILL else [(row, position, 1) for row, position, _ in tokens]
+        batch = deltanet.batch(chunks, restored, saved, drafts=3)
+        batch.segments.runs[:, 2] = kept
+        out = ops.gated_delta_rule(*inputs.split([qkvz.shape[1], ba.shape[1]], 1), rule, states, batch)
+        if checked := [i for i, (_, _, is_right) in enumerate(tokens) if is_right]:
+            assert_near(out[checked], expected[[tokens[i][1] for i in checked]], dtype, slack=3)
 
 
 @BOTH

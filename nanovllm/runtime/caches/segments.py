@@ -6,15 +6,15 @@ from nanovllm.ops.deltanet import SEGMENT, Segments
 from nanovllm.step import StepPlan
 
 
-def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
-    """`chunks` is as in `Batch`, with no padding."""
-    sources, counts = chunks[:, 0].copy(), chunks[:, 2]
-    chunk_of = {}  # each row's first chunk
+def cut_segments(plan: StepPlan, chunks: np.ndarray, has_drafts: bool = False) -> Segments:
+    """`chunks` is as in `Batch`, with no padding. `has_drafts` is the same in all of an engine's steps."""
+    rows, counts = chunks[:, 0], chunks[:, 2]
+    sources, chunk_of = rows.copy(), {}  # each row's first chunk
     if plan.restored_states or plan.saved_states:
         chunk_of = dict(zip(reversed(plan.rows), reversed(range(len(chunks)))))
     for row, copy in plan.restored_states:
         sources[chunk_of[row]] = copy
-    whole = np.zeros((len(chunks), 4), np.int32)  # each chunk as one segment
+    whole = np.zeros((len(chunks), 5), np.int32)  # each chunk as one segment, and its copy's position
     whole[:, 0], whole[:, 2] = np.arange(len(chunks)), counts
     # For each longer chunk, the offsets at which a segment must start, and their copies.
     cuts = {chunk: {0: 0} for chunk in np.flatnonzero(counts > 1).tolist()}
@@ -22,7 +22,12 @@ def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
         if (chunk := chunk_of[row]) in cuts:
             cuts[chunk][position - plan.starts[chunk]] = copy
         else:
-            whole[chunk, 3] = copy
+            whole[chunk, 3:] = copy, position
+    decode, runs = whole[counts == 1, :4], whole[:0]
+    if has_drafts:  # a row's further chunks join its first
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        whole[firsts, 1] = np.diff(firsts, append=len(rows))
+        decode, runs = decode[:0], whole[firsts[counts[firsts] == 1]]
 
     prefill: list[tuple[int, int, int, int]] = []
     scans = []
@@ -34,16 +39,17 @@ def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
         scans.append((first, len(prefill) - first))
     return Segments(
         sources,
-        decode=whole[counts == 1],
+        decode=decode,
         prefill=np.array(prefill, np.int32).reshape(-1, 4),
         scans=np.array(scans, np.int32).reshape(-1, 2),
+        runs=runs,
     )
 
 
-def segment_capacity(num_tokens: int, max_num_chunks: int, mixed: bool) -> Segments:
+def segment_capacity(num_tokens: int, max_num_chunks: int, mixed: bool, has_drafts: bool) -> Segments:
     """The length of each array in a CUDA graph. A rare step that needs more runs eagerly."""
     chunks = min(num_tokens, max_num_chunks)
     scans = min(chunks, 8 + num_tokens // 32) if mixed else 0
     # A chunk's last segment is short, and each copy cuts one more. A lone prompt has up to a dozen copies.
     prefill = min(num_tokens // SEGMENT + 2 * scans + 12, num_tokens) if mixed else 0
-    return Segments(sources=chunks, decode=chunks, prefill=prefill, scans=scans)
+    return Segments(chunks, 0 if has_drafts else chunks, prefill, scans, runs=chunks if has_drafts else 0)

@@ -1,7 +1,7 @@
 """Gated DeltaNet. ops/deltanet.py describes the tensors, and does the same in PyTorch.
 
 A decode token needs one kernel, `_step`, whose time is that of reading and writing the state.
-The kernels for longer chunks are in deltanet_prefill.py. Keys and values have the same size here.
+Longer chunks are in prefill.py, and drafts in replay.py. Keys and values have the same size here.
 """
 
 import triton
@@ -19,6 +19,7 @@ from nanovllm.ops.kernels.deltanet.parts import (
     unit_length,
 )
 from nanovllm.ops.kernels.deltanet.prefill import prefill
+from nanovllm.ops.kernels.deltanet.replay import replay_and_run
 from nanovllm.ops.kernels.launch import await_inputs, launch
 from nanovllm.ops.types import Batch
 
@@ -31,11 +32,13 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
     assert segments
     if segments.prefill.shape[0]:
         prefill(out, qkvz, ba, rule, states, batch.chunks, segments)
+    if segments.runs.shape[0]:
+        replay_and_run(out, qkvz, ba, rule, states, batch.chunks, segments)
     if segments.decode.shape[0]:
         launch(
             _step, (segments.decode.shape[0] * heads,),
-            qkvz, ba, out, rule.conv, rule.log_rate, rule.rate_bias, *rule.norm, *states,
-            segments.decode, batch.chunks, segments.sources,
+            qkvz, ba, out, rule.conv, rule.log_rate, rule.rate_bias, *rule.norm,
+            states.matrices, states.history, segments.decode, batch.chunks, segments.sources,
             qkvz.stride(0), ba.stride(0), (channels // dim - heads) // 2, heads, dim, taps,
         )  # fmt: skip
     return out

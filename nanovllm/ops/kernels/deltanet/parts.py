@@ -16,24 +16,32 @@ def load_segment(segments_ptr, index):
 
 
 @triton.jit
+def load_chunk(chunks_ptr, chunk):
+    """(row, first token, token count, first position)."""
+    ptr = chunks_ptr + 4 * chunk
+    count = tl.load(ptr + 2)
+    return tl.load(ptr).to(tl.int64), tl.load(ptr + 1).to(tl.int64), count, tl.load(ptr + 3) - count
+
+
+@triton.jit
 def load_inputs(
     chunk_ptr, history_ptr, source, start, at, end, channels,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, RING: tl.constexpr,
 ):  # fmt: skip
     """The convolution's inputs for tokens `at` of a chunk that begins at position `start`.
 
     A negative `at` is in the history of state `source`. Before position 0, and from `end` on, they are 0.
     """
     new = tl.load(chunk_ptr + at.to(tl.int64) * STRIDE + channels, (at >= 0) & (at < end), 0.0)
-    old_ptrs = history_ptr + (source * TAPS + (start + at + TAPS) % TAPS) * CHANNELS + channels
+    old_ptrs = history_ptr + (source * RING + (start + at + RING) % RING) * CHANNELS + channels
     return tl.where(at < 0, tl.load(old_ptrs, (at < 0) & (start + at >= 0), 0.0), new)
 
 
 @triton.jit
 def store_history(
-    inputs, history_ptr, state, positions, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+    inputs, history_ptr, state, positions, channels, CHANNELS: tl.constexpr, RING: tl.constexpr
 ):
-    tl.store(history_ptr + (state * TAPS + (positions + TAPS) % TAPS) * CHANNELS + channels, inputs)
+    tl.store(history_ptr + (state * RING + (positions + RING) % RING) * CHANNELS + channels, inputs)
 
 
 @triton.jit

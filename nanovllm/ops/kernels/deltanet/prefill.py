@@ -12,6 +12,7 @@ from torch import Tensor
 from nanovllm.ops.deltanet import SEGMENT, DeltaRule, Segments, States
 from nanovllm.ops.kernels.deltanet.parts import (
     gated_norm,
+    load_chunk,
     load_gates,
     load_inputs,
     load_segment,
@@ -32,14 +33,14 @@ def prefill(
     """Write the rows of `out` that belong to `segments.prefill`."""
     _, heads, dim, _ = states.matrices.shape
     (channels, taps), tokens, stride = rule.conv.shape, len(qkvz), qkvz.stride(0)
-    sizes = (channels // dim - heads) // 2, heads, dim
+    sizes, ring = ((channels // dim - heads) // 2, heads, dim), states.history.shape[1]
     num_segments, num_scans = segments.prefill.shape[0], segments.scans.shape[0]
     tables = segments.prefill, chunks, segments.sources
 
     qkv = qkvz.new_empty(tokens, channels)
     launch(
         _convolve, (num_segments, channels // dim), qkvz, qkv, rule.conv, states.history, *tables,
-        stride, *sizes, taps, _CONV_TOKENS,
+        stride, *sizes, taps, ring, _CONV_TOKENS,
     )  # fmt: skip
     solved, scores = qkvz.new_empty(2, tokens, heads, SEGMENT)
     log_decays = qkvz.new_empty(tokens, heads, dtype=torch.float32)
@@ -55,24 +56,16 @@ def prefill(
         segments.scans, *tables, *sizes, width, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     launch(
-        _finish, (num_segments, heads), qkvz, out, *rule.norm, states.history, *tables,
-        stride, *sizes, taps, num_warps=8,
+        _finish, (num_segments, heads), qkvz, out, *rule.norm, states.history, states.lengths, *tables,
+        stride, *sizes, taps, ring, num_warps=8,
     )  # fmt: skip
-
-
-@triton.jit
-def _load_chunk(chunks_ptr, chunk):
-    """(row, first token, token count, first position)."""
-    ptr = chunks_ptr + 4 * chunk
-    count = tl.load(ptr + 2)
-    return tl.load(ptr).to(tl.int64), tl.load(ptr + 1).to(tl.int64), count, tl.load(ptr + 3) - count
 
 
 @triton.jit
 def _convolve(
     qkvz_ptr, qkv_ptr, conv_ptr, history_ptr, segments_ptr, chunks_ptr, sources_ptr,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
-    ROWS: tl.constexpr, SM: tl.constexpr,
+    RING: tl.constexpr, ROWS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """One segment, and one query, key or value head. Queries and keys are scaled to length 1."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -80,7 +73,7 @@ def _convolve(
     await_inputs(SM)
     if count == 0:
         return
-    _, first, _, start = _load_chunk(chunks_ptr, chunk)
+    _, first, _, start = load_chunk(chunks_ptr, chunk)
     source, chunk_ptr, end = (
         tl.load(sources_ptr + chunk).to(tl.int64),
         qkvz_ptr + first * STRIDE,
@@ -93,7 +86,7 @@ def _convolve(
         for tap in tl.static_range(TAPS):
             back = at - (TAPS - 1 - tap)
             x = load_inputs(
-                chunk_ptr, history_ptr, source, start, back, end, channels, STRIDE, CHANNELS, TAPS
+                chunk_ptr, history_ptr, source, start, back, end, channels, STRIDE, CHANNELS, RING
             )
             mixed += x.to(tl.float32) * weights[tap]
         mixed = silu(mixed)
@@ -103,9 +96,9 @@ def _convolve(
     if copy:
         before = offset - TAPS + tl.arange(0, TAPS)[:, None]
         window = load_inputs(
-            chunk_ptr, history_ptr, source, start, before, end, channels, STRIDE, CHANNELS, TAPS
+            chunk_ptr, history_ptr, source, start, before, end, channels, STRIDE, CHANNELS, RING
         )
-        store_history(window, history_ptr, copy, start + before, channels, CHANNELS, TAPS)
+        store_history(window, history_ptr, copy, start + before, channels, CHANNELS, RING)
 
 
 @triton.jit
@@ -177,7 +170,7 @@ def _scan(
     if num_segments == 0:
         return
     chunk = tl.load(segments_ptr + 4 * first_segment)
-    row, first, _, start = _load_chunk(chunks_ptr, chunk)
+    row, first, _, start = load_chunk(chunks_ptr, chunk)
     dims, steps = tl.arange(0, DIM)[None, :], tl.arange(0, _SEGMENT)
     values = tl.program_id(0) % (DIM // WIDTH) * WIDTH + tl.arange(0, WIDTH)
     matrix_ptrs = matrices_ptr + (head * DIM + dims) * DIM + values[:, None]
@@ -213,9 +206,9 @@ def _scan(
 
 @triton.jit
 def _finish(
-    qkvz_ptr, out_ptr, norm_ptr, eps, history_ptr, segments_ptr, chunks_ptr, sources_ptr,
+    qkvz_ptr, out_ptr, norm_ptr, eps, history_ptr, lengths_ptr, segments_ptr, chunks_ptr, sources_ptr,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
-    SM: tl.constexpr,
+    RING: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The gated norm of one segment and value head, in place. A chunk's last segment also stores the history.
 
@@ -226,7 +219,7 @@ def _finish(
     await_inputs(SM)
     if count == 0:
         return
-    row, first, end, start = _load_chunk(chunks_ptr, chunk)
+    row, first, end, start = load_chunk(chunks_ptr, chunk)
     head, dims, steps = tl.program_id(1), tl.arange(0, DIM)[None, :], tl.arange(0, _SEGMENT)[:, None]
     tokens, real = first + offset + steps, steps < count
     out_ptrs = out_ptr + (tokens * HEADS + head) * DIM + dims
@@ -235,11 +228,13 @@ def _finish(
     tl.store(out_ptrs, gated_norm(result, z, tl.load(norm_ptr + dims), eps), real)
 
     if offset + count == end:
+        if lengths_ptr is not None:
+            tl.store(lengths_ptr + row * HEADS + head, start + end)
         source, chunk_ptr = tl.load(sources_ptr + chunk).to(tl.int64), qkvz_ptr + first * STRIDE
         at = end - TAPS + tl.arange(0, TAPS)[:, None]
         for part in range(head, 2 * KEY_HEADS + HEADS, HEADS):
             channels = part * DIM + dims
             last = load_inputs(
-                chunk_ptr, history_ptr, source, start, at, end, channels, STRIDE, CHANNELS, TAPS
+                chunk_ptr, history_ptr, source, start, at, end, channels, STRIDE, CHANNELS, RING
             )
-            store_history(last, history_ptr, row, start + at, channels, CHANNELS, TAPS)
+            store_history(last, history_ptr, row, start + at, channels, CHANNELS, RING)
