@@ -1,9 +1,12 @@
-"""The ops that a CPU runs: the PyTorch ops, with two changes for speed.
+"""The ops that a CPU runs: the PyTorch ops, with three changes for speed.
 
 Attention takes many decodes at once. One decode is so little work that calling torch for it costs more than
 its arithmetic, and it cannot be spread over the cores.
 
 fp32 matmuls go to oneDNN ("mkldnn" in torch). For a few tokens, torch's default library may use one core.
+
+16-bit matmuls of several tokens run in fp32, unless the processor has instructions for them. torch would
+otherwise take as long for each token as for a single one.
 """
 
 import torch
@@ -15,13 +18,21 @@ from nanovllm.ops.torch_ops import TorchOps
 from nanovllm.ops.types import Batch, KVCache, Weight
 
 GROUP_ELEMENTS = 1 << 20  # the keys of a group of decodes should fit the processor's cache
+WIDENED_ELEMENTS = 1 << 20  # so should a slice of a 16-bit matrix, once it is in fp32
+WIDEN_FROM = 4  # tokens
 
 
 class CpuOps(TorchOps):
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        if weight.data.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        if not torch.backends.mkldnn.is_available():
             return super().matmul(x, weight)
-        return F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
+        if weight.data.dtype == torch.float32:
+            return F.linear(x.to_mkldnn(), weight.data, weight.bias).to_dense()
+        if weight.format or len(x) < WIDEN_FROM or _has_instructions(x.dtype):
+            return super().matmul(x, weight)
+        wide, slices = x.float(), weight.data.split(max(WIDENED_ELEMENTS // x.shape[1], 1))
+        y = torch.cat([F.linear(wide, rows.float()) for rows in slices], 1)
+        return (y if weight.bias is None else y + weight.bias).to(x.dtype)
 
     def attention(
         self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
@@ -41,6 +52,13 @@ class CpuOps(TorchOps):
             attended = _attend_together(q[tokens], cache, batch.block_tables[rows], lengths, span, sinks)
             out[tokens], decodes = attended.to(q.dtype), decodes[size:]
         return out
+
+
+def _has_instructions(dtype: torch.dtype) -> bool:
+    mkldnn = torch.ops.mkldnn
+    return (
+        mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported()
+    )
 
 
 def _attend_together(
