@@ -14,7 +14,7 @@ from nanovllm.models.config import DeltaNetConfig, ModelConfig, ModuleNames, MoE
 from nanovllm.models.fields import Fields
 from nanovllm.models.quantization import read_quantization
 from nanovllm.models.rope import read_rope
-from nanovllm.models.window_families import Family, gemma3, gemma4, gpt_oss
+from nanovllm.models.window_families import Family, gemma3, gemma4, gpt_oss, mistral
 from nanovllm.options import checks
 
 _CLASSIFIER, _MULTIMODAL = "ForSequenceClassification", "ForConditionalGeneration"
@@ -89,13 +89,6 @@ def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:
         out_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
     )
-
-
-def _mistral(fields: Fields) -> ModelConfig:
-    """All layers have the sliding window. It changes nothing unless the context is longer."""
-    config = replace(_llama(fields), qkv_bias=False, out_bias=False, mlp_bias=False)
-    window, length = fields.size("sliding_window", 4096), fields.size("max_model_len", config.max_positions)
-    return config if fields.is_null("sliding_window") or window >= length else replace(config, window=window)
 
 
 def _smollm3(fields: Fields) -> ModelConfig:
@@ -247,7 +240,8 @@ def _minicpm5_moe(fields: Fields) -> ModelConfig:
 
 FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": _llama,
-    "MistralForCausalLM": _mistral,
+    "MistralForCausalLM": partial(mistral, _llama),
+    "MinistralForCausalLM": partial(mistral, _llama),
     "SmolLM3ForCausalLM": _smollm3,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,

@@ -1,4 +1,4 @@
-"""Reads the config.json of the families whose layers take turns between a sliding window and full attention.
+"""Reads the config.json of the families in which some or all layers have a sliding window.
 
 Each function takes `plain`, which reads what the model has in common with Llama. The defaults are those of
 transformers, on which published files rely.
@@ -23,6 +23,16 @@ _GEMMA4_ROPE = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.2
 _GPT_OSS_ROPE = {
     "rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096,
 }  # fmt: skip
+
+
+def mistral(plain: Family, fields: Fields) -> ModelConfig:
+    """All layers have the window, unless the file lists them. It changes nothing in a shorter context."""
+    config = replace(plain(fields), qkv_bias=False, out_bias=False, mlp_bias=False)
+    window, length = fields.size("sliding_window", 4096), fields.size("max_model_len", config.max_positions)
+    if fields.is_null("sliding_window") or window >= length:
+        return config
+    kinds = _layer_types(fields, period=config.num_layers + 1)
+    return config.except_in(_layers_of(kinds, SLIDING), window=window)
 
 
 def gpt_oss(plain: Family, fields: Fields) -> ModelConfig:

@@ -11,12 +11,25 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nanovllm import LLM
 from nanovllm.models.families import read_model_config
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.devices import choose_dtype
+from nanovllm.runtime.memory import DryRun
+from nanovllm.start import start
 from tests.models.packing import pack_folder
 from tests.models.test_families import check, edit_config, edit_tensors
-from tests.models.window_models import FULL, MODELS, SLIDING, tiny_windowed
+from tests.models.window_models import FULL, MODELS, SLIDING, WINDOW, tiny_windowed
 from tests.runtime.test_graphs import graphed, poison
-from tests.support import Tiny, assert_matches, engine, greedy, ids_of, oracle_logprobs, random_prompts, run
+from tests.support import (
+    Tiny,
+    assert_matches,
+    engine,
+    greedy,
+    ids_of,
+    oracle_logprobs,
+    random_prompts,
+    run,
+    tiny_model,
+)
 
 NEW_PARTS = ["gpt-oss", "gemma4-small", "gemma4-experts"]  # together they have all that the others have
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
@@ -185,6 +198,23 @@ def as_published(folder, architecture, prefix, drop, **values):
         tensors["model.vision_tower.encoder.weight"] = torch.ones(3)
 
     edit_tensors(folder, rename)
+
+
+def test_a_mistral_that_lists_its_layers(tmp_path):
+    model = tiny_model(tmp_path, "Ministral", layer_types=[FULL, SLIDING], sliding_window=WINDOW)
+    edit_config(tmp_path, architectures=["MistralForCausalLM"], model_type="mistral")
+    check(model, lengths=[60])
+
+
+def test_32_000_tokens_of_gemma_4_26b_fit_in_1_gib(tmp_path):
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    others = {"attention_k_eq_v": True, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architectures": ["Gemma4ForCausalLM"], **sizes, **others})
+    )
+    config = EngineConfig(str(tmp_path), max_model_len=32_000, num_kvcache_blocks=2600)
+    stats = start(config, DryRun(card_gib=24)).stats()
+    assert stats["total_blocks"] * stats["block_size"] * stats["kv_bytes_per_token"] < 2**30
 
 
 def test_gemma3_as_published(models, tmp_path):

@@ -55,7 +55,7 @@ class CacheWork:
         kept = np.ones_like(counts)  # of each chunk's last tokens
         for readout in plan.readouts:
             chunk = firsts.searchsorted(readout.first, "right") - 1
-            kept[chunk] = firsts[chunk] + counts[chunk] - readout.first
+            kept[chunk] = max(kept[chunk], firsts[chunk] + counts[chunk] - readout.first)
         ends = kept.cumsum()
         from_end = np.arange(kept.sum()) - ends.repeat(kept)  # -1 for a chunk's last token
         tokens, places = (firsts + counts).repeat(kept) + from_end, np.zeros(counts.sum(), np.int32)
