@@ -90,20 +90,24 @@ if __name__ == "__main__":
     try:
         table = read_table(args.input, args.separator, args.encoding)
     except (OSError, ValueError, LookupError) as error:
-        parser.error(f"cannot read {args.input}: {error}. Is --separator or --encoding needed?")
-    if (names := list(table.columns)).count(args.column) != 1:
+        parser.error(f"cannot read {args.input}: {str(error).strip()}. Is --separator or --encoding needed?")
+    names = list(table.columns)
+    columns = [name for name in names if name == args.column] or [
+        name for name in names if str(name).strip().casefold() == args.column.casefold()
+    ]
+    if len(columns) != 1:
         parser.error(
             f"{args.input} needs one column {args.column!r}, and has {names}. See --column and --separator"
         )
 
     with LLM(args.model, **engine_options(args)) as llm:
-        found = extract(llm, table[args.column], Person)
+        found = extract(llm, table[columns[0]], Person)
     if args.output and not is_parquet(args.output):
         # The cells of a CSV file are copied as they are.
         table, found = without_formulas(table) if is_parquet(args.input) else table, without_formulas(found)
     frame = table.join(found.rename(columns=lambda name: f"{name}_extracted" if name in table else name))
-    print(frame)
     if args.output and is_parquet(args.output):
         frame.to_parquet(args.output, index=False)
     elif args.output:
         frame.to_csv(args.output, index=False, encoding="utf-8-sig")  # Excel needs the mark to read UTF-8
+    print(frame)

@@ -71,12 +71,12 @@ def test_extract_only_copies_the_other_columns_and_writes_no_formula(
     }
     monkeypatch.setattr("nanovllm.LLM", llm)
     source, target = tmp_path / f"in{suffix}", tmp_path / "out.csv"
-    columns = {"zip": ["01234", "NA"], "id": pd.array([12345678901234567, None]), "text": ["a", "é"]}
+    columns = {"zip": ["01234", "NA"], "id": pd.array([12345678901234567, None]), "Text ": ["a", "é"]}
     frame = pd.DataFrame(columns).set_index("zip")
     frame.to_csv(source) if suffix == ".csv" else frame.to_parquet(source)
     run_example("extract.py", source, "-o", target)
     assert target.read_text("utf-8-sig").splitlines() == [
-        "zip,id,text,name,age,city,error",
+        "zip,id,Text ,name,age,city,error",
         "01234,12345678901234567,a,'=1+1,7,-5,",
         "NA,,é,,,,the reply was cut short by max_tokens",
     ]

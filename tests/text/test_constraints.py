@@ -190,12 +190,12 @@ def nested(depth):
 
 BAD_FORMS = {
     "a $ref to itself": ({"json": {"$ref": "#"}}, "structured_outputs"),
-    "a chain of $refs": ({"json": chain(2000)}, "1,000 levels"),
-    "a circle of $refs": ({"json": chain(2000, {"$ref": "#"})}, "1,000 levels"),
-    "a chain inside a grammar": ({"grammar": f"start: %json {json.dumps(chain(2000))}"}, "1,000 levels"),
+    "a chain of $refs": ({"json": chain(2000)}, "levels deep"),
+    "a circle of $refs": ({"json": chain(2000, {"$ref": "#"})}, "levels deep"),
+    "a chain inside a grammar": ({"grammar": f"start: %json {json.dumps(chain(2000))}"}, "levels deep"),
     "a chain of rules": (
         {"grammar": "start: " + "".join(f'("a" r{i})?\nr{i}: ' for i in range(9000)) + '"b"'},
-        "1,000 levels",
+        "levels deep",
     ),
     "too many properties": ({"json": {"required": list(map(str, range(60_000)))}}, "10,000 properties"),
     "a $ref to nothing": ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
@@ -227,7 +227,7 @@ def test_sizes_and_depths_are_limited(llm):
     ]:
         with pytest.raises(ValueError, match=cause):
             params(form)
-    assert reply(llm, {"json": chain(900)})["text"] == "null"
+    assert reply(llm, {"json": chain(250)})["text"] == "null"
 
 
 def test_a_grammar_that_gets_ever_slower_fails_and_does_not_look_like_a_stop(llm, monkeypatch):

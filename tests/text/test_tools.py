@@ -172,6 +172,22 @@ def schema_tool(**parameters):
     return {"tools": [{"name": "f", "parameters": parameters}], "tool_choice": "required"}
 
 
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml"])
+def test_arguments_keep_large_integers_real_dates_and_sets(tmp_path, form):
+    properties = {
+        "id": {"enum": [1234567890123456789]},
+        "day": {"type": "string", "format": "date", "pattern": "^2025-02-2[89]$"},
+        "set": {"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True, "minItems": 3},
+    }
+    options = schema_tool(properties=properties, required=list(properties))
+    options |= {"parallel_tool_calls": False, "chat_template_kwargs": {"enable_thinking": False}}
+    with engine(tool_models.random_model(tmp_path, form, "added"), num_kvcache_blocks=1024) as llm:
+        for output in chat(llm, params=SamplingParams(seed=0, n=3, max_tokens=500), **options):
+            ((_, arguments),) = calls_of(output["message"])
+            arguments["set"].sort()
+            assert arguments == {"id": 1234567890123456789, "day": "2025-02-28", "set": [1, 2, 3]}
+
+
 REFUSED = {
     "tools must be a list": {"tools": WEATHER},
     "each of tools": {"tools": [{"type": "web_search"}]},

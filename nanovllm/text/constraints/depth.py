@@ -6,6 +6,7 @@ that of the longest path through the definitions, where each counts as deep as i
 
 import json
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +16,12 @@ from urllib.parse import unquote
 
 from nanovllm.options.structured_outputs import nesting
 
-MAX_LEVELS = 1000  # a level takes up to 5 kB, and a thread usually has a stack of 8 MB
+MAX_LEVELS = 1000  # a level takes under 8 kB, and a thread usually has a stack of 8 MB
+if sys.platform == "linux":  # there it follows `ulimit -s`, and is only 2 MB if that is unlimited
+    import resource
+
+    _stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    MAX_LEVELS = min(MAX_LEVELS, (2 << 20 if _stack == resource.RLIM_INFINITY else _stack) // 8192)
 MAX_PROPERTIES = 10_000  # in a whole schema. llguidance also goes through an object's properties by recursion
 
 # A comment, a string, a regex or a token's name, which may hold anything; a name; a bracket; a line's end.

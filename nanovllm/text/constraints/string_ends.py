@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from nanovllm.text.constraints.json_grammar import json_rule
 from nanovllm.text.constraints.vocabulary import Vocabulary
 
-MAX_ROOM = 15  # with more characters left, llguidance is quick enough
+MAX_ROOM = 63  # with more characters left, nearly every token fits, and llguidance is quick
 _FILLER = "^"  # no format allows it
 
 
@@ -32,13 +32,14 @@ class StringEnds:
             vocabulary.spell(_FILLER.encode()) * (MAX_ROOM + 1),
         )
         # For tokens such as `.",`: the id, the characters before the quote, and the id of the rest.
-        matches = (re.fullmatch(rb'([ !#-\[\]-~]+)(".*)', piece, re.DOTALL) for piece in vocabulary.pieces)
+        texts = (piece.decode(errors="ignore") for piece in vocabulary.pieces)
+        matches = (re.fullmatch(r'([^"\\\x00-\x1F\x7F]+)(".*)', text, re.DOTALL) for text in texts)
         self._closers = [
-            (id_, len(match[1]), vocabulary.ids[match[2]])
+            (id_, len(match[1]), vocabulary.ids[match[2].encode()])
             for id_, match in enumerate(matches)
-            if match and match[2] in vocabulary.ids
+            if match and match[0].encode() == vocabulary.pieces[id_] and match[2].encode() in vocabulary.ids
         ]
-        self.mask = functools.lru_cache(512)(self._mask)
+        self.mask, self._inside = functools.lru_cache(1024)(self._mask), functools.cache(self._mask_alone)
 
     def room(self, matcher: LLMatcher) -> int:
         """The characters that are left, or 0 where this shortcut does not apply."""
@@ -46,13 +47,15 @@ class StringEnds:
         return room if 0 < room <= MAX_ROOM and matcher.validate_tokens(self._quote) else 0
 
     def _mask(self, room: int, when_full: bytes) -> np.ndarray:
-        alone = LLMatcher(
-            self._vocabulary.tokenizer, "start: " + json_rule({"type": "string", "maxLength": room})
-        )
-        alone.consume_tokens(self._quote)
         closes = np.unpackbits(np.frombuffer(when_full, np.uint8), bitorder="little")
         closers = self._vocabulary.mask(
             id_ for id_, length, rest in self._closers if length <= room and closes[rest]
         )
-        inside = np.frombuffer(alone.compute_bitmask(), np.int32, len(closers))
-        return inside | np.frombuffer(when_full, np.int32) | closers
+        return self._inside(room)[: len(closers)] | np.frombuffer(when_full, np.int32) | closers
+
+    def _mask_alone(self, room: int) -> np.ndarray:
+        """Within a string that nothing follows."""
+        rule = json_rule({"type": "string", "maxLength": room})
+        matcher = LLMatcher(self._vocabulary.tokenizer, f"start: {rule}")
+        matcher.consume_tokens(self._quote)
+        return np.frombuffer(matcher.compute_bitmask(), np.int32)
