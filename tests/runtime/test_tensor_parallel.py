@@ -376,7 +376,7 @@ def test_nccl_collectives_are_captured_in_the_graphs(qwen3, tmp_path, monkeypatc
         real(self, collective, *tensors, options=options)
 
     monkeypatch.setattr(type(ranks), "_run", record)
-    monkeypatch.setattr(executor, "Ranks", lambda: ranks)
+    monkeypatch.setattr(executor, "Ranks", lambda *_: ranks)
     try:
         with engine(qwen3.folder, **SMALL_GPU_ENGINE) as llm:
             assert {("allreduce", True), ("allgather", True)} <= set(calls)

@@ -39,7 +39,8 @@ def find_cutoffs(logits: Tensor, sampling: SamplingTensors) -> Tensor:
     """For each row, the lowest logit that its filters keep."""
     rows, vocab = logits.shape
     cutoffs, lanes = logits.new_empty(rows, dtype=torch.float32), min(_LANES, power_of_2(vocab))
-    launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=16)
+    # A program reads its row many times. With 32 warps an SM runs only one, so the rows fit the L2 cache.
+    launch(_find_cutoff, (rows,), logits, *sampling[:4], cutoffs, vocab, lanes, num_warps=32)
     return cutoffs
 
 
