@@ -143,7 +143,7 @@ def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], sc
     for model in dict.fromkeys(case.model for case in cases):
         folder = config_only(model, args.models, scratch)
         setups[model] = setup = Setup.from_args(
-            argparse.Namespace(**vars(args), model=str(folder), load_format="dummy")
+            argparse.Namespace(**vars(args), model=str(folder), load_format="dummy", trace=None)
         )
         digests[model] = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
         args.size = setup.size

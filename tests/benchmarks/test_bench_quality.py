@@ -95,7 +95,7 @@ def test_questions_are_read(tokenizer, tmp_path):
         '{"id": 7, "question": "Hi", "answer": 0}\n\n'
         '{"messages": [{"role": "user", "content": "Hi"}], "expected": [4.0, "four"]}',
     )
-    chat = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    chat = tokenizer.encode_chat([{"role": "user", "content": "Hi"}], {})
     assert quality.read_questions(file, tokenizer, True, 99) == {
         1: ("7", chat, ["0"]),
         3: (None, chat, ["4", "four"]),

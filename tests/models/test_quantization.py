@@ -15,7 +15,7 @@ from nanovllm import LLM, SamplingParams
 from nanovllm.models.loading import loader
 from tests.support import engine, greedy, ids_of, oracle_logprobs, random_prompts, run, tiny_model
 
-PASSAGE = Path(__file__).parents[2] / "benchmarks" / "passage.txt"
+PASSAGE = Path(__file__).parents[2] / "benchmarks" / "inputs" / "passage.txt"
 KV_MODES = ["int8", "fp8_e4m3fn", "fp8_e5m2"]
 ONE_CODE = dict(zip(KV_MODES, [3e-3, 1e-2, 2e-2]))  # under a tenth of what the storage itself can change
 STORAGES = [*({"kv_cache_quant": mode} for mode in KV_MODES), {"quantization": "fp8"}]
