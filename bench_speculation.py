@@ -2,13 +2,16 @@
 
 python bench_speculation.py
 python bench_speculation.py --speculative-config '{"model": "Qwen/Qwen3-0.6B"}' --model Qwen/Qwen3-8B
+python bench_speculation.py --speculative-config '{"method": "mtp"}' --model Qwen/Qwen3.5-9B
 python bench_speculation.py --prompts prompts.jsonl --temperatures 0 0.7
 
 A line of prompts.jsonl: {"prompt": "Correct this text: ..."}, or {"messages": [...]}
 Without --speculative-config, drafts come from n-gram lookup.
+With --load-format dummy, drafts are nearly all rejected. Set "adaptive": false to time a round.
 """
 
 import argparse
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,15 +31,18 @@ from nanovllm.runtime.memory import DryRun
 from nanovllm.start import start
 
 MAX_TOKENS = {"full": 256, "small": 16}
+RANDOM_PROMPT = 128  # tokens
 COLUMNS = [
     Column("tokens_per_step", "tokens a step", ".2f"),
     Column("acceptance", "acceptance", ".1%"),
     Column("plain_tok_s", "plain tok/s", ",.1f"),
     Column("output_tok_s", "tok/s", ",.1f"),
+    Column("round_cost", "round's cost", ".2f"),
     Column("speedup", "speed-up", ".2f"),
     Column("same_outputs", "same outputs", ".0%"),
 ]
 LEGEND = """Acceptance is the share of verified drafts that were kept. Times include prefill.
+A round's cost is in plain steps, and the speed-up is the tokens a step over that.
 In 16 bits, rounding follows a step's shape, so outputs may differ unless --batch-invariant is set."""
 
 
@@ -81,13 +87,14 @@ def run_case(llm: LLM, case: Case, runs: int) -> Timed:
 def compare(plain: Timed, drafted: Timed) -> Row:
     plain_rate, rate = plain.num_tokens / plain.seconds, drafted.num_tokens / drafted.seconds
     same = [a["token_ids"] == b["token_ids"] for a, b in zip(plain.outputs, drafted.outputs)]
+    num_steps = drafted.num_tokens - drafted.accepted  # each yields its accepted tokens and one more
     return {
         "requests": len(same),
         "output_tokens": drafted.num_tokens,
         "drafted_tokens": drafted.drafted,
         "accepted_tokens": drafted.accepted,
-        # A request's step yields its accepted tokens and one more.
-        "tokens_per_step": drafted.num_tokens / (drafted.num_tokens - drafted.accepted),
+        "tokens_per_step": drafted.num_tokens / num_steps,
+        "round_cost": drafted.seconds / num_steps * plain_rate,
         "acceptance": drafted.accepted / drafted.drafted if drafted.drafted else None,
         "plain_tok_s": plain_rate,
         "output_tok_s": rate,
@@ -98,12 +105,16 @@ def compare(plain: Timed, drafted: Timed) -> Row:
 
 
 def text_cases(args: argparse.Namespace, setup: Setup, file: InputFile | None) -> list[Case]:
-    if not setup.checkpoint.weight_files or (tokenizer := setup.tokenizer()).transformers is None:
-        raise ValueError("acceptance needs real weights and a tokenizer")
     max_tokens = MAX_TOKENS[setup.size] if args.max_tokens is None else args.max_tokens
     checks.integer("--max-tokens", max_tokens, 1)
     count = 1 if setup.size == "small" else None
-    if file:
+    is_random = not setup.checkpoint.weight_files
+    if is_random:
+        rng, vocabulary = random.Random(0), range(setup.checkpoint.model.vocab_size)
+        groups = {"random weights": [rng.choices(vocabulary, k=RANDOM_PROMPT) for _ in range(count or 4)]}
+    elif (tokenizer := setup.tokenizer()).transformers is None:
+        raise ValueError("the prompts need a tokenizer")
+    elif file:
         groups = {file.path.name: read_prompts(file, tokenizer)}
     else:
         groups = {kind: [encode(tokenizer, text) for text in built_in(kind)[:count]] for kind in args.kinds}
@@ -112,7 +123,7 @@ def text_cases(args: argparse.Namespace, setup: Setup, file: InputFile | None) -
             f"{name}, temperature {temperature:g}",
             prompts,
             [
-                SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=i)
+                SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=i, ignore_eos=is_random)
                 for i in range(len(prompts))
             ],
             args.together,

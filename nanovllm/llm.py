@@ -63,7 +63,7 @@ class LLM:
         show_log_unless_configured()
         self._client = client = Client(config)
         self._factory = client.factory
-        self._orders = OrderMemory(client.limits.block_size, client.is_cached)
+        self._orders = OrderMemory(client.limits.block_size, client.is_cached, client.limits.lookahead)
         # It also runs at exit, since Python must not end while the engine's thread is inside torch.
         self._finalizer = weakref.finalize(self, client.close)
 

@@ -36,6 +36,7 @@ from nanovllm.options.sampling_params import SamplingParams
 IN_FLIGHT = -1
 # In place of a sampled token, if the logits held NaN or +infinity.
 NOT_FINITE = -1
+MAX_PASS_ROWS = 64  # the most requests that a draft model or a head drafts for in one step
 
 
 class Limits(NamedTuple):
@@ -52,6 +53,9 @@ class Limits(NamedTuple):
     # they are divided into groups that each fill one, and each group has its own block tables.
     window_groups: int = 0
     window_tail: int = 0  # how many blocks a window reaches back, from the start of a block
+    max_drafts: int = 0  # tokens in a draft
+    # 1 if what a block holds also depends on the first token after it, as with a model's own draft head.
+    lookahead: int = 0
 
     @property
     def num_blocks(self) -> int:
@@ -95,7 +99,8 @@ class Readout(NamedTuple):
 class StepPlan:
     """One step. Chunk i is counts[i] tokens of the request in rows[i], starting at position starts[i].
 
-    Each token of a draft is one more chunk of the same row, right after the request's own.
+    Each token of a draft is one more chunk of the same row, right after the request's own. Its id is
+    IN_FLIGHT. While a draft is in flight, the row's next start assumes that all of it will be accepted.
     """
 
     rows: list[int] = field(default_factory=list)
@@ -107,6 +112,9 @@ class StepPlan:
     # What the step returns. `sampled` has the indices of the chunks whose last token samples the next one.
     sampled: list[int] = field(default_factory=list)
     readouts: list[Readout] = field(default_factory=list)
+    # The rows that get a draft for their next step, each with the position up to which it has slots.
+    drafting: list[tuple[int, int]] = field(default_factory=list)
+    num_passes: int = 0  # tokens in the longest of those drafts
 
     # What the caches ask of their memory on the device. The paged cache needs only `new_blocks`. The others
     # reach the device through the runner's `Memory` and `WorkCutter`, and most steps have none.
@@ -148,3 +156,4 @@ class StepResult(NamedTuple):
     token_ids: list[int]  # one for each of StepPlan.sampled
     logprobs: dict[int, Logprobs]  # by the index in `token_ids`, for the requests that asked for them
     readouts: list[list[Logprobs] | np.ndarray]  # one for each of StepPlan.readouts
+    drafts: Sequence[list[int]] = ()  # one for each of StepPlan.drafting. A negative id ends one

@@ -10,7 +10,7 @@ from nanovllm.models.gemma import PerLayerEmbeddings
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.storage import CacheLayout
-from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory
+from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory, weight_bytes
 from nanovllm.runtime.sizing import describe_windows
 from nanovllm.start import Started, start
 
@@ -62,9 +62,11 @@ def _plan(started: Started, card_gib: float | None) -> dict[str, Any]:
         rows["per-layer embeddings"] = (
             f"{embeddings.table.values.nbytes / GIB:.2f} GiB of the host's memory{each}"
         )
-    if draft := executor.draft:
-        size = draft.weight_bytes + draft.limits.num_blocks * limits.block_size * draft.kv_bytes_per_token
-        rows["draft model"] = f"about {size / GIB:.2f} GiB ({size:,} bytes) with its KV cache"
+    if control.layout.drafter:
+        size = weights - weight_bytes(replace(control.decoder, drafter=None))
+        rows["draft head" if limits.lookahead else "draft model"] = (
+            f"{size:,} bytes of the weights, {control.layout.drafter.bytes_per_token:,} of a token's"
+        )
     worst = replace(control.decoder, layers=[worst_case(layer) for layer in control.decoder.layers])
     if (at_worst := CacheLayout(worst, config.kv_cache_quant).bytes_per_token) > per_token:
         rows["KV cache, at worst"] = (

@@ -7,7 +7,6 @@ from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.caches.partial_blocks import PartialBlockCache
 from nanovllm.engine.caches.state import StateCache
 from nanovllm.engine.caches.window import WindowCache
-from nanovllm.engine.drafts.drafter import Drafter
 from nanovllm.engine.drafts.policy import Policy
 from nanovllm.engine.drafts.speculation import Speculation
 from nanovllm.engine.scheduler import Counters, Scheduler
@@ -26,7 +25,7 @@ class Assembly:
         limits: Limits,
         prefix_caching: bool = True,
         cache_aware: bool = True,
-        drafts: tuple[Drafter, Policy] | None = None,
+        drafts: Policy | None = None,
     ) -> None:
         self._limits, self._drafts = limits, drafts
         self._prefix_caching, self._cache_aware = prefix_caching, prefix_caching and cache_aware
@@ -45,6 +44,6 @@ class Assembly:
                 caches.append(StateCache(limits, pool, waiting.demand))
             if limits.window_groups:
                 caches.insert(0, WindowCache(limits, paged, waiting.demand))
-        if speculation := self._drafts and Speculation(*self._drafts, pool):
+        if speculation := Speculation(self._drafts, pool) if self._drafts else None:
             caches.append(speculation)
         return Scheduler(limits, caches, waiting, counters, self._prefix_caching, speculation)

@@ -126,18 +126,23 @@ class Request:
 
 
 def extend_block_hashes(
-    hashes: list[bytes], token_ids: "array[int]", block_size: int, keys: Mapping[int, bytes] | None = None
+    hashes: list[bytes],
+    token_ids: "array[int]",
+    block_size: int,
+    keys: Mapping[int, bytes] | None = None,
+    lookahead: int = 0,
 ) -> None:
     """Append a hash for each full block of `token_ids` that has none yet. `keys` is as in `Request`.
 
     What is computed for a block depends on all earlier tokens, so its hash covers its own ids and the hash
     before it. Equal hashes therefore mean equal prefixes. At 128 bits, we need not compare the tokens too.
+    A hash also covers the `lookahead` tokens after its block: see `Limits`.
     """
     data = token_ids[len(hashes) * block_size :].tobytes()
-    size = block_size * token_ids.itemsize
+    size, more = block_size * token_ids.itemsize, lookahead * token_ids.itemsize
     block_hash = hashes[-1] if hashes else b""
-    for end in range(size, len(data) + 1, size):
-        content = block_hash + data[end - size : end]
+    for end in range(size, len(data) + 1 - more, size):
+        content = block_hash + data[end - size : end + more]
         if keys and (own := sorted(item for item in keys.items() if item[0] // block_size == len(hashes))):
             content += repr(own).encode()
         block_hash = xxh3_128_digest(content)

@@ -6,7 +6,7 @@ requests first and then to new ones. A prompt that does not fit continues in the
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -65,11 +65,14 @@ class Speculator(Protocol):
     def must_wait(self, scheduler: "Scheduler") -> bool:
         """Whether the next plan needs the result of the step in flight."""
 
-    def draft(self, scheduler: "Scheduler") -> Mapping[Request, Sequence[int]]:
-        """Drafts for some of the running requests. They fit the next step's budget."""
+    def draft(self, scheduler: "Scheduler") -> Mapping[Request, tuple[int, int]]:
+        """For some requests: how many drafted tokens to verify, and how many slots their next draft needs.
+
+        The former fit the next step's budget.
+        """
 
     def verify(self, scheduler: "Scheduler", step: ScheduledStep) -> ScheduledStep:
-        """The same step, with an accept() that drops the samples that follow a wrong token of a draft."""
+        """The same step, with an accept() that takes back the rejected tokens and drops their samples."""
 
 
 class Scheduler:
@@ -139,18 +142,18 @@ class Scheduler:
         self._make_room()
         drafts = self._speculator.draft(self) if self._speculator else {}
         step = ScheduledStep()
-        others = self._plan_plain_decodes(step)
+        others = self._plan_plain_decodes(step, drafts)
         budget = self.limits.max_num_batched_tokens - len(step.sampled)
         for request in others:
             if not budget:
                 break
-            start, draft = request.num_planned, drafts.get(request, ())
-            end = self._fit(request, start, min(request.num_tokens + len(draft), start + budget))
+            start = request.num_planned
+            end = self._fit(request, start, min(request.num_tokens, start + budget))
             if end == start:
                 self._stalled.append(request)
             else:
-                self._plan_chunk(request, start, end, step, draft)
-                budget -= end - start
+                self._plan_chunk(request, start, end, step, *drafts.get(request, ()))
+                budget -= request.num_planned - start
         while budget and not self._stalled and (count := self._admit_next(budget, step)):
             budget -= count
         self.counters.computed_tokens += len(step.plan.token_ids)
@@ -219,35 +222,41 @@ class Scheduler:
         return end
 
     def _plan_chunk(
-        self, request: Request, start: int, end: int, step: ScheduledStep, draft: Sequence[int] = ()
+        self, request: Request, start: int, end: int, step: ScheduledStep, drafted: int = 0, room: int = 0
     ) -> None:
-        """Add positions [start, end) to the step. Those beyond the request's own tokens are from `draft`."""
-        plan, own_end = step.plan, min(end, request.num_tokens)
-        request.num_planned = own_end
+        """Add positions [start, end) to the step. If they fit, add a draft, and `room` slots for the next."""
+        plan, reach = step.plan, min(end + drafted + room, request.max_length)
+        if reach > end:
+            wanted, reach = reach, self._fit(request, start, reach)
+            if room and reach == wanted:
+                plan.drafting.append((request.row, reach))
+        request.num_planned = end
         self._hash_blocks(request)
         for cache in self.caches:
-            cache.extend(request, start, end, plan)
+            cache.extend(request, start, reach, plan)
         for cache in self.caches:
             cache.commit(request)
-        if request.next_scored is not None and request.next_scored <= own_end:
+        if request.next_scored is not None and request.next_scored <= end:
             self._plan_scoring(request, request.next_scored, start, step)
 
         # The host has not seen a decode's token yet if the step in flight is sampling it.
-        token_ids = request.token_ids[start:own_end] or [IN_FLIGHT]
-        reaches_end = own_end == request.num_tokens
+        token_ids = request.token_ids[start:end] or [IN_FLIGHT]
+        reaches_end = end == request.num_tokens
         plan.add_chunk(request.row, start, token_ids, samples=reaches_end and not request.is_pooled)
-        self.counters.prefilled_tokens += max(min(own_end, request.prompt_length) - start, 0)
+        self.counters.prefilled_tokens += max(min(end, request.prompt_length) - start, 0)
         if reaches_end:
             if request.is_pooled:
                 plan.readouts.append(Readout(len(plan.token_ids) - 1, [], 0))
             (step.scored if request.is_pooled else step.sampled).append(request)
             request.num_tokens += 1  # the next plan needs only the sampled token's position, not its id
-        # Drafted tokens count in the request's lengths only once they are accepted.
-        for position, token_id in zip(range(own_end, end), draft):
-            plan.add_chunk(request.row, position, [token_id], samples=True)
+        # Drafted tokens count in the request's lengths, until the host sees that they were rejected.
+        for position in range(end, min(end + drafted, reach)):
+            plan.add_chunk(request.row, position, [IN_FLIGHT], samples=True)
             step.sampled.append(request)
+            request.num_planned += 1
+            request.num_tokens += 1
 
-    def _plan_plain_decodes(self, step: ScheduledStep) -> list[Request]:
+    def _plan_plain_decodes(self, step: ScheduledStep, drafts: Container[Request]) -> list[Request]:
         """A faster `_plan_chunk` for its most common case: one token in flight, which starts no new block.
 
         The caches have room for it already. These requests were all in the step before, so they fit the
@@ -258,7 +267,7 @@ class Scheduler:
             if request.num_tokens == request.max_length:
                 continue  # its last token is in flight
             start = request.num_planned
-            if start % size and start == len(request.token_ids):  # inside a block, and still in flight
+            if start % size and start == len(request.token_ids) and request not in drafts:
                 request.num_planned = request.num_tokens
                 request.num_tokens += 1
                 step.sampled.append(request)
@@ -284,7 +293,9 @@ class Scheduler:
         """With prefix caching off a request has no hashes, so it finds and publishes nothing."""
         size = self.limits.block_size
         if self._prefix_caching and len(request.block_hashes) < len(request.token_ids) // size:
-            extend_block_hashes(request.block_hashes, request.token_ids, size, request.keys)
+            extend_block_hashes(
+                request.block_hashes, request.token_ids, size, request.keys, self.limits.lookahead
+            )
 
     def _release(self, request: Request, is_reusable: bool) -> None:
         self._hash_blocks(request)

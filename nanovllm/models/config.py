@@ -109,6 +109,7 @@ class ModelConfig:
     chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
     labels: tuple[str, ...] = ()  # of a classifier
     has_lm_head: bool = True  # without one it cannot generate, and the embedding stands in for it at start-up
+    may_have_head: bool = False  # the family's checkpoints come with a multi-token prediction head
     names: ModuleNames = ModuleNames()
     # The fields in which a layer differs from the above, by the layer's index: {3: {"deltanet": None}}.
     exceptions: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)

@@ -120,6 +120,7 @@ class Decoder:
     lm_head: Weight
     per_layer: Callable[[Ops, Tensor, Tensor], Tensor] | None = None  # computes `Residual.per_layer`
     classifier: Weight | None = None  # [labels, hidden_size]: a reward model has this in place of an lm_head
+    drafter: Any = None  # with speculative decoding: the weights that make drafts
 
     def embed(self, token_ids: Tensor, hidden: Tensor) -> None:
         """hidden[:] = embedding[token_ids]."""

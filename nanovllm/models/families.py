@@ -155,7 +155,7 @@ def _qwen3_5(fields: Fields) -> ModelConfig:
     fields.choice("attn_output_gate", (True,), True)
     fields.choice("output_gate_type", ("swish", "silu"), "swish")
     config = replace(config, qk_norm=True, mlp_bias=False, gated_attention=True, norm_offset=1.0)
-    return _with_deltanet(config, fields)
+    return _with_deltanet(replace(config, may_have_head=True), fields)
 
 
 def _with_deltanet(config: ModelConfig, fields: Fields) -> ModelConfig:

@@ -12,6 +12,8 @@ from nanovllm.ops.reference import filter_cutoff
 from nanovllm.ops.types import Array, SamplingTensors
 
 GRAPH_ALTERNATIVES = 20  # a CUDA graph has room to report this many of the likeliest tokens
+# A token's seed is noise_key + position * this. It is 2**64 / the golden ratio, which spreads seeds evenly.
+NOISE_STRIDE = 0x9E3779B97F4A7C15 - 2**64
 
 
 class Edits(NamedTuple):

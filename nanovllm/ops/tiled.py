@@ -73,7 +73,7 @@ class TiledOps(TorchOps):
         # Each part attends as if its range were the whole context. The log-sum-exp (lse) of its scores then
         # gives its weight in the merge.
         partial = q.new_zeros(len(batch.tiles.parts), *q.shape[1:], dtype=torch.float32)
-        lse = partial.new_zeros(partial.shape[:2])
+        lse = partial.new_full(partial.shape[:2], -torch.inf)
         for tiles in _slices(batch.tiles.decode, q) + _slices(batch.tiles.shared, q):
             parts, real, keys, values, kv_positions = self._gather(tiles, cache, batch)
             tokens, places = batch.tiles.parts[parts].unbind(-1)
@@ -120,7 +120,7 @@ def _slices(tiles: Tensor, q: Tensor) -> list[Tensor]:
     """Groups of tiles to compute together. Each is padded to its longest, so tiles are sorted by length."""
     if not len(tiles):
         return []
-    tiles = tiles[tiles[:, 4] > 0]
+    tiles = tiles[tiles[:, 2] > tiles[:, 1]]  # not padding, nor a range that rejected drafts have emptied
     by_length = (tiles[:, 2] - tiles[:, 1]).sort(descending=True, stable=True)
     tiles, lengths = tiles[by_length.indices], by_length.values.tolist()
     slices, start = [], 0

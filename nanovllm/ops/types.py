@@ -123,6 +123,7 @@ class Batch(NamedTuple):
     # If the last layers store nothing: the step's `tokens` whose logits are wanted. Its `take` gives the
     # Residual and the Batch of only those, and `places` maps each of the step's tokens to its row there.
     wanted: Any = None
+    drafts: Any = None  # with speculative decoding: which tokens the device must fill in, and from where
 
 
 class SamplingTensors(NamedTuple):

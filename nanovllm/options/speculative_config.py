@@ -1,4 +1,4 @@
-"""The `speculative_config` option. Its keys are vLLM's, except for `adaptive` and `num_kvcache_blocks`."""
+"""The `speculative_config` option. Its keys are vLLM's, except for `adaptive`."""
 
 import os
 from dataclasses import dataclass, replace
@@ -6,13 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from nanovllm.log import logger
 from nanovllm.options import checks
 from nanovllm.options.checks import Flag, Location, Positive
 
 _Tokens = Annotated[Positive, Field(le=64)]
 _KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-    "draft_model": ("model", "revision", "quantization", "num_kvcache_blocks"),
+    "draft_model": ("model", "revision", "quantization"),
+    "mtp": (),
 }
 _COMMON_KEYS = "method", "num_speculative_tokens", "adaptive"
 
@@ -29,7 +31,6 @@ class SpeculativeConfig:
     model: str = ""
     revision: str | None = None
     quantization: Any = None
-    num_kvcache_blocks: Positive | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The keys that its method takes, with the defaults filled in."""
@@ -41,6 +42,12 @@ def read_speculative_config(given: Any) -> SpeculativeConfig:
     values = {key: value for key, value in given.items() if value is not None}
     method = values.setdefault("method", "draft_model" if "model" in values else None)
     checks.choice("speculative_config.method", method, _KEYS)
+    if method == "draft_model" and values.pop("num_kvcache_blocks", None):
+        logger.warning(
+            "speculative_config.num_kvcache_blocks has no effect: both models have the same blocks"
+        )
+    if method == "mtp":  # each token takes a pass, and a head is trained for only a few
+        values.setdefault("num_speculative_tokens", 3)
     for key in values:
         checks.choice(f"a key of speculative_config for {method!r}", key, _COMMON_KEYS + _KEYS[method])
     if method == "draft_model":

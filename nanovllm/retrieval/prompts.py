@@ -131,15 +131,15 @@ class PromptBuilder:
 class OrderMemory:
     """The document orders of recent prompts. It keeps digests and block hashes, never text."""
 
-    def __init__(self, block_size: int, is_cached: Callable[[bytes], bool]) -> None:
-        self._block_size, self._is_cached = block_size, is_cached
+    def __init__(self, block_size: int, is_cached: Callable[[bytes], bool], lookahead: int = 0) -> None:
+        self._block_size, self._is_cached, self._lookahead = block_size, is_cached, lookahead
         # For each of a prompt's documents in order, its digest and the hash of its last full block.
         self._prompts: deque[list[tuple[bytes, bytes]]] = deque(maxlen=MAX_REMEMBERED)
 
     def remember(self, prompt: RetrievalPrompt, token_ids: "array[int]") -> None:
         """`token_ids` are the prompt's as it ran, after any truncation."""
         hashes: list[bytes] = []
-        extend_block_hashes(hashes, token_ids, self._block_size)
+        extend_block_hashes(hashes, token_ids, self._block_size, lookahead=self._lookahead)
         blocks = [max(end // self._block_size - 1, 0) for end in prompt.ends]
         documents = [
             (prompt.digests[position], hashes[block])

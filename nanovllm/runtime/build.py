@@ -9,22 +9,20 @@ import torch
 
 from nanovllm.models.decoder import Decoder, KVSpec
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.formats import Storage
-from nanovllm.models.loading.table import Entry, Table
-from nanovllm.models.loading.tensors import META, RandomTensors
-from nanovllm.models.loading.variants import loader_class
+from nanovllm.models.loading.table import Entry
 from nanovllm.models.ranks import Ranks
-from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from nanovllm.runtime.caches.rings import Rings
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.devices import choose_dtype, choose_ops
+from nanovllm.runtime.drafts.passes import HeadRounds, ModelRounds, PassParts
+from nanovllm.runtime.drafts.rounds import NgramRounds, Rounds
 from nanovllm.runtime.graphs import StepGraphs, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates
 from nanovllm.runtime.launcher import Launcher
+from nanovllm.runtime.load import load_models
 from nanovllm.runtime.memory import GIB, CpuBudget, DryRun, GpuBudget, allocated_bytes, tensor_bytes
 from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
@@ -32,7 +30,7 @@ from nanovllm.runtime.runner import Runner
 from nanovllm.runtime.sizing import Sizing, context_length, longest_request
 from nanovllm.runtime.step_memory import estimate_step_bytes, trial_plans
 from nanovllm.runtime.transfer import on_stream, step_stream
-from nanovllm.step import Limits, StepPlan
+from nanovllm.step import MAX_PASS_ROWS, Limits, StepPlan
 
 
 class Runtime(NamedTuple):
@@ -54,7 +52,7 @@ def build_runtime(
     """A dry run makes the same decisions, but it estimates a step's memory instead of measuring it."""
     smallest, needed = partial(ranks.smallest, device=device), "the weights"
     try:
-        decoder = load_decoder(config, checkpoint, device, ranks, entries, dry)
+        decoder = load_models(config, checkpoint, device, ranks, budget, entries, dry)
         torch.cuda.empty_cache()
         needed += f" ({tensor_bytes(decoder) / GIB:.2f} GiB)"
         budget.planned += allocated_bytes(decoder) if dry else 0
@@ -101,74 +99,76 @@ def restart_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits
     return runtime
 
 
-def load_decoder(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    device: torch.device,
-    ranks: Ranks,
-    entries: list[Entry],
-    dry: DryRun | None,
-) -> Decoder:
-    """In a dry run, the decoder that `device` would get is built from shapes alone, and takes no memory.
-
-    The name table's entries are appended to `entries`.
-    """
-    model, files = checkpoint.model, checkpoint.weight_files
-    table = Table(
-        RandomTensors(META) if dry else checkpoint.tensors(device),
-        choose_dtype(config.dtype, model, device),
-        Storage.choose(config.quantization, model.quantization, is_dummy=not files),
-        entries=entries,
-    )
-    loader = loader_class(model)(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
-    if dry and dry.card_gib:  # nothing runs, and what that card can do is not known
-        ops = choose_ops(replace(config, attention_backend="torch"), model, torch.device("cpu"))
-    else:
-        ops = choose_ops(config, model, device)
-    return loader.decoder(ops, context_length(config, model))
-
-
 def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Limits) -> Runtime:
     device, model = decoder.embedding.device, decoder.config
     layout = CacheLayout(decoder, config.kv_cache_quant)
     memory = CacheMemory(layout, limits, device)
-    # Even if all layers have a window, a step has the ordinary tiles, since they decide which graph it gets.
-    tiler = _tiler(config, layout.full_spec or layout.window_spec, ranks, device)
-    rings = layout.window_spec and Rings(_tiler(config, layout.window_spec, ranks, device), limits, device)
-    cutter = CacheWork(tiler, frozenset(layout.kinds), rings, shares_kv=bool(layout.owners))
+    cutter = _cutter(config, layout, ranks, limits, device)
+    if layout.drafter:
+        # It shares no prefixes, and so a step fits its graph whenever it fits the main model's.
+        plain = replace(config, batch_invariant=False, shared_prefix_attention=False)
+        own_cutter = _cutter(plain, layout.drafter, ranks, limits._replace(window_groups=0), device)
+        own_cutter = replace(own_cutter, shares_kv=False)
+        cutter = replace(cutter, has_head=layout.has_head, follower=None if layout.has_head else own_cutter)
     sampling = SamplingStates(limits.max_num_seqs, model.vocab_size)
     requests = RequestStates(limits, sampling, cutter, device)
-    processed = config.logprobs_mode == "processed_logprobs"
-    sampler = LogitsProcessor(
-        decoder, limits, sampling, requests.device_block_tables, memory.token_ids, processed
-    )
-    launcher = Launcher(
-        device, lambda: StepGraphs(limits, model.hidden_size, cutter, requests.prepare(StepPlan()), device)
-    )
-    return Runtime(Runner(decoder, limits, memory, requests, sampler, launcher), launcher)
+    tables, processed = requests.device_block_tables, config.logprobs_mode == "processed_logprobs"
+    sampler = LogitsProcessor(decoder, limits, sampling, tables, memory.token_ids, processed)
+
+    def new_launcher(limits: Limits, cutter: CacheWork) -> Launcher:
+        like = partial(requests.prepare, StepPlan(), cutter)
+        return Launcher(device, lambda: StepGraphs(limits, model.hidden_size, cutter, like(), device))
+
+    launcher, common = new_launcher(limits, cutter), (decoder.ops, limits, memory.token_ids, cutter)
+    rounds: Rounds | None = None
+    if layout.drafter:
+        rows = min(limits.max_num_seqs, MAX_PASS_ROWS)  # a budget of 1 token leaves only graphs that decode
+        passes = new_launcher(
+            limits._replace(max_num_seqs=rows, max_num_batched_tokens=1, spare_chunks=0), own_cutter
+        )
+        parts = PassParts(decoder, ranks, memory.drafter_layers, own_cutter, requests, sampler, passes)
+        rounds = (HeadRounds if layout.has_head else ModelRounds)(*common, parts=parts)
+        launcher.passes = passes, rounds.run_pass
+    elif settings := config.speculative_config:
+        lengths = settings["prompt_lookup_min"], settings["prompt_lookup_max"]
+        rounds = NgramRounds(*common, block_tables=tables, lengths=lengths)
+    sampler.true_lengths = rounds.table.samples[2] if rounds else None
+    return Runtime(Runner(decoder, limits, memory, requests, sampler, launcher, rounds), launcher)
 
 
-def _tiler(config: EngineConfig, spec: KVSpec | None, ranks: Ranks, device: torch.device) -> Tiler:
-    assert spec, "every model has attention"
-    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    num_sms = card.multi_processor_count if card else 0
-    has_large_sms = card is None or 10 * card.major + card.minor not in SMALL_SMS
-    return (InvariantTiler if config.batch_invariant else Tiler)(
-        spec.num_kv_heads,
-        group_size=spec.num_heads // spec.num_kv_heads,
-        block_size=config.kvcache_block_size,
-        num_sms=ranks.smallest(num_sms, device),  # all ranks must pick the same graph
-        share_prefixes=config.shared_prefix_attention and config.enable_prefix_caching and not spec.window,
-        quantized_cache=config.kv_cache_quant is not None,
-        uses_flash=config.attention_backend == "flash_attn",
-        verifies_drafts=config.speculative_config is not None,
-        window=spec.window,
-        has_small_sms=not ranks.smallest(int(has_large_sms), device),
-    )
+def _cutter(
+    config: EngineConfig, layout: CacheLayout, ranks: Ranks, limits: Limits, device: torch.device
+) -> CacheWork:
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+
+    def tiler(spec: KVSpec | None) -> Tiler:
+        assert spec, "every model has attention"
+        return (InvariantTiler if config.batch_invariant else Tiler)(
+            spec.num_kv_heads,
+            group_size=spec.num_heads // spec.num_kv_heads,
+            block_size=config.kvcache_block_size,
+            num_sms=ranks.smallest(num_sms, device),  # all ranks must pick the same graph
+            share_prefixes=config.shared_prefix_attention
+            and config.enable_prefix_caching
+            and not spec.window,
+            quantized_cache=config.kv_cache_quant is not None,
+            uses_flash=config.attention_backend == "flash_attn",
+            verifies_drafts=limits.max_drafts > 0,
+            window=spec.window,
+            slack=3
+            * limits.max_drafts,  # a pass is planned beyond the draft in flight, this one and the next
+        )
+
+    rings = layout.window_spec and Rings(tiler(layout.window_spec), limits, device)
+    # Even if all layers have a window, a step has the ordinary tiles, since they decide which graph it gets.
+    ordinary = tiler(layout.full_spec or layout.window_spec)
+    return CacheWork(ordinary, frozenset(layout.kinds), rings, shares_kv=bool(layout.owners))
 
 
 def _uses_graphs(config: EngineConfig, decoder: Decoder) -> bool:
-    return decoder.embedding.is_cuda and not config.enforce_eager and decoder.ops.is_capturable
+    own = (decoder.drafter and decoder.drafter.decoder) or decoder
+    is_capturable = decoder.ops.is_capturable and own.ops.is_capturable
+    return decoder.embedding.is_cuda and not config.enforce_eager and is_capturable
 
 
 def _room_after_a_step(

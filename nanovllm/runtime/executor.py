@@ -29,8 +29,6 @@ class Executor:
         context_length(config, checkpoint.model)  # it raises for a bad length, before anything is loaded
         self._size = size = config.tensor_parallel_size
         check_divisible(checkpoint.model, size, checkpoint.model.is_fp8 or config.quantization == "fp8")
-        # The draft model's executor, if there is one. It sleeps, wakes and closes with this one.
-        self.draft: Executor | None = None
         self.config, self.device = config, engine_device(config, dry)
         devices = [] if dry and dry.card_gib else rank_devices(self.device, size)  # it checks their number
         self._stream = None if dry else step_stream(self.device)
@@ -78,7 +76,6 @@ class Executor:
             f"{self.dtype} on {self.device}{name}, a KV cache of {tokens:,} tokens "
             f"({tokens * self.kv_bytes_per_token / GIB:.2f} GiB), max_model_len {self.limits.max_model_len:,}"
             + (f"; recurrent states: {states}" if (states := self.describe_states()) else "")
-            + (f"; the draft model: {self.draft.describe()}" if self.draft else "")
         )
 
     def describe_states(self) -> str | None:
@@ -118,12 +115,8 @@ class Executor:
 
     def sleep(self, level: int) -> None:
         self._on_every_rank("sleep", level)
-        if self.draft:
-            self.draft.sleep(1)  # no update would give its weights back
 
     def wake_up(self, tags: Collection[str]) -> None:
-        if self.draft:
-            self.draft.wake_up(tags)
         self._on_every_rank("wake_up", tags)
 
     def abort(self) -> None:
@@ -132,8 +125,6 @@ class Executor:
             self._workers.fail("the engine has been closed")
 
     def close(self) -> None:
-        if self.draft:
-            self.draft.close()
         if self._workers:
             self._close_workers()
         if self._stream:  # a step in flight still uses the runner's memory

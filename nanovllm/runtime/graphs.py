@@ -24,6 +24,7 @@ from nanovllm.step import Limits
 # Identifies a graph: ("forward", tokens, mixed) or ("sample", samples, needs).
 # A mixed graph has room for prefill and shared-prefix tiles. The others only decode.
 Shape = tuple[str, int, int]
+Work = dict[Shape, partial[None]]  # what each graph records
 # Each kind of sample graph can do all that the one before does. So 4 kinds serve all 8 combinations.
 _SAMPLE_KINDS = [Needs.NOTHING, Needs.FILTERS, Needs.FILTERS | Needs.LOGPROBS]
 _SAMPLE_KINDS += [Needs.FILTERS | Needs.LOGPROBS | Needs.EDITS]
@@ -72,20 +73,20 @@ class StepGraphs:
     def work(
         self,
         forward: Callable[[StepInputs], None],
-        sample: Callable[[StepInputs, int, Needs], None],
+        sample: Callable[[StepInputs, int, Needs], None] | None,
         only_largest: bool,
-    ) -> dict[Shape, partial[None]]:
+    ) -> Work:
         """What each graph records, largest first. The inputs are all padding, so only block 0 is written."""
         inputs = next(iter(self._uploads.values())).tensors
         samples = [(rows, kind) for rows in reversed(self._row_sizes) for kind in reversed(_SAMPLE_KINDS)]
         keep = slice(1 if only_largest else None)
-        work: dict[Shape, partial[None]] = {
-            ("sample", *shape): partial(sample, inputs, *shape) for shape in samples[keep]
+        work: Work = {
+            ("sample", *shape): partial(sample, inputs, *shape) for shape in samples[keep] if sample
         }
         forwards = list(self._uploads.items())[keep]
         return work | {shape: partial(forward, upload.tensors) for shape, upload in forwards}
 
-    def forward(self, inputs: StepInputs) -> StepInputs | None:
+    def forward(self, inputs: StepInputs, times: int = 1) -> StepInputs | None:
         """Upload the inputs and replay a graph. Returns them on the device, or None if no graph fits."""
         mixed = inputs.batch.tiles.is_mixed
         sizes = self._token_sizes if mixed else self._row_sizes
@@ -94,7 +95,8 @@ class StepGraphs:
         upload = self._uploads[shape]
         if not upload.send(inputs):
             return None
-        self.replays[shape]()
+        for _ in range(times):
+            self.replays[shape]()
         return upload.tensors
 
     def sample(self, count: int, needs: Needs) -> None:
@@ -122,7 +124,7 @@ def _round_up(count: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, count, hi=len(sizes) - 1)]
 
 
-def capture(work: dict[Shape, partial[None]], device: torch.device) -> dict[Shape, Callable[[], None]]:
+def capture(work: Work, device: torch.device) -> dict[Shape, Callable[[], None]]:
     """Record each function, and return what replays it. They share memory, so give the largest first.
 
     The functions are not run before they are recorded, which would double the time. So Launcher.warm_up must

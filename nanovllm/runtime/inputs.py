@@ -53,8 +53,11 @@ class RequestStates:
         self._block_tables = np.zeros((limits.max_num_seqs, max_blocks), np.int32)
         self.device_block_tables = torch.zeros(self._block_tables.shape, dtype=torch.int32, device=device)
 
-    def prepare(self, plan: StepPlan) -> StepInputs:
-        """Record the plan's new requests and blocks, and return its inputs as NumPy arrays."""
+    def prepare(self, plan: StepPlan, cutter: WorkCutter | None = None) -> StepInputs:
+        """Record the plan's new requests and blocks, and return its inputs as NumPy arrays.
+
+        A drafter gives its own `cutter`, since its layers have other shapes.
+        """
         for admission in plan.admitted:
             self._sampling.admit(admission)
         if plan.new_blocks:
@@ -78,7 +81,7 @@ class RequestStates:
         # A chunk that reaches the end of its request samples the next token, from its last token's logits.
         sampled = slice(None) if len(plan.sampled) == len(rows) else np.array(plan.sampled, np.intp)
         sampled_rows = rows[sampled]
-        work = self._cutter.cut(plan, chunks, self._block_tables)
+        work = (cutter or self._cutter).cut(plan, chunks, self._block_tables)
         inputs = StepInputs(
             sample_from=ends[sampled] - 1,
             sampling=self._sampling.select(sampled_rows, lengths[sampled]),

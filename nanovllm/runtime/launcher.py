@@ -1,11 +1,11 @@
 """Puts a step's work on the device: by replaying CUDA graphs if it fits them, and otherwise eagerly."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
-from nanovllm.runtime.graphs import StepGraphs, capture, on_capture_stream
+from nanovllm.runtime.graphs import StepGraphs, Work, capture, on_capture_stream
 from nanovllm.runtime.inputs import StepInputs
 from nanovllm.runtime.outputs.sampling import Needs
 from nanovllm.runtime.runner import Runner
@@ -21,14 +21,17 @@ class Launcher:
         self._events: deque[torch.cuda.Event] = deque()  # they mark the ends of the last two steps
         self._inputs: StepInputs | None = None  # on the device, from forward() until the step's end
         self._was_replayed = False
+        # A drafter's passes have a launcher of their own, with graphs that are recorded together with these.
+        self.passes: tuple[Launcher, Callable[[StepInputs], None]] | None = None
 
-    def forward(self, inputs: StepInputs, run: Callable[[StepInputs], None]) -> None:
+    def forward(self, inputs: StepInputs, run: Callable[[StepInputs], None], times: int = 1) -> None:
         self._wait_for_upload_buffer()
-        self._inputs = self.graphs.forward(inputs) if self.graphs else None  # it uploads them, and replays
+        self._inputs = self.graphs.forward(inputs, times) if self.graphs else None  # it uploads, and replays
         self._was_replayed = self._inputs is not None
         if self._inputs is None:
             self._inputs = upload_once(inputs, self._device)
-            run(self._inputs)
+            for _ in range(times):
+                run(self._inputs)
 
     def sample(self, count: int, needs: Needs, run: Callable[[StepInputs, int, Needs], None]) -> None:
         assert self._inputs, "sample() must follow forward()"
@@ -46,17 +49,24 @@ class Launcher:
 
     def capture_graphs(self, runner: Runner, only_largest: bool = False) -> None:
         with on_stream(self._stream):
-            graphs = self._new_graphs()
-            work = graphs.work(runner.run_forward, runner.run_sample, only_largest)
-            graphs.replays = capture(work, self._device)
-        self.graphs = graphs
+            for launcher, graphs, work in self._work(runner, only_largest):
+                graphs.replays = capture(work, self._device)
+                launcher.graphs = graphs
 
     def warm_up(self, runner: Runner) -> None:
         """Run each graph's work without recording it. cuBLAS cannot set itself up during a recording."""
         with on_stream(self._stream), on_capture_stream(self._device):
-            work = self._new_graphs().work(runner.run_forward, runner.run_sample, only_largest=False)
-            for run in work.values():
-                run()
+            for _, _, work in self._work(runner, only_largest=False):
+                for run in work.values():
+                    run()
+
+    def _work(self, runner: Runner, only_largest: bool) -> Iterator[tuple["Launcher", StepGraphs, Work]]:
+        graphs = self._new_graphs()
+        yield self, graphs, graphs.work(runner.run_forward, runner.run_sample, only_largest)
+        if self.passes:
+            launcher, run = self.passes
+            graphs = launcher._new_graphs()
+            yield launcher, graphs, graphs.work(run, None, only_largest)
 
     def _wait_for_upload_buffer(self) -> None:
         """Inputs are uploaded through two host buffers in turn, so one is filled while the other is read.

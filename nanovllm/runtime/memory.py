@@ -119,5 +119,7 @@ def allocated_bytes(value: Any) -> int:
 
 def weight_bytes(decoder: Decoder) -> int:
     """The size of this rank's weights. The RoPE tables are not weights, and a `HostTable` is elsewhere."""
-    tables = [layer.mixer.rotary.table for layer in decoder.layers if isinstance(layer.mixer, Attention)]
+    own = decoder.drafter and decoder.drafter.decoder
+    layers = decoder.layers + (own.layers if own else [])
+    tables = [layer.mixer.rotary.table for layer in layers if isinstance(layer.mixer, Attention)]
     return tensor_bytes(decoder) - tensor_bytes(tables)

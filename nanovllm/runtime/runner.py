@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.models.decoder import Decoder
-from nanovllm.ops.types import SamplingTensors
+from nanovllm.ops.types import Batch, SamplingTensors
 from nanovllm.runtime.inputs import RequestStates, StepInputs
 from nanovllm.step import Limits, Logprobs, Masks, Readout, StepPlan, StepResult
 
@@ -58,6 +58,22 @@ class Sampler(Protocol):
     def read_out(self, hidden: Tensor, readouts: list[Readout]) -> Callable[[], list[Any]]: ...
 
 
+class Drafts(Protocol):
+    """Speculative decoding's part of a step. It keeps each row's newest token and draft on the device."""
+
+    def place(self, inputs: StepInputs) -> Batch:
+        """Fill in each IN_FLIGHT, and move it back by the tokens that were rejected in the step before."""
+
+    def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """Fill the drafter's own cache, from the model's inputs and outputs."""
+
+    def accept(self, sampled: Tensor, hidden: Tensor) -> None:
+        """Compare the drafts with the samples. `hidden` has the output that each sample came from."""
+
+    def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
+        """Queue the next drafts and their copy to the host. Returns a function that reads it."""
+
+
 class Launched(NamedTuple):
     """A step that is queued on the device. Its results are on the host only once `event` has happened."""
 
@@ -65,12 +81,13 @@ class Launched(NamedTuple):
     token_ids: Tensor
     logprobs: Callable[[], dict[int, Logprobs]]
     readouts: Callable[[], list[Any]]
+    drafts: Callable[[], list[list[int]]]
 
     def result(self) -> StepResult:
         """Wait for the step to finish."""
         if self.event:
             self.event.synchronize()
-        return StepResult(self.token_ids.tolist(), self.logprobs(), self.readouts())
+        return StepResult(self.token_ids.tolist(), self.logprobs(), self.readouts(), self.drafts())
 
 
 class Runner:
@@ -82,9 +99,10 @@ class Runner:
         requests: RequestStates,
         sampler: Sampler,
         launch: Launch,
+        drafts: Drafts | None = None,
     ) -> None:
         self.decoder, self.limits, self.memory = decoder, limits, memory
-        self._requests, self._sampler, self._launch = requests, sampler, launch
+        self._requests, self._sampler, self._launch, self.drafts = requests, sampler, launch, drafts
         # These two are allocated once, because CUDA graphs need their addresses to stay the same.
         self._hidden = decoder.embedding.new_zeros(limits.max_num_batched_tokens, decoder.config.hidden_size)
         self._sampled = decoder.embedding.new_zeros(limits.max_num_chunks, dtype=torch.int32)
@@ -105,22 +123,29 @@ class Runner:
         token_ids = self._sampled[:count].to("cpu", non_blocking=True, copy=True)
         logprobs = self._sampler.download(needs)
         readouts = self._sampler.read_out(self._hidden, self._plan.readouts)
-        return Launched(self._launch.end_step(), token_ids, logprobs, readouts)
+        drafts = self.drafts.draft(self._plan) if self.drafts else list
+        return Launched(self._launch.end_step(), token_ids, logprobs, readouts, drafts)
 
     def run_forward(self, inputs: StepInputs) -> None:
-        # Replace each IN_FLIGHT, the only negative id, with the token that the previous step sampled.
-        # If that sample failed it is negative too. Then we use 0, until the host ends the request.
-        in_flight = self._sampled.index_select(0, inputs.in_flight_from).clamp_(min=0)
-        token_ids = torch.where(inputs.token_ids < 0, in_flight, inputs.token_ids)
-        self.memory.token_ids[inputs.batch.slots] = token_ids
+        if self.drafts:
+            token_ids, batch = inputs.token_ids, self.drafts.place(inputs)
+        else:
+            # Replace each IN_FLIGHT, the only negative id, with the token that the previous step sampled.
+            # If that sample failed it is negative too. Then we use 0, until the host ends the request.
+            in_flight = self._sampled.index_select(0, inputs.in_flight_from).clamp_(min=0)
+            token_ids, batch = torch.where(inputs.token_ids < 0, in_flight, inputs.token_ids), inputs.batch
+        self.memory.token_ids[batch.slots] = token_ids
         hidden = self._hidden[: len(token_ids)]
         self.decoder.embed(token_ids, hidden)
-        batch = inputs.batch
         if batch.windows:
             batch = batch.windows.locate(batch, self.limits.block_size)
         self.decoder.forward(hidden, token_ids, batch, self.memory.layers)
+        if self.drafts:
+            self.drafts.follow(token_ids, hidden, batch)
 
     def run_sample(self, inputs: StepInputs, count: int, needs: Any) -> None:
-        logits = self.decoder.logits(self._hidden.index_select(0, inputs.sample_from[:count]))
+        hidden = self._hidden.index_select(0, inputs.sample_from[:count])
         sampling = SamplingTensors(*(field[:count] for field in inputs.sampling))
-        self._sampler.sample(logits, sampling, needs, out=self._sampled)
+        self._sampler.sample(self.decoder.logits(hidden), sampling, needs, out=self._sampled)
+        if self.drafts:
+            self.drafts.accept(self._sampled, hidden)

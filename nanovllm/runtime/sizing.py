@@ -56,9 +56,10 @@ class Sizing:
         rows, sizes = min(rows, tokens), {"paged": 0}
         if self.layout.bytes_per_state:
             rows = sizes["state"] = self._rows_with_states(rows, room)
-        drafts = (config.speculative_config or {}).get("num_speculative_tokens", 0)
+        drafts = self.layout.max_drafts
         spare_chunks = max(min(rows * (1 + drafts), MAX_DRAFTING_CHUNKS, tokens) - rows, 0)
         limits = Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
+        limits = limits._replace(max_drafts=drafts, lookahead=int(self.layout.has_head))
         if (spec := self.layout.window_spec) and spec.window and self.layout.num_groups:
             tail = -(-(spec.window - 1) // limits.block_size)
             return limits._replace(window_groups=self.layout.num_groups, window_tail=tail)

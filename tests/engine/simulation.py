@@ -2,13 +2,13 @@
 
 import random
 from array import array
+from dataclasses import replace
 from itertools import groupby, product
 from typing import NamedTuple
 
 from nanovllm import SamplingParams
 from nanovllm.engine.assembly import Assembly
 from nanovllm.engine.drafts import costs
-from nanovllm.engine.drafts.drafter import Drafter
 from nanovllm.engine.loop import Engine
 from nanovllm.engine.request import Request
 from nanovllm.models.families import read_model_config
@@ -23,6 +23,7 @@ QWEN3_8B = {
     "max_position_embeddings": 40_960,
 }  # fmt: skip
 COST = costs.StepCost.of(read_model_config(QWEN3_8B), costs.GPU, 16_400_000_000, 147_456, num_ranks=1)
+HEAD_COST = replace(COST, num_layers=1, dense_weights=COST.dense_weights / 16)
 
 
 def limits_of(rows, tokens, length, block_size, blocks, copies=None, spare_chunks=0, groups=0, tail=0):
@@ -62,11 +63,19 @@ class Score(NamedTuple):
 class Device:
     """Knows only what the plans tell it."""
 
-    def __init__(self, limits):
-        self.limits, self.slots, self.tables, self.keys, self.sampled = limits, {}, {}, {}, {}
+    def __init__(self, limits, error_rate=0, predict=next_token):
+        """Its drafter knows what `predict` will say, and gets a share of it wrong."""
+        self.limits, self.slots, self.tables, self.keys = limits, {}, {}, {}
+        self.error_rate, self.predict, self.rng = error_rate, predict, random.Random(0)
+        self.newest, self.drafts = (
+            {},
+            [],
+        )  # for each row: the position of its newest token, that id, its draft
+        self.head = {}  # with a lookahead, a slot also has an entry that depends on the next token
         self.states, self.aside = {}, {}  # a state is the digests of the tokens that it has seen
         self.seen = {"copied blocks": 0, "restored states": 0, "states saved from a draft": 0}
         self.window_tables, self.seen["reused tails"] = {}, 0
+        self.seen["corrected positions"] = 0
 
     def slot(self, row, position):
         return self.tables[row][position // self.limits.block_size], position % self.limits.block_size
@@ -87,13 +96,18 @@ class Device:
         self.slots |= {(new, i): self.slots[old, i] for old, new in plan.copied_blocks for i in range(size)}
         self.seen["copied blocks"] += len(plan.copied_blocks)
 
+        self.head |= {
+            (new, i): self.head.get((old, i)) for old, new in plan.copied_blocks for i in range(size)
+        }
+
+        plan = self.place(plan)
         ids, written, chunks = iter(plan.token_ids), set(), []
         for row, start, count in zip(plan.rows, plan.starts, plan.counts):
             assert count > 0 and start + count <= limits.max_model_len
             digest = self.slots[self.slot(row, start - 1)][1] if start else 0
             chunks.append([])
             for position in range(start, start + count):
-                id_ = self.sampled[row] if (id_ := next(ids)) == IN_FLIGHT else id_
+                id_ = next(ids)
                 digest, slot = (
                     digest_after(digest, id_, self.keys[row].get(position)),
                     self.slot(row, position),
@@ -113,10 +127,63 @@ class Device:
         if "state" in limits.cache_sizes:
             self.run_states(plan, chunks, prefixes)
 
-        token_ids = [next_token(chunks[chunk][-1]) for chunk in plan.sampled]
-        self.sampled = {plan.rows[chunk]: id_ for chunk, id_ in zip(plan.sampled, token_ids)}
+        if limits.lookahead:
+            self.run_head(plan)
+
+        token_ids = [self.predict(chunks[chunk][-1]) for chunk in plan.sampled]
+        self.accept(plan, token_ids)
+        self.drafts = [self.draft(row, end) for row, end in plan.drafting]
         digests = [digest for chunk in chunks for digest in chunk]
         return token_ids, [list(map(Score, digests[each.first :], each.successors)) for each in plan.readouts]
+
+    def place(self, plan):
+        """The plan with true positions and ids. The host may plan too far ahead, but never too little."""
+        starts, ids, token, depth = list(plan.starts), array("i", plan.token_ids), 0, 0
+        for chunk, (row, count) in enumerate(zip(plan.rows, plan.counts)):
+            depth = depth + 1 if chunk and plan.rows[chunk - 1] == row else 0
+            if ids[token] == IN_FLIGHT:
+                position, *upcoming = self.newest[row]
+                assert 0 <= starts[chunk] - position - depth <= self.limits.max_drafts
+                self.seen["corrected positions"] += starts[chunk] > position + depth
+                starts[chunk], ids[token] = position + depth, max(upcoming[depth], 0)
+            token += count
+        return replace(plan, starts=starts, token_ids=ids)
+
+    def accept(self, plan, token_ids):
+        for row, pairs in groupby(zip(plan.sampled, token_ids), lambda pair: plan.rows[pair[0]]):
+            samples, draft = list(pairs), self.newest.get(row, [])[2:]
+            wrong = (i for i in range(len(samples) - 1) if draft[i] != samples[i][1])
+            chunk, id_ = samples[next(wrong, -1)]
+            self.newest[row] = [plan.starts[chunk] + plan.counts[chunk], id_]
+
+    def draft(self, row, end):
+        """A model that drafts writes to the row's slots up to `end`, so nobody else may read those."""
+        position, id_ = self.newest[row]
+        assert position < end <= self.limits.max_model_len
+        digest = self.slots[self.slot(row, position - 1)][1]
+        for at in range(position, end):
+            self.slots[self.slot(row, at)] = "drafted", None
+            self.head[self.slot(row, at - 1)] = None
+        for at in range(position, position + self.limits.max_drafts):
+            digest = digest_after(digest, id_, self.keys[row].get(at))
+            id_ = self.predict(digest)
+            if self.rng.random() < self.error_rate:
+                id_ = self.rng.choice([-1, (id_ + 1) % VOCAB, (id_ + 1) % VOCAB])
+            self.newest[row].append(id_)
+        return self.newest[row][2:]
+
+    def run_head(self, plan):
+        """A token stores the head's entry of the position before it, unless that came from the cache."""
+        first = {(each.row, plan.starts[plan.rows.index(each.row)]) for each in plan.admitted}
+
+        def entry(row, position):
+            return self.slots[self.slot(row, position - 1)][1], self.slots[self.slot(row, position)][0]
+
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts):
+            for position in range(start + ((row, start) in first), start + count):
+                self.head[self.slot(row, position - 1)] = entry(row, position)
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts):
+            assert all(self.head[self.slot(row, p - 1)] == entry(row, p) for p in range(1, start + count))
 
     def run_windows(self, plan, chunks, written):
         """Each group stores into the same memory as the full layers, and reads as far back as it may."""
@@ -157,15 +224,17 @@ class Device:
             self.states[row] = prefixes[row] + chunks[first]
             self.aside[row] = [digest for index in drafted for digest in chunks[index]]
         for row, position, copy in plan.saved_states:
-            assert lengths[row][0] <= position < len(self.states[row])
-            self.states[copy] = self.states[row][:position]
-            self.seen["states saved from a draft"] += position < lengths[row][1]
+            if lengths[row][0] <= position < len(self.states[row]):  # the host may ask too early or too late
+                self.states[copy] = self.states[row][:position]
+                self.seen["states saved from a draft"] += position < lengths[row][1]
 
 
 class Simulation:
     """It is the engine's executor, and `run` stands for the device."""
 
-    def __init__(self, limits, prefix_caching=True, cache_aware=True, run=None, drafts=None, caches=()):
+    def __init__(
+        self, limits, prefix_caching=True, cache_aware=True, run=None, drafts=None, caches=(), device=None
+    ):
         self.assembly = Assembly(limits, prefix_caching, cache_aware, drafts)
         self.engine = Engine(self, self.assembly)
         self.scheduler, self.pool, self.counters = (
@@ -174,7 +243,10 @@ class Simulation:
             self.engine.counters,
         )
         self.scheduler.caches = [*self.scheduler.caches, *caches]
-        self.run = run or (lambda plan: ([0] * len(plan.sampled), []))
+        self.device, self.run = (
+            device,
+            run or (device.run if device else lambda plan: ([0] * len(plan.sampled), [])),
+        )
         self.admitted = []
 
     def forward(self, plan):
@@ -183,8 +255,8 @@ class Simulation:
         self.results = self.run(plan)
 
     def sample(self, masks):
-        token_ids, readouts = self.results
-        return lambda: StepResult(token_ids, {}, readouts)
+        result = StepResult(self.results[0], {}, self.results[1], self.device.drafts if self.device else ())
+        return lambda: result
 
     def complete(self, prompts, num_generated=1):
         requests = [Request(array("i", prompt), PARAMS, len(prompt) + num_generated) for prompt in prompts]
@@ -193,32 +265,6 @@ class Simulation:
             self.engine.step()
         assert self.pool.num_free == self.scheduler.limits.num_blocks
         return requests
-
-
-class Guesser(Drafter):
-    """Knows what the simulated model will say, and gets a share of it wrong."""
-
-    def __init__(self, error_rate, predict=None, any_length=False):
-        self.error_rate, self.any_length, self.rng = error_rate, any_length, random.Random(0)
-        self.predict = predict or (lambda ids, keys: next_token(digests_of(ids, keys)[-1]))
-
-    def streak(self, request):
-        return self.rng.choice([None, 0, 1, 20]) if self.any_length else 0
-
-    def propose(self, requests, counts):
-        drafts = []
-        for request, count in zip(requests, counts):
-            ids = request.token_ids.tolist()
-            for _ in range(self.rng.randint(0, count) if self.any_length else count):
-                ids.append((self.predict(ids, request.keys) + (self.rng.random() < self.error_rate)) % VOCAB)
-            drafts.append(ids[len(request.token_ids) :])
-        return drafts
-
-    def forget(self, request):
-        pass
-
-    def reset(self):
-        pass
 
 
 def tokens(rng, count):
@@ -251,10 +297,12 @@ def random_request(rng, earlier, max_model_len, callers):
     )
 
 
-def simulate(rng, limits, callers=(None,), **options):
+def simulate(rng, limits, callers=(None,), error_rate=0, **options):
     """Random traffic must give each request its plain result, and leak nothing. Returns what happened."""
-    device = Device(limits)
-    simulation = Simulation(limits, run=device.run, **options)
+    if policy := options.get("drafts"):
+        limits = limits._replace(max_drafts=policy.max_count)
+    device = Device(limits, error_rate)
+    simulation = Simulation(limits, device=device, **options)
     engine, scheduler, pool = simulation.engine, simulation.scheduler, simulation.pool
     paged, requests, scored = scheduler.caches[bool(limits.window_groups)], [], set()
     windows = scheduler.caches[0]._running if limits.window_groups else {}

@@ -9,21 +9,18 @@ from collections import Counter
 
 from nanovllm.engine.caches import partial_blocks
 from nanovllm.engine.caches.cache import Cache
-from nanovllm.engine.drafts.ngram import NgramDrafter
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.request import State
-from tests.engine.simulation import COST, Guesser, random_limits, simulate
+from tests.engine.simulation import COST, HEAD_COST, random_limits, simulate
 
 SEEDS = int(os.environ.get("NANOVLLM_SEEDS", 700))
 
 
 def random_mix(rng, monkeypatch, caches=()):
     monkeypatch.setattr(partial_blocks, "MIN_ADMITTED", rng.choice([1, 1, 32]))
-    drafter = rng.choice(
-        [NgramDrafter(1, 3), *(Guesser(rate, any_length=rng.random() < 0.5) for rate in (0, 0.3, 1))]
-    )
-    count = rng.randint(1, 7)
-    drafts = drafter, rng.choice([Policy(count), AdaptivePolicy(count, COST)])
+    count, pass_cost = rng.randint(1, 7), rng.choice([None, HEAD_COST])
+    drafts = rng.choice([Policy(count, pass_cost), AdaptivePolicy(count, COST, pass_cost)])
+    drafts.waits = rng.random() < 0.2
     windows = {"groups": rng.randint(1, 3), "tail": rng.randint(0, 3)} if rng.random() < 0.3 else {}
     return simulate(
         rng,
@@ -32,7 +29,8 @@ def random_mix(rng, monkeypatch, caches=()):
             copies=rng.choice([None, None, None, 0, 1, 4, 50]),
             spare_chunks=rng.choice([0, 3, 40]),
             **windows,
-        ),
+        )._replace(lookahead=int(not windows and rng.random() < 0.3)),
+        error_rate=rng.choice([0, 0.3, 0.3, 1]),
         callers=rng.choice([[None], [None], "a", "abc"]),
         prefix_caching=rng.random() < 0.85,
         cache_aware=rng.random() < 0.5,
@@ -54,6 +52,7 @@ def test_every_mix_gives_the_plain_result_and_leaks_nothing(monkeypatch):
         "restored states",
         "states saved from a draft",
         "reused tails",
+        "corrected positions",
     ):
         assert totals[event] > SEEDS / 25, event
 
@@ -102,7 +101,7 @@ def test_a_toy_cache_works_with_the_scheduler_as_it_is():
         rng = random.Random(seed)
         limits = random_limits(rng, spare_chunks=8)
         toy = ToyCache(limits.block_size, cells := -(-limits.max_model_len // limits.block_size))
-        totals.update(simulate(rng, limits, drafts=(Guesser(0.3), Policy(3)), caches=[toy]))
+        totals.update(simulate(rng, limits, error_rate=0.3, drafts=Policy(3), caches=[toy]))
         assert (toy.free, toy.held) == (cells, {})
         refusals += toy.num_refusals
     assert (

@@ -69,7 +69,7 @@ class Call:
     [
         ("dense", "ngram"),
         ("dense", "model"),
-        ("recurrent", None),
+        ("recurrent", "model"),
         pytest.param(
             "4-bit", "ngram", marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="packing")
         ),
@@ -78,7 +78,10 @@ class Call:
 def test_random_traffic(tmp_path, kind, drafter):
     rng, versions, seen = random.Random(0), versions_of(kind, tmp_path), Counter()
     drafts = {"ngram": NGRAMS, "model": {**NGRAMS, "method": "draft_model", "model": tmp_path / "0"}}
-    options = {"num_state_copies": 4} if kind == "recurrent" else {"speculative_config": drafts[drafter]}
+    options = {
+        "speculative_config": drafts.get(drafter),
+        "num_state_copies": 4 if kind == "recurrent" else None,
+    }
     prefixes, calls, current = random_prompts(9, 17), [], versions[0]
     with engine(current.folder, **SMALL, **options) as llm:
         for _ in range(700):

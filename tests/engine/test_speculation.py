@@ -14,7 +14,6 @@ from nanovllm import LLM, SamplingParams
 from nanovllm.cli import main
 from nanovllm.options.flags import add_engine_flags, engine_options
 from tests import scripted, support
-from tests.models.hybrid_models import tiny_hybrid
 from tests.runtime.test_batch_invariant import MOE, bits, mixed_requests
 from tests.runtime.test_graphs import graphed
 from tests.scripted import ID, byte_ids
@@ -112,8 +111,8 @@ def own_drafter(models):
 
 
 def test_a_draft_model_samples_with_the_same_noise_and_settings(own_drafter):
-    before = own_drafter.stats()
-    run(own_drafter, PROMPTS[:1] * 5, [SamplingParams(max_tokens=30, **each) for each in SETTINGS[:5]])
+    before, settings = own_drafter.stats(), [*SETTINGS[:4], {"logit_bias": SETTINGS[4]["logit_bias"]}]
+    run(own_drafter, PROMPTS[:1] * 5, [SamplingParams(max_tokens=30, **each) for each in settings])
     drafted, accepted = (
         own_drafter.stats()[key] - before[key] for key in ("drafted_tokens", "accepted_tokens")
     )
@@ -174,7 +173,7 @@ def test_verification_runs_in_graphs(qwen3, device, monkeypatch):
     ) as llm:
         graphs, fitted = llm._client.executor.control.runtime.launcher.graphs, []
         forward = graphs.forward
-        monkeypatch.setattr(graphs, "forward", lambda inputs: fitted.append(forward(inputs)) or fitted[-1])
+        monkeypatch.setattr(graphs, "forward", lambda *args: fitted.append(forward(*args)) or fitted[-1])
         assert_matches(qwen3.oracle, run(llm, prompts, greedy(40)) + run(llm, prompts[:1], greedy(40)))
         assert llm.stats()["accepted_tokens"] > 120 and None not in fitted
 
@@ -231,14 +230,14 @@ def test_a_real_model_that_copies_text(smollm):
     [
         ("ngram", "must be a dict"),
         ({}, "method must be one of"),
-        ({"method": "eagle"}, "method must be one of 'ngram', 'draft_model', not 'eagle'"),
+        ({"method": "eagle"}, "method must be one of 'ngram', 'draft_model', 'mtp', not 'eagle'"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens must be at least 1"),
         ({"method": "ngram", "num_speculative_tokens": 2.5}, "num_speculative_tokens must be an integer"),
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "prompt_lookup_max must be at"),
         ({"method": "ngram", "model": "x"}, "not 'model'"),
         ({"method": "ngram", "adaptive": "no"}, "adaptive must be True or False"),
         ({"method": "draft_model"}, "model must be a folder"),
-        ({"model": "x", "num_kvcache_blocks": 0}, "num_kvcache_blocks must be at least 1"),
+        ({"method": "mtp", "model": "x"}, "not 'model'"),
     ],
 )
 def test_bad_settings_are_refused(config, cause):
@@ -257,40 +256,25 @@ def test_another_vocabulary_is_refused(models, llama, tmp_path):
         LLM(models[0], speculative_config={"model": other})
 
 
-def test_a_recurrent_model_is_refused(llama, tmp_path):
-    tiny_hybrid(tmp_path)
-    with pytest.raises(ValueError, match=r"speculative_config does not support recurrent .*Qwen3\.5"):
-        LLM(tmp_path, speculative_config=NGRAM)
-    with pytest.raises(ValueError, match=r"speculative_config's model: a recurrent .*Qwen3\.5"):
-        LLM(llama.folder, speculative_config={"model": tmp_path})
-
-
 @pytest.mark.gpu
 def test_the_draft_model_is_inside_the_memory_budget(qwen3):
     budget, total = 3 << 30, torch.cuda.mem_get_info()[1]
     options = {"gpu_memory_utilization": budget / total, "max_num_seqs": 3, "max_num_batched_tokens": 64}
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    config = {"model": qwen3.folder, "num_kvcache_blocks": 1 << 16}  # 1 GiB
+    config = {"model": qwen3.folder}
     with LLM(qwen3.folder, dtype="float32", speculative_config=config, **options) as llm:
         run(llm, random_prompts(100), greedy())
         assert 0.8 * budget < torch.cuda.memory_reserved() - before <= budget
-    with pytest.raises(ValueError, match=r"no room.*speculative_config's model has taken"):
-        LLM(
-            qwen3.folder,
-            dtype="float32",
-            speculative_config={**config, "num_kvcache_blocks": 3 << 16},
-            **options,
-        )
 
 
 def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
     def dry_run(draft):
-        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})
+        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})  # the latter has no effect
         return main(["serve", str(models[0]), "--dry-run", "--device", "cpu", "--speculative-config", config])
 
     with engine(models[1]) as llm:
-        size = llm.stats()["weight_bytes"] + 160 * llm.stats()["kv_bytes_per_token"]
+        size = llm.stats()["weight_bytes"]
     assert dry_run(models[1]) == 0 and re.search(f"draft model .*{size:,} bytes", capsys.readouterr().out)
     assert dry_run(llama.folder) == 2 and "vocabulary" in capsys.readouterr().err
 

@@ -229,7 +229,6 @@ def test_an_fp8_checkpoint_and_quantizing_at_load(tmp_path):
         ),
         ({"linear_key_head_dim": 32}, {"attention_backend": "triton"}, "DeltaNet kernels"),
         ({}, {"num_state_copies": 10**9}, "num_state_copies=1000000000 needs"),
-        ({}, {"speculative_config": {"method": "ngram"}}, "speculative_config"),
         ({}, {"batch_invariant": True}, "batch_invariant"),
     ],
 )

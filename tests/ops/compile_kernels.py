@@ -15,13 +15,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nanovllm.ops.drafts import DraftTable, DraftWork
 from nanovllm.ops.int4 import INT4
+from nanovllm.ops.kernels import drafting
 from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul import tma_matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
 from nanovllm.ops.quantize import compact_scales
-from nanovllm.ops.types import Residual, Weight
+from nanovllm.ops.tiled import Tiles
+from nanovllm.ops.types import Batch, Residual, SamplingTensors, Weight
 from tests.ops import deltanet_cases, logit_cases
 from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import kernels
@@ -161,7 +164,20 @@ def hot_kernels():
     real_int4()
 
 
+def drafts():
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    table, few = DraftTable(ints(3, 4), ints(3), ints(4, 8), ints(2, 16)), ints(8)
+    batch = Batch(few, few, ints(8, 4), ints(2, 9), None, drafts=DraftWork(ints(8, 4)))
+    drafting.place(table, few, batch, SamplingTensors(*[few] * 6), 1)
+    drafting.trim_tiles(Tiles(None, None, ints(8, 5), None, ints(8, 2), None), few, 128, 16)
+    drafting.accept(table, few, few)
+    drafting.look_up_ngrams(table, few, batch.block_tables, 1, 8)
+
+
 def every_kernel():
+    drafts()
     for kv_dtype in cases.QUANTIZED:
         attention(BF16, kv_dtype)
     attention(torch.float32, torch.float32)

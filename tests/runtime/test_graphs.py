@@ -31,6 +31,8 @@ def graphed(folder, device, **options):
         runner, launcher = llm._client.executor.control.runtime
         if device == "cpu":
             runner.decoder = replace(runner.decoder, ops=TiledOps() if attention == "tiled" else TorchOps())
+            if launcher.passes:
+                runner.drafts.decoder = replace(runner.drafts.decoder, ops=runner.decoder.ops)
             patch.setattr("nanovllm.runtime.launcher.capture", lambda work, device: dict(work))
             launcher.capture_graphs(runner)
         replayed = set()
@@ -48,7 +50,12 @@ def poison(llm):
     with torch.inference_mode():
         for tensor in [
             runner._hidden,
-            *(t for cache in runner.memory.layers for t in cache if torch.is_tensor(t)),
+            *(
+                t
+                for cache in runner.memory.layers + runner.memory.drafter_layers
+                for t in cache
+                if torch.is_tensor(t)
+            ),
         ]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type
 

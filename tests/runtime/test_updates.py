@@ -308,7 +308,6 @@ def test_a_draft_model_sleeps_too_and_keeps_its_weights(models, device):
     with engine(old.folder, speculative_config=drafts, **small(device)) as llm:
         assert_matches(old.oracle, run(llm, PROMPTS, greedy()))
         llm.sleep(level=2)
-        assert llm._client.executor.draft.status.asleep == {"weights", "kv_cache"}
         llm.wake_up()
         llm.update_weights(new.oracle.named_parameters())
         before = llm.stats()

@@ -29,7 +29,8 @@ class Cache:
     def extend(self, request: Request, start: int, end: int, plan: StepPlan) -> None:
         """The plan gets this chunk, which fits. Take memory for it, and for the rest of its last block.
 
-        Positions from `request.num_tokens` on are a draft, which may turn out to be wrong.
+        Positions from `request.num_tokens` on are for drafts, which may turn out to be wrong. If a draft is
+        in flight, the chunk may really start earlier, but not before `len(request.token_ids)`.
         """
 
     def commit(self, request: Request) -> None:

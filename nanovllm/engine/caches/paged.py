@@ -16,7 +16,7 @@ class PagedCache(Cache):
     """A request keeps the blocks of all its tokens for as long as it runs, since attention reads them all."""
 
     def __init__(self, limits: Limits, pool: "BlockPool") -> None:
-        self.pool, self.block_size = pool, limits.block_size
+        self.pool, self.block_size, self._lookahead = pool, limits.block_size, limits.lookahead
         self.tables: dict[Request, list[int]] = {}  # the block table of each running request
         self._headroom = min(HEADROOM, limits.num_blocks * limits.block_size // 32)
         self._num_published: dict[Request, int] = {}  # its leading blocks that are in the prefix cache
@@ -64,7 +64,10 @@ class PagedCache(Cache):
         a layer stores all keys and values before its attention reads any. So even a request that is admitted
         to this same step may share the block. If the step raises, the whole prefix cache is dropped.
         """
-        first, end = self._num_published[request], request.num_committed // self.block_size
+        first, end = (
+            self._num_published[request],
+            (request.num_committed - self._lookahead) // self.block_size,
+        )
         if first < end:
             self.pool.publish(request.block_hashes[first:end], self.tables[request][first:end])
             self._num_published[request] = end

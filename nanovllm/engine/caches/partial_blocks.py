@@ -44,7 +44,7 @@ class PartialBlockCache(PagedCache):
         start = super().match(request, limit)
         if request.state is not State.WAITING or self._num_copies == self._max_copies:
             return start
-        count = self._count_shared(request, start, limit)
+        count = self._count_shared(request, start, limit) - self._lookahead
         return start + count if 4 * count >= self.block_size else start  # fewer are quicker to compute
 
     def extend(self, request: Request, start: int, end: int, plan: StepPlan) -> None:

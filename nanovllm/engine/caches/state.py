@@ -5,6 +5,8 @@ block at whose end a copy of the state was saved. This file decides where to sav
 
 A draft never changes a row's state. The runner keeps the drafted tokens' inputs aside, and applies the
 accepted ones at the start of the row's next chunk. So that chunk can also save a state from among them.
+The host may not know yet which chunk that is, nor the tokens. So it asks each chunk for the copy until one
+has surely saved it, and only then gives the copy its hash.
 """
 
 from collections import Counter
@@ -26,8 +28,13 @@ class _Progress:
     """What is known of a running request's state."""
 
     saves: dict[int, bool]  # the depths at which its prompt saves a copy, and whether each is a guess
-    num_applied: int  # its state has seen at least this many tokens, and no further block's edge
+    next_depth: int  # the first at which its reply may save a copy: its state has not passed that edge
     latest: bytes | None = None  # the pinned copy at the last full block of its reply
+    unnamed: bytes | None = (
+        None  # stands for the hash of the pinned copy at `depth`, which will follow `latest`
+    )
+    depth: int = 0
+    is_saved: bool = False  # a planned step fills that copy
 
 
 class StateCache(Cache):
@@ -83,29 +90,31 @@ class StateCache(Cache):
         if request not in self._running:
             if start:
                 plan.restored_states.append((request.row, self.copies.read(hashes[start // size - 1])))
-            self._running[request] = _Progress(self._choose_saves(request, start // size), start)
+            self._running[request] = _Progress(self._choose_saves(request, start // size), 0)
         progress, end = self._running[request], min(end, request.num_tokens)
         # A chunk saves the state from before one of its tokens. Ordinary copies come first, shortest first.
         for guess, depth in sorted((guess, d) for d, guess in progress.saves.items() if d * size < end):
             del progress.saves[depth]
             if copy := self.copies.write(hashes[depth - 1], guess):
                 plan.saved_states.append((request.row, depth * size, copy))
-        # A decode has reached a new block: with its own token, or with the accepted part of the last draft.
-        depth = start // size
-        if hashes and end - start == 1 and depth * size >= max(request.prompt_length, progress.num_applied):
-            self._save_reply(request, depth, plan)
-        progress.num_applied = end
+        if hashes and end - start == 1 and start >= request.prompt_length:
+            self._save_reply(request, progress, start, plan)
+        progress.next_depth = -(-end // size)
 
     def release(self, request: Request, is_reusable: bool) -> None:
-        if latest := self._running.pop(request).latest:
-            self.copies.unpin(latest)
+        progress = self._running.pop(request)
+        self._name_reply(request, progress)
+        if progress.unnamed:
+            self.copies.drop_pinned(progress.unnamed)
+        if progress.latest:
+            self.copies.unpin(progress.latest)
         if not is_reusable:
             self.copies.withdraw(request.block_hashes)
 
     def clear(self) -> None:
         self.copies.withdraw_all()
         for progress in self._running.values():
-            progress.latest = None
+            progress.latest = progress.unnamed = None
 
     def _count_known(self, request: Request) -> int:
         return len(self._pool.lookup(request.block_hashes[: request.first_needed // self._block_size]))
@@ -138,13 +147,25 @@ class StateCache(Cache):
                 saves[depth] = False
         return {depth: guess for depth, guess in saves.items() if depth > start}
 
-    def _save_reply(self, request: Request, depth: int, plan: StepPlan) -> None:
+    def _save_reply(self, request: Request, progress: _Progress, start: int, plan: StepPlan) -> None:
         """A reply may end at any token, so its copy moves along. Such copies may take half of the pool."""
-        progress, block_hash = self._running[request], request.block_hashes[depth - 1]
-        if progress.latest:
-            self.copies.drop_pinned(progress.latest)
-            progress.latest = None
-        has_room = self.copies.num_pinned < self.copies.size // 2
-        if has_room and (copy := self.copies.write(block_hash, pin=True)):
-            progress.latest = block_hash
-            plan.saved_states.append((request.row, depth * self._block_size, copy))
+        size, copies = self._block_size, self.copies
+        self._name_reply(request, progress)
+        if not progress.unnamed and 0 < progress.next_depth * size <= start:
+            name = id(request).to_bytes(8, "little")
+            if copies.num_pinned - bool(progress.latest) < copies.size // 2 and copies.write(name, pin=True):
+                progress.unnamed, progress.depth, progress.is_saved = name, progress.next_depth, False
+        if progress.unnamed and not progress.is_saved:
+            plan.saved_states.append(
+                (request.row, progress.depth * size, copies.write_again(progress.unnamed))
+            )
+            progress.is_saved = progress.depth * size <= min(start, len(request.token_ids))
+            self._name_reply(request, progress)
+
+    def _name_reply(self, request: Request, progress: _Progress) -> None:
+        if progress.unnamed and progress.is_saved and progress.depth <= len(request.block_hashes):
+            if progress.latest:
+                self.copies.drop_pinned(progress.latest)
+            block_hash = request.block_hashes[progress.depth - 1]
+            progress.latest = block_hash if self.copies.rename(progress.unnamed, block_hash) else None
+            progress.unnamed = None

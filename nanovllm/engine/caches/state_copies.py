@@ -54,21 +54,35 @@ class StateCopies:
             return None
         if not (is_wanted or pin) and 2 * len(self.busy) >= self.size:
             return None  # the step's later chunks may need the rest for copies that are wanted
-        if not (copy := self._empty.pop() if self._empty else self._evict(is_wanted)):
+        is_free = self._empty and self._empty[-1] not in self.busy  # this step may have used and dropped it
+        if not (copy := self._empty.pop() if is_free else self._evict(is_wanted)):
             return None
         (self._pinned if pin else self._guesses if guess else self._ordinary)[block_hash] = copy
         self.written.add(copy)
         self.busy.add(copy)
         return copy
 
+    def write_again(self, name: bytes) -> int:
+        """This step may fill a pinned copy that an earlier one may not have filled."""
+        self.written.add(copy := self._pinned[name])
+        self.busy.add(copy)
+        return copy
+
+    def rename(self, name: bytes, block_hash: bytes) -> bool:
+        """Give a pinned copy its hash. If the prefix has a copy already, drop this one and return False."""
+        if self.find(block_hash):
+            self.drop_pinned(name)
+            return False
+        self._pinned[block_hash] = self._pinned.pop(name)
+        return True
+
     def unpin(self, block_hash: bytes) -> None:
         if block_hash in self._pinned:
             self._ordinary[block_hash] = self._pinned.pop(block_hash)
 
     def drop_pinned(self, block_hash: bytes) -> None:
-        """Call this only before the step has read any copy."""
         if block_hash in self._pinned:
-            self._empty.append(self._pinned.pop(block_hash))
+            self._empty.insert(0, self._pinned.pop(block_hash))
 
     def withdraw(self, hashes: Iterable[bytes]) -> None:
         """Call this only between two plans."""

@@ -18,17 +18,13 @@ class Machine(NamedTuple):
     layer_alone: float
     layer: float
     layer_token: float
-    # How long the device is idle if the host waits for a step before it plans the next: a fixed time, and
-    # a time for each request and for each token.
-    wait: float
-    wait_request: float
-    wait_token: float
     tile_rows: int  # query heads of one request that share a read of its context
+    overlaps: bool = True  # it computes while the host plans the next step
 
 
-GPU = Machine(4.3e12, 680e12, 12e-6, 20e-6, 0.0, 450e-6, 10e-6, 2e-6, 16)  # an H200, with graphs
+GPU = Machine(4.3e12, 680e12, 12e-6, 20e-6, 0.0, 16)  # an H200, with graphs
 EAGER_GPU = GPU._replace(layer_alone=250e-6, layer=250e-6)  # bound by Python's launches
-CPU = Machine(10e9, 60e9, 500e-6, 500e-6, 100e-6, 0.0, 0.0, 0.0, 1)  # nothing overlaps, so waiting is free
+CPU = Machine(10e9, 60e9, 500e-6, 500e-6, 100e-6, 1, overlaps=False)
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class StepCost:
 
     def step(self, num_tokens: int, context_tokens: float) -> float:
         """The seconds of a step that reads the keys and values of `context_tokens`."""
-        if num_tokens not in self._known:  # the policy asks many times while the device waits
+        if num_tokens not in self._known:  # the policy asks many times in each step
             self._known[num_tokens] = self._without_attention(num_tokens)
         attention = context_tokens * self.kv_bytes_per_token / self.machine.bytes_per_second
         return self._known[num_tokens] + attention
@@ -94,7 +90,3 @@ class StepCost:
     def arithmetic(self) -> float:
         """The seconds of one token's matmuls, once there are enough tokens to hide reading the weights."""
         return 2 * (self.dense_weights + self.expert_weights * self.expert_share) / self.machine.flops
-
-    def wait(self, num_requests: int, num_tokens: int) -> float:
-        machine = self.machine
-        return machine.wait + num_requests * machine.wait_request + num_tokens * machine.wait_token

@@ -1,9 +1,6 @@
 """Chooses how many tokens to draft for each request: the counts that promise the most tokens a second."""
 
-from collections.abc import Sequence
-
 from nanovllm.engine.drafts.costs import StepCost
-from nanovllm.engine.drafts.drafter import Drafter
 from nanovllm.engine.request import Request
 
 MIN_SPEEDUP = 1.05  # the estimates are rough, so a smaller promise is not worth the risk
@@ -50,57 +47,46 @@ class Acceptance:
 class Policy:
     """Always drafts as much as it may. `AdaptivePolicy` is the default."""
 
-    def __init__(self, max_count: int) -> None:
-        self.max_count = max_count
+    waits = False  # whether the host should see each draft before it plans the step that verifies it
+
+    def __init__(self, max_count: int, pass_cost: StepCost | None = None) -> None:
+        """A model takes a pass for each drafted token. Without `pass_cost` drafts are free, like n-grams."""
+        self.max_count, self.pass_cost = max_count, pass_cost
         self.acceptance = Acceptance()
-        self._guesses: list[tuple[Sequence[int], int, int, list[int]]] = []
 
     def counts(
-        self, drafter: Drafter, requests: list[Request], streaks: list[int | None], room: int, context: float
+        self, requests: list[Request], streaks: dict[int, int], room: int, context: float
     ) -> list[int]:
-        """For a step that decodes `requests`, reads `context` tokens, and has room for `room` more inputs."""
-        counts = []
-        for request, streak in zip(requests, streaks):
-            counts.append(0 if streak is None else min(self.max_count, most_useful(request), room))
-            room -= counts[-1]
-        return counts
+        """For a step that decodes `requests`, reads `context` tokens, and has room for `room` more inputs.
 
-    def watch(self, drafter: Drafter, requests: list[Request], streaks: list[int | None]) -> None:
-        """Learn from plain decoding: note a free drafter's guesses, and check those of the last call."""
-        if not drafter.is_free:
-            return
-        for token_ids, position, streak, guess in self._guesses:
-            if guess and position < len(token_ids):
-                self.acceptance.observe(streak, 1, token_ids[position] == guess[0])
-        asked = {request: streak for request, streak in zip(requests, streaks) if streak is not None}
-        guesses = drafter.propose(list(asked), [1] * len(asked)) if asked else []
-        self._guesses = [
-            (request.token_ids, len(request.token_ids), streak, guess)
-            for (request, streak), guess in zip(asked.items(), guesses)
-        ]
+        `streaks` has the streak of each request that may get a draft, by its index.
+        """
+        counts = [0] * len(requests)
+        for i in streaks:
+            counts[i] = min(self.max_count, most_useful(requests[i]), room)
+            room -= counts[i]
+        return counts
 
 
 class AdaptivePolicy(Policy):
-    def __init__(self, max_count: int, cost: StepCost) -> None:
-        super().__init__(max_count)
-        self._cost = cost
+    def __init__(self, max_count: int, cost: StepCost, pass_cost: StepCost | None = None) -> None:
+        super().__init__(max_count, pass_cost)
+        self._cost, self.waits = cost, not cost.machine.overlaps
 
     def counts(
-        self, drafter: Drafter, requests: list[Request], streaks: list[int | None], room: int, context: float
+        self, requests: list[Request], streaks: dict[int, int], room: int, context: float
     ) -> list[int]:
         """Lengthen the promising drafts one token at a time, and keep the best lengths seen on the way."""
         cost, size = self._cost, len(requests)
         one_context = context / size
         plain_rate = size / cost.step(size, context)  # tokens a second
         # One more token makes the step longer. Plain decoding would yield this many tokens in that time.
-        price = plain_rate * (
-            (cost.step(3 * size, 0) - cost.step(2 * size, 0)) / size + cost.machine.wait_token
-        )
+        price = plain_rate * (cost.step(3 * size, 0) - cost.step(2 * size, 0)) / size
 
         counts, chances = [0] * size, [1.0] * size  # a token is accepted only if all before it are
         best, best_rate = counts.copy(), MIN_SPEEDUP * plain_rate
         num_tokens, expected, drafting = size, float(size), 0.0
-        growing = [(i, streak) for i, streak in enumerate(streaks) if streak is not None]
+        growing = list(streaks.items())
         for depth in range(self.max_count):
             for i, streak in growing:
                 chances[i] *= self.acceptance.rate(streak + depth)
@@ -113,8 +99,9 @@ class AdaptivePolicy(Policy):
                 if counts[i] % cost.tokens_per_read == 0:
                     context += one_context
             num_tokens += len(growing)
-            drafting += drafter.seconds([requests[i] for i, _ in growing], depth)
-            rate = expected / (drafting + cost.step(num_tokens, context) + cost.wait(size, num_tokens))
+            if self.pass_cost:
+                drafting += self.pass_cost.step(len(growing), len(growing) * one_context)
+            rate = expected / (drafting + cost.step(num_tokens, context))
             if rate > best_rate:
                 best, best_rate = counts.copy(), rate
         return best

@@ -33,6 +33,7 @@ class Checkpoint:
     generation_config: dict[str, Any]  # as it is in the file
     options: EngineConfig  # that it was opened with
     pooling: Pooling
+    draft: "Checkpoint | None" = None  # speculative_config's model
 
     def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
         # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
@@ -87,7 +88,8 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
             model = adapter.change_config(model)
         if any(map(adapter_files.has, TOKENIZER_FILES)):
             tokenizer_folder = adapter_files.folder
-    weight_files = files.require_weights() if with_weights and config.load_format != "dummy" else []
+    also = ("mtp.",) if (config.speculative_config or {}).get("method") == "mtp" else ()
+    weight_files = files.require_weights(also) if with_weights and config.load_format != "dummy" else []
     if weight_files and files.has("modules.json") and not model.tied_embeddings:  # an embedding model
         model = replace(model, has_lm_head=LM_HEAD in StoredTensors(weight_files, META))
     pooling = read_pooling(files, values, len(model.labels))

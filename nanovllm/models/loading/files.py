@@ -62,8 +62,9 @@ class Files:
     def has_weights(self) -> bool:
         return self.has(_INDEX) or bool(self._model_weights())
 
-    def require_weights(self) -> list[Path]:
-        if not (files := self._model_weights()):
+    def require_weights(self, also: tuple[str, ...] = ()) -> list[Path]:
+        """Files that hold only spare tensors are left out, unless their names begin with one of `also`."""
+        if not (files := self._model_weights(also)):
             raise FileNotFoundError(
                 f"{self.folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, "
                 "since loading them can run code. For random weights, use load_format='dummy'."
@@ -79,22 +80,23 @@ class Files:
             )
         return self._path(WEIGHTS_FILE)
 
-    def _model_weights(self) -> list[Path]:
-        shards = self._shard_names()
+    def _model_weights(self, also: tuple[str, ...] = ()) -> list[Path]:
+        shards = self._shard_names(also)
         self._download(shards or ["model*.safetensors"])
         if self.has("model.safetensors"):
-            shards = ["model.safetensors"]
+            shards = ["model.safetensors", *(set(shards) - set(self._shard_names(())))]
         found = sorted(file.name for file in self.folder.glob("*.safetensors") if file.name != WEIGHTS_FILE)
         return [self._path(name) for name in shards or found]
 
-    def _shard_names(self) -> list[str]:
+    def _shard_names(self, also: tuple[str, ...]) -> list[str]:
         if not self.has(_INDEX):
             return []
         name = f"{self.folder / _INDEX}: weight_map"
         weight_map = checks.parse(name, self.json(_INDEX).get("weight_map"), dict[str, str])
         if any(Path(file).name != file for file in weight_map.values()):
             raise ValueError(f"{name} must map each tensor to a file in the same folder")
-        return sorted({file for name, file in weight_map.items() if not is_spare(plain_name(name))})
+        names = {plain_name(name): file for name, file in weight_map.items()}
+        return sorted({file for name, file in names.items() if name.startswith(also) or not is_spare(name)})
 
     def _path(self, name: str) -> Path:
         """The path of a file that must exist and hold its content."""

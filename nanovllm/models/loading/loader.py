@@ -42,10 +42,9 @@ class Loader:
             replace(self, config=own).layer(f"model.layers.{i}", table_of)
             for i, own in enumerate(config.layers)
         ]
-        final_norm = self._norm("model.norm", config.hidden_size, config.logit_scale)
+        final_norm = self.norm("model.norm", config.hidden_size, config.logit_scale)
         score = Part("score.weight", (len(config.labels), config.hidden_size))
         classifier = Weight(self.table.tensor(score)) if config.labels else None
-        self.table.tensors.check_all_read()
         return Decoder(config, ops, self.ranks, embedding, layers, final_norm, lm_head, classifier=classifier)
 
     def _embeddings(self) -> tuple[Tensor, Weight]:
@@ -76,12 +75,12 @@ class Loader:
         else:
             mixer = self._attention(f"{name}.self_attn", table_of(config.rope))
             if config.has_post_norms:
-                post_norm = self._norm(f"{name}.post_attention_layernorm", config.hidden_size)
+                post_norm = self.norm(f"{name}.post_attention_layernorm", config.hidden_size)
                 mixer = replace(mixer, post_norm=post_norm)
         layer = Layer(
-            mixer_norm=self._norm(f"{name}.input_layernorm", config.hidden_size),
+            mixer_norm=self.norm(f"{name}.input_layernorm", config.hidden_size),
             mixer=mixer,
-            mlp_norm=self._norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
+            mlp_norm=self.norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
             mlp=self._feed_forward(name),
         )
         return protect_keys(layer, self.ranks) if self.quantized_cache else layer
@@ -113,8 +112,8 @@ class Loader:
             config.qk_norm
         ):  # the ops divide scores by sqrt(head_dim), so any other scale goes into the queries
             scale = config.attention_scale * head_dim**0.5 if config.attention_scale else 1.0
-            q_norm = self._norm(f"{name}.q_norm", head_dim, scale, are_heads=True)
-            k_norm = self._norm(f"{name}.k_norm", head_dim, are_heads=True) if stored else None
+            q_norm = self.norm(f"{name}.q_norm", head_dim, scale, are_heads=True)
+            k_norm = self.norm(f"{name}.k_norm", head_dim, are_heads=True) if stored else None
         if config.has_sinks:
             part = Part(f"{name}.sinks", (config.num_heads,), self.ranks.share(config.num_heads))
             sinks = self.table.tensor(part, dtype=torch.float32)
@@ -231,7 +230,7 @@ class Loader:
         is_added_elsewhere = parts[0].columns != ALL and self.ranks.rank > 0
         return weight._replace(bias=None if is_added_elsewhere else values)
 
-    def _norm(self, name: str, size: int, scale: float = 1.0, are_heads: bool = False) -> Norm:
+    def norm(self, name: str, size: int, scale: float = 1.0, are_heads: bool = False) -> Norm:
         part, offset = Part(f"{name}.weight", (size,)), self.config.norm_offset
         parts = self._in_rope_order(part) if are_heads else [part]
         weight = self.table.tensor(*parts, dtype=torch.float32, transform=lambda w: (w + offset) * scale)

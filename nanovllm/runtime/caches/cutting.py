@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from nanovllm.ops.drafts import DraftWork
 from nanovllm.ops.tiled import Tiles
 from nanovllm.ops.types import Batch
 from nanovllm.ops.windows import Wanted, Windows
+from nanovllm.runtime.caches.draft_work import describe_chunks, link_tokens
 from nanovllm.runtime.caches.rings import Rings
 from nanovllm.runtime.caches.segments import cut_segments, segment_capacity
 from nanovllm.runtime.caches.tiles import Tiler
@@ -23,6 +25,8 @@ class CacheWork:
     kinds: frozenset[str]  # of cache, as in Limits.cache_sizes
     rings: Rings | None = None  # if layers have a sliding window
     shares_kv: bool = False  # the last layers read the KV cache of earlier ones
+    follower: "CacheWork | None" = None  # a draft model's, whose layers compute each step too
+    has_head: bool = False
 
     def cut(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> tuple[Any, ...]:
         """The fields of a `Batch` from `tiles` on."""
@@ -33,7 +37,13 @@ class CacheWork:
         if self.shares_kv:
             wanted = self._wanted(plan, chunks, block_tables) if tiles.is_mixed else self._none_wanted
         segments = cut_segments(plan, chunks, self.tiler.verifies_drafts) if "state" in self.kinds else None
-        return tiles, segments, windows, wanted
+        if not self.tiler.verifies_drafts:
+            return tiles, segments, windows, wanted
+        links = link_tokens(plan, chunks) if self.has_head else None
+        own = None
+        if self.follower:
+            own = Batch(None, None, None, None, *self.follower.cut(plan, chunks, block_tables)[:3])
+        return tiles, segments, windows, wanted, DraftWork(describe_chunks(plan, chunks), links, own)
 
     def capacity(self, num_tokens: int, max_num_chunks: int, mixed: bool) -> Batch:
         """The length of each array of a `Batch` in a CUDA graph. The block tables stay on the device."""
@@ -48,7 +58,9 @@ class CacheWork:
             own = self.rings and Windows(None, 0, _NO_TILES)
             wanted = Wanted(0, 0, Batch(0, None, 0, None, _NO_TILES, windows=own))
         tiles = self.tiler.capacity(*shape)
-        return Batch(num_tokens, num_tokens, chunks, None, tiles, segments, windows, wanted)
+        follower = self.follower.capacity(*shape)._replace(drafts=None) if self.follower else None
+        drafts = DraftWork(chunks, num_tokens, follower) if self.tiler.verifies_drafts else None
+        return Batch(num_tokens, num_tokens, chunks, None, tiles, segments, windows, wanted, drafts)
 
     def _wanted(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> Wanted:
         rows, firsts, counts, lengths = chunks.T

@@ -29,7 +29,14 @@ class CacheLayout:
     layers can share one pool of blocks, if the groups are about as large as the full layers together.
     """
 
-    def __init__(self, decoder: Decoder, quant: str | None) -> None:
+    def __init__(self, decoder: Decoder, quant: str | None, max_drafts: int = 0) -> None:
+        drafter = decoder.drafter
+        self.max_drafts: int = drafter.max_drafts if drafter else max_drafts
+        # A draft model or a head has memory of its own for each block and each state.
+        self.drafter = (
+            CacheLayout(drafter.decoder, quant, self.max_drafts) if drafter and drafter.decoder else None
+        )
+        self.has_head = bool(drafter and drafter.head)
         self.specs: list[KVSpec | StateSpec] = [layer.mixer.cache_spec for layer in decoder.layers]
         self.kinds = [KINDS[type(spec)] for spec in self.specs]
         self._dtype = decoder.embedding.dtype
@@ -56,7 +63,12 @@ class CacheLayout:
             return torch.empty(count, *shape, dtype=dtype, device="meta")
 
         if isinstance(spec, StateSpec):
-            return States(tensor(spec.matrices, torch.float32), tensor(spec.last_inputs, self._dtype))
+            heads, (taps, channels) = spec.matrices[0], spec.last_inputs
+            ring = taps + 2 * self.max_drafts
+            parts = [tensor(spec.matrices, torch.float32), tensor((ring, channels), self._dtype)]
+            if self.max_drafts:
+                parts += [tensor((ring, heads, 2), torch.float32), tensor((heads,), torch.int32)]
+            return States(*parts)
         block = spec.num_kv_heads, block_size, spec.head_dim
         dtypes = self._dtype if spec.keeps_unquantized_keys else self._quantized, self._quantized
         keys, values = (tensor(block, dtype) for dtype in dtypes)
@@ -67,7 +79,7 @@ class CacheLayout:
         by_group: Counter[int | None] = Counter()
         for i, cache in self.shapes({kind: 1}, 1).items():
             by_group[self.groups.get(i)] += sum(each.nbytes for each in _tensors(cache))
-        return max(by_group.values())
+        return max(by_group.values()) + (self.drafter._unit_bytes(kind) if self.drafter else 0)
 
 
 def _window_groups(specs: Mapping[int, KVSpec]) -> dict[int, int]:
@@ -90,14 +102,19 @@ class CacheMemory:
 
     def __init__(self, layout: CacheLayout, limits: Limits, device: torch.device) -> None:
         num_blocks = limits.num_blocks + 1
-        shapes = layout.shapes({**limits.cache_sizes, "paged": num_blocks}, limits.block_size)
-        caches = _by_block(shapes, layout.groups, device) if layout.groups else _by_layer(shapes, device)
-        self.layers: list[Any] = [caches[layout.owners.get(i, i)] for i in range(len(layout.specs))]
         # It is paged like the keys, so a reused prefix has its ids too.
         self.token_ids: Tensor = torch.zeros(num_blocks * limits.block_size, dtype=torch.int32, device=device)
+        self._by_block = [_as_words(self.token_ids, num_blocks)]
+        self.layers = self._allocate(layout, limits)
+        self.drafter_layers = self._allocate(layout.drafter, limits) if layout.drafter else []
+
+    def _allocate(self, layout: CacheLayout, limits: Limits) -> list[Any]:
+        num_blocks, device = limits.num_blocks + 1, self.token_ids.device
+        shapes = layout.shapes({**limits.cache_sizes, "paged": num_blocks}, limits.block_size)
+        caches = _by_block(shapes, layout.groups, device) if layout.groups else _by_layer(shapes, device)
         paged = [caches[i] for i in caches if layout.kinds[i] == "paged" and i not in layout.groups]
-        tensors = [*(each for cache in paged for each in _tensors(cache)), self.token_ids]
-        self._by_block = [_as_words(each, num_blocks) for each in tensors]
+        self._by_block += [_as_words(each, num_blocks) for cache in paged for each in _tensors(cache)]
+        return [caches[layout.owners.get(i, i)] for i in range(len(layout.specs))]
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair is (source, target) in the scheduler's numbers. All are read before any is written."""

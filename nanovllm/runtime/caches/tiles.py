@@ -44,6 +44,7 @@ class Tiler:
     verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
     has_small_sms: bool = False  # see SMALL_SMS: half as many programs fit in an SM's shared memory
     window: int | None = None  # of the layers that these tiles are for; then no prefixes are shared
+    slack: int = 0  # how far before its planned position a decode may turn out to be
     prefill_rows: ClassVar[int] = PREFILL_ROWS
 
     def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
@@ -103,11 +104,11 @@ class Tiler:
         return self._wave(min(most, 2 * num_decodes))
 
     def _prefill(
-        self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray
+        self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ends: np.ndarray, slack: int = 0
     ) -> np.ndarray:
         chunk, offset, count = _cut(counts, self._tokens_per_tile(self.prefill_rows))
         kv_end = (ends - counts)[chunk] + offset + count
-        start = self._window_start(kv_end - count) if self.window else 0
+        start = self._window_start(kv_end - count - slack) if self.window else 0
         return _tiles(rows[chunk], start, kv_end - start, firsts[chunk] + offset, count)
 
     def _window_start(self, positions: np.ndarray) -> np.ndarray:
@@ -132,7 +133,7 @@ class Tiler:
             owner, start, length = _split(ends - shared_ends, wave)
             start += shared_ends[owner]
         elif self.window:
-            starts = self._window_start(ends - (runs.counts if runs else 1))
+            starts = self._window_start(ends - (runs.counts if runs else 1) - self.slack)
             owner, start, length = _split(ends - starts, wave)
             start += starts[owner]
         else:

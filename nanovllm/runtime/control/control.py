@@ -10,7 +10,7 @@ import torch
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
-from nanovllm.models.loading.names import some_of
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, some_of
 from nanovllm.models.loading.new_weights import WeightGroup
 from nanovllm.models.loading.outliers import protect_keys_again
 from nanovllm.models.loading.table import Entry
@@ -106,6 +106,8 @@ class Control:
             except BaseException:  # as from too little memory. A mix of old and new weights must not run
                 self.writer.forget(group.name for group in groups)
                 raise
+            if self.decoder.drafter and any(group.name in (EMBEDDING, LM_HEAD) for group in groups):
+                self.decoder.drafter.follow_update(self.decoder)
             self._wait()  # the caller may change its tensors as soon as we return
 
     def sleep(self, level: int) -> None:

@@ -85,11 +85,12 @@ class LogitsProcessor:
         # For each sample, 1 + the alternatives that it asks for, or 0. Each is in one of these arrays.
         self._few = self._many = np.zeros(0, np.int32)
         self._pending: list[PendingLogprobs] = []
+        self.true_lengths: Tensor | None = None  # [samples], if rejected drafts can make the host's too long
 
-    def prepare(self, masks: Masks | None) -> Needs:
+    def prepare(self, masks: Masks | None, at_least: Needs = Needs.NOTHING) -> Needs:
         """Upload what the step's sampling needs beyond its StepInputs."""
         samples = self._states.selected
-        needs = samples.needs | Needs.EDITS if masks else samples.needs
+        needs = samples.needs | (Needs.EDITS if masks else at_least)
         if needs <= Needs.FILTERS:
             return needs
         params, count = samples.params, len(samples.rows)
@@ -123,7 +124,10 @@ class LogitsProcessor:
             raw = edited = logits[part]
             params = _take(sampling, part)
             if Needs.EDITS in needs:
-                edited = self._ops.edit_logits(raw, _take(self._edits, part), self._tables)
+                edits = _take(self._edits, part)
+                if self.true_lengths is not None:
+                    edits = edits._replace(length=edits.length.minimum(self.true_lengths[part]))
+                edited = self._ops.edit_logits(raw, edits, self._tables)
             out[part] = ids = self._ops.sample(edited, params, Needs.FILTERS in needs)
             x, distribution = (edited, params) if self._processed else (raw, None)
             if Needs.LOGPROBS in needs:

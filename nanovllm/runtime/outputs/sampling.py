@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanovllm.ops.edits import GRAPH_ALTERNATIVES
+from nanovllm.ops.edits import GRAPH_ALTERNATIVES, NOISE_STRIDE
 from nanovllm.ops.types import SamplingTensors
 from nanovllm.step import Admission
 
@@ -30,8 +30,6 @@ _PARAMS = np.dtype([
 ], align=True)  # fmt: skip
 _LARGE = 1e20  # parameters are clamped to this: a larger one has the same effect, and could overflow fp32
 _MAX_LENGTH = 2**31 - 1
-# A token's seed is noise_key + position * this. It is 2**64 / the golden ratio, which spreads seeds evenly.
-_NOISE_STRIDE = np.int64(0x9E3779B97F4A7C15 - 2**64)
 
 
 class SampleRows(NamedTuple):
@@ -51,7 +49,9 @@ class SampleRows(NamedTuple):
 
     def tensors(self) -> SamplingTensors:
         params = self.params
-        noise = (params["noise_key"] + self.lengths * _NOISE_STRIDE).view(np.int32)  # overflow is intended
+        noise = (params["noise_key"] + self.lengths * np.int64(NOISE_STRIDE)).view(
+            np.int32
+        )  # overflow is intended
         return SamplingTensors(
             params["temperature"], params["top_p"], params["min_p"], params["top_k"], noise[0::2], noise[1::2]
         )

@@ -33,7 +33,7 @@ class GemmaLoader(Loader):
             Part("model.per_layer_model_projection.weight", (total, config.hidden_size))
         )
         # The projection is divided by sqrt(hidden_size) before its norm. A larger eps has the same effect.
-        norm = self._norm("model.per_layer_projection_norm", width, half)
+        norm = self.norm("model.per_layer_projection_norm", width, half)
         norm = norm._replace(eps=norm.eps * config.hidden_size)
         scale = self._rounded(math.sqrt(width)) * half
         return PerLayerEmbeddings(HostTable(table, self.table.tensors.device), scale, projection, norm)
@@ -46,7 +46,7 @@ class GemmaLoader(Loader):
         config, scale = self.config, Part(f"{name}.layer_scalar", (1,))
         return GemmaFeedForward(
             self._mlp(f"{name}.mlp", config.mlp_width),
-            self._norm(f"{name}.post_feedforward_layernorm", config.hidden_size),
+            self.norm(f"{name}.post_feedforward_layernorm", config.hidden_size),
             self._routed(name) if config.moe else None,
             self._per_layer(name) if config.per_layer_width else None,
             self.table.tensor(scale, dtype=torch.float32) if config.has_layer_scales else None,
@@ -63,10 +63,10 @@ class GemmaLoader(Loader):
         )
         return RoutedBranch(
             self._experts(name, moe)._replace(expert_scales=scales),
-            self._norm(f"{name}.pre_feedforward_layernorm_2", hidden),
+            self.norm(f"{name}.pre_feedforward_layernorm_2", hidden),
             Norm(gains, self.config.norm_eps),
-            self._norm(f"{name}.post_feedforward_layernorm_2", hidden),
-            self._norm(f"{name}.post_feedforward_layernorm_1", hidden),
+            self.norm(f"{name}.post_feedforward_layernorm_2", hidden),
+            self.norm(f"{name}.post_feedforward_layernorm_1", hidden),
         )
 
     def _per_layer(self, name: str) -> PerLayerBranch:
@@ -75,5 +75,5 @@ class GemmaLoader(Loader):
             int(name.rpartition(".")[2]),
             self._linear(Part(f"{name}.per_layer_input_gate.weight", (width, hidden))),
             self._linear(Part(f"{name}.per_layer_projection.weight", (hidden, width))),
-            self._norm(f"{name}.post_per_layer_input_norm", hidden),
+            self.norm(f"{name}.post_per_layer_input_norm", hidden),
         )

@@ -1,0 +1,1 @@
+"""Speculative decoding on the device: accepting a draft, and making the next. See docs/speculation.md."""

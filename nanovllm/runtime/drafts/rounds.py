@@ -1,0 +1,90 @@
+"""What a step does besides, in an engine that drafts. Such a step is called a *round*.
+
+    forward   place the tokens -> the model's layers -> the drafter's own cache follows them
+    sample    the sampler -> accept -> look up n-grams
+    draft     one pass of a head or a draft model for each token of the next draft
+
+Each line is a CUDA graph, and the last is replayed several times. Nothing in a round waits for the host.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nanovllm.ops import drafts
+from nanovllm.ops.drafts import DraftTable
+from nanovllm.ops.types import Batch, Ops
+from nanovllm.runtime.caches.cutting import CacheWork
+from nanovllm.runtime.inputs import StepInputs
+from nanovllm.step import Limits, StepPlan
+
+
+class Rounds:
+    """It drafts nothing itself. A subclass does, in `accept` or in `draft`."""
+
+    def __init__(self, ops: Ops, limits: Limits, slot_ids: Tensor, cutter: CacheWork) -> None:
+        self._ops: Any = drafts
+        if ops.is_capturable:
+            from nanovllm.ops.kernels import drafting
+
+            self._ops = drafting
+        self._block_size, self._cutter, rows = limits.block_size, cutter, 1 + limits.max_num_seqs
+        self.table = DraftTable(
+            ids=slot_ids.new_zeros(rows, 1 + limits.max_drafts),
+            positions=slot_ids.new_zeros(rows),
+            samples=slot_ids.new_zeros(4, limits.max_num_chunks),
+            slot_ids=slot_ids.view(-1, limits.block_size),
+        )
+        self._rows = slot_ids.new_zeros(limits.max_num_chunks)  # the output of the op `accept`
+
+    def place(self, inputs: StepInputs) -> Batch:
+        return self._place(inputs, self._cutter, lag=0)
+
+    def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """N-grams have no cache."""
+
+    def accept(self, sampled: Tensor, hidden: Tensor) -> None:
+        self._ops.accept(self.table, sampled, self._rows[: len(hidden)])
+
+    def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
+        if not plan.drafting:
+            return list
+        rows = [1 + row for row, _ in plan.drafting]
+        ids = self.table.ids[: max(rows) + 1].to("cpu", non_blocking=True, copy=True)
+        return lambda: ids.numpy()[rows, 1:].tolist()
+
+    def _place(self, inputs: StepInputs, cutter: CacheWork, lag: int) -> Batch:
+        self.table.samples.zero_()
+        self._ops.place(self.table, inputs.token_ids, inputs.batch, inputs.sampling, lag)
+        return self._trim(inputs.batch, cutter)
+
+    def _trim(self, batch: Batch, cutter: CacheWork) -> Batch:
+        """The batch, with all that depends on its positions brought in line with them."""
+
+        def trim(tiles: Any, window: int | None) -> Any:
+            if not len(tiles.decode):
+                return tiles
+            return tiles._replace(
+                decode=self._ops.trim_tiles(tiles, batch.positions, window, self._block_size)
+            )
+
+        windows, wanted = batch.windows, batch.wanted
+        if cutter.rings:
+            windows = windows._replace(tiles=trim(windows.tiles, cutter.rings.window))
+        if wanted and len(wanted.tokens):
+            few = wanted.batch._replace(positions=batch.positions.index_select(0, wanted.tokens))
+            few.chunks[:, 3] = batch.chunks[:, 3]
+            wanted = wanted._replace(batch=self._trim(few, cutter))
+        return batch._replace(tiles=trim(batch.tiles, None), windows=windows, wanted=wanted)
+
+
+class NgramRounds(Rounds):
+    def __init__(self, *common: Any, block_tables: Tensor, lengths: tuple[int, int]) -> None:
+        """`lengths` are those of the shortest and the longest match."""
+        super().__init__(*common)
+        self._block_tables, self._lengths = block_tables, lengths
+
+    def accept(self, sampled: Tensor, hidden: Tensor) -> None:
+        super().accept(sampled, hidden)
+        self._ops.look_up_ngrams(self.table, self._rows[: len(hidden)], self._block_tables, *self._lengths)
