@@ -3,6 +3,7 @@ are generated from OpenAI's specification, judge the shape of replies."""
 
 import json
 import math
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -279,8 +280,10 @@ def test_the_key_guards_v1_alone(server, client):
 def test_a_client_that_leaves_is_cancelled(server, stream):
     before = server.stats()["generated_tokens"]
     with server.fault("slow"):
-        with server.send({**ENDLESS, "n": 4, "stream": stream}):
-            wait_for(lambda: server.stats()["running"] == 4)
+        with ExitStack() as running:
+            for n, rows in (3, 3), (1, 4):  # one request never gets every row
+                running.enter_context(server.send({**ENDLESS, "n": n, "stream": stream}))
+                wait_for(lambda rows=rows: server.stats()["running"] == rows)
             with server.send({**ENDLESS, "n": 4, "stream": stream}):
                 wait_for(lambda: server.stats()["waiting"] == 4)
                 status, text = server.fetch(COMPLETIONS, ENDLESS)
