@@ -3,9 +3,10 @@
 An unsupported setting raises an error that names it.
 """
 
+import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from nanovllm.options import checks
 _CLASSIFIER, _MULTIMODAL = "ForSequenceClassification", "ForConditionalGeneration"
 _OTHER_HEAD = re.compile(r"For(\w+(?<!Sequence)Classification|QuestionAnswering|\w*Reward\w*|Score)$")
 _ENCODER = re.compile(r"bert|mpnet|electra|^t5|^xlm")
+# Keys of hf_overrides that no family reads. vLLM's scripts give the last two, which only repeat others.
+_READ_ELSEWHERE = "eos_token_id", "pad_token_id", "problem_type", "is_causal", "max_model_len", "type"
 
 
 def read_model_config(values: Mapping[str, Any], max_model_len: int | None = None) -> ModelConfig:
@@ -56,6 +59,25 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         if rope and isinstance(merged.get(key), Mapping):
             merged[key] = {**merged[key], **rope}
     return merged
+
+
+def check_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any], length: int | None) -> None:
+    """Refuse a misspelt key: config.json lacks it, and the model is the same whatever its value is."""
+    stored, model = json.dumps(values), read_model_config(with_overrides(values, overrides), length)
+    for key, spoilt in _with_each_value_spoilt(overrides):
+        try:
+            is_unread = read_model_config(with_overrides(values, spoilt), length) == model
+        except ValueError:
+            continue
+        if is_unread and f'"{key}":' not in stored and key not in _READ_ELSEWHERE:
+            raise ValueError(f"{key!r} is not in the file, and would change nothing. Is it misspelt?")
+
+
+def _with_each_value_spoilt(overrides: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, value in overrides.items():
+        yield key, {**overrides, key: "?"}
+        if key in ("text_config", "rope_parameters", "rope_scaling") and isinstance(value, Mapping):
+            yield from ((own, {**overrides, key: each}) for own, each in _with_each_value_spoilt(value))
 
 
 def _llama(fields: Fields, partial_rope: bool = False) -> ModelConfig:

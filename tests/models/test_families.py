@@ -247,3 +247,19 @@ def test_hf_overrides_reach_the_text_model(is_nested):
     overrides = {"text_config": {"rope_parameters": yarn}} if is_nested else {"rope_scaling": yarn}
     overridden = read({"rope_parameters": stored}, overrides)
     assert overridden == read({"rope_parameters": stored | yarn}, {}) and overridden.max_positions == 4096
+
+
+@pytest.mark.parametrize(
+    ("key", "overrides"),
+    [
+        ("max_position_embedings", {"max_position_embedings": 4096}),
+        ("rope_scalling", {"rope_scalling": {"rope_type": "yarn", "factor": 4.0}}),
+        ("betafast", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "beta_slow": 2, "betafast": 8}}),
+    ],
+)
+def test_a_misspelt_override_is_refused(qwen3, key, overrides):
+    with (
+        pytest.raises(ValueError, match=f"hf_overrides: '{key}'"),
+        engine(qwen3.folder, hf_overrides=overrides),
+    ):
+        pass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.models.families import read_model_config, with_overrides
+from nanovllm.models.families import check_overrides, read_model_config, with_overrides
 from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
@@ -66,6 +66,8 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
     generation = files.json("generation_config.json") if files.has("generation_config.json") else {}
     try:
         model = read_model_config(values, config.max_model_len)
+        if config.hf_overrides:
+            check_overrides(files.json("config.json"), config.hf_overrides, config.max_model_len)
     except ValueError as error:
         overridden = " with hf_overrides" if config.hf_overrides else ""
         raise ValueError(f"{files.folder / 'config.json'}{overridden}: {error}") from None
