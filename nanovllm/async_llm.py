@@ -17,58 +17,45 @@ from nanovllm.options.sampling_params import SamplingParams
 
 T = TypeVar("T")
 P = ParamSpec("P")
+Awaited = Coroutine[Any, Any, T]
 
 
-def _returns(
-    method: Callable[Concatenate[LLM, P], T],
-) -> Callable[Concatenate["AsyncLLM", P], Coroutine[Any, Any, T]]:
+def _returns(method: Callable[Concatenate[LLM, P], T]) -> Callable[Concatenate[Any, P], Awaited[T]]:
     """For a method under LLM's `@returns`. There is no progress bar unless it is asked for."""
     signature = inspect.signature(method)
 
-    async def run(self: "AsyncLLM", prepare: Callable[[], Gather[T]], use_tqdm: bool) -> T:
-        batch = await self._prepare(prepare)
-        batch.use_tqdm = use_tqdm
-        return await batch.run_async(self._llm._client)
-
     @functools.wraps(method)
-    def start(self: "AsyncLLM", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+    def start(self: "AsyncLLM", /, *args: P.args, **kwargs: P.kwargs) -> Awaited[T]:
         use_tqdm = signature.bind(self, *args, **kwargs).arguments.get("use_tqdm", False)
-        return run(self, _bound(method, self._llm, *args, **kwargs), use_tqdm)
+        return self._gather(_bound(method, self._llm, *args, **kwargs), use_tqdm)
 
     return start
 
 
 def _yields(
     method: Callable[Concatenate[LLM, P], Iterator[T]],
-) -> Callable[Concatenate["AsyncLLM", P], AsyncIterator[T]]:
+) -> Callable[Concatenate[Any, P], AsyncIterator[T]]:
     """For a method under LLM's `@yields`."""
-
-    async def run(self: "AsyncLLM", prepare: Callable[[], Feed[T]]) -> AsyncIterator[T]:
-        async with aclosing((await self._prepare(prepare)).run_async(self._llm._client)) as items:
-            async for item in items:
-                yield item
 
     @functools.wraps(method)
     def start(self: "AsyncLLM", /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
-        return run(self, _bound(method, self._llm, *args, **kwargs))
+        return self._feed(_bound(method, self._llm, *args, **kwargs))
 
     return start
 
 
 def _bound(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """The part of a method that prepares. By the time it runs, the caller may have reused its params."""
-
-    def own(value: Any) -> Any:
-        return copy.copy(value) if isinstance(value, SamplingParams) else value
-
+    """The part of a method that prepares. By the time it runs, the caller may have reused its arguments."""
     return functools.partial(
-        inspect.unwrap(method), *map(own, args), **{k: own(v) for k, v in kwargs.items()}
+        inspect.unwrap(method), *map(_own, args), **{k: _own(v) for k, v in kwargs.items()}
     )
 
 
-def _in_thread(
-    method: Callable[Concatenate[LLM, P], T],
-) -> Callable[Concatenate["AsyncLLM", P], Coroutine[Any, Any, T]]:
+def _own(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, SamplingParams | list) else value
+
+
+def _in_thread(method: Callable[Concatenate[LLM, P], T]) -> Callable[Concatenate[Any, P], Awaited[T]]:
     """For a method that submits no request, and only waits for the step to end."""
 
     @functools.wraps(method)
@@ -84,7 +71,8 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._llm = LLM(model, **options)
         # It tokenizes and checks prompts. With one thread, calls get their seeds in the order of arrival.
-        self._preparer = ThreadPoolExecutor(1, "nanovllm-prepare")
+        # A forked child has none of its parent's threads, so there is one for each process id.
+        self._preparer = functools.cache(lambda _: ThreadPoolExecutor(1, "nanovllm-prepare"))
 
     generate = _returns(LLM.generate)
     chat = _returns(LLM.chat)
@@ -122,6 +110,16 @@ class AsyncLLM:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def _gather(self, prepare: Callable[[], Gather[T]], use_tqdm: bool) -> T:
+        gather = await self._prepare(prepare)
+        gather.use_tqdm = use_tqdm
+        return await gather.run_async(self._llm._client)
+
+    async def _feed(self, prepare: Callable[[], Feed[T]]) -> AsyncIterator[T]:
+        async with aclosing((await self._prepare(prepare)).run_async(self._llm._client)) as items:
+            async for item in items:
+                yield item
+
     async def _prepare(self, work: Callable[[], T]) -> T:
         self._llm._client.check_open()
-        return await asyncio.wrap_future(self._preparer.submit(work))
+        return await asyncio.wrap_future(self._preparer(os.getpid()).submit(work))

@@ -103,7 +103,8 @@ class Feed(Generic[T]):
         with client.submit([], stream=self._stream) as call, self._raising_at_the_end():
             while self._unfinished or not self._is_exhausted:
                 if self._wants_more():
-                    self._add(call, await asyncio.to_thread(self._read))
+                    # A stream's requests are ready, and must not wait for the threads that tools run in.
+                    self._add(call, self._read() if self._stream else await asyncio.to_thread(self._read))
                 else:
                     for update in await call.wait_async():
                         yield self._item(update)

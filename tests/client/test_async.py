@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import inspect
+import multiprocessing
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -178,3 +180,38 @@ def test_it_serves_one_event_loop_after_another_and_is_freed_when_dropped(qwen3)
     del llm
     gc.collect()
     assert weights() is None
+
+
+def test_a_call_copies_its_list_before_it_is_awaited(qwen3):
+    async def main(llm):
+        ids = [5, 6]
+        call = llm.generate(ids, greedy(1))
+        ids.append(7)
+        return (await call)["outputs"][0]["prompt_token_ids"]
+
+    assert on_engine(qwen3.folder, main) == [5, 6]
+
+
+def test_a_stream_does_not_wait_for_the_threads_that_tools_run_in(qwen3):
+    async def main(llm):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        has_streamed = threading.Event()
+        tool = asyncio.create_task(asyncio.to_thread(has_streamed.wait, 30))
+        assert len([delta async for delta in llm.stream([5], greedy(3))]) == 3
+        has_streamed.set()
+        return await tool
+
+    assert on_engine(qwen3.folder, main)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_may_use_it(qwen3):
+    def work():
+        assert len(asyncio.run(llm.generate([5], greedy(3)))["outputs"][0]["token_ids"]) == 3
+
+    llm = AsyncLLM(qwen3.folder, **OPTIONS)
+    work()
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
