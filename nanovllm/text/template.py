@@ -52,6 +52,8 @@ class ChatTemplate:
             kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
         if any(each["role"] == "system" for each in conversation[1:]) and not self._writes_later_systems:
             conversation = _with_one_system_message(conversation)
+        if self._needs_alternation:
+            conversation = _with_users_joined(conversation)
         has_calls = any("tool_calls" in each for each in conversation)
         if has_calls and (dialect := self.dialect(tool_call_parser)):
             conversation = self._fit_calls(conversation, dialect)
@@ -126,6 +128,10 @@ class ChatTemplate:
         return self._sample([system, system, _ASK, _REPLY, system, _ASK]).count(SAMPLE) >= 3
 
     @cached_property
+    def _needs_alternation(self) -> bool:
+        return not self._sample([_ASK, _ASK])
+
+    @cached_property
     def _efforts(self) -> Collection[str]:
         return self.markers.efforts or [e for e in EFFORTS if self._sample([_ASK], reasoning_effort=e)]
 
@@ -176,6 +182,16 @@ def _with_one_system_message(conversation: list[Json]) -> list[Json]:
             fitted[-1] = {**fitted[-1], "content": joined(fitted[-1]["content"], message["content"])}
         else:
             fitted.append({**message, "role": role})
+    return fitted
+
+
+def _with_users_joined(conversation: list[Json]) -> list[Json]:
+    """Agents often send several messages of the user in a row."""
+    fitted = [conversation[0]]
+    for message in conversation[1:]:
+        if message["role"] == fitted[-1]["role"] == "user":
+            message = {**message, "content": joined(fitted.pop()["content"], message["content"])}
+        fitted.append(message)
     return fitted
 
 

@@ -247,3 +247,11 @@ def test_stop_strings_apply_to_the_answer(form, reply, reasoning, content):
             content,
             [],
         )
+
+
+def test_users_in_a_row_are_joined_only_for_a_template_that_would_refuse_them():
+    messages = [message("user", "a"), message("user", "b"), message("assistant", "c"), message("user", "d")]
+    free = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    strict = free.replace("[", "{{ raise_exception('alternate') if (m.role == 'user') != loop.index % 2 }}[")
+    assert prompt("hermes", messages, chat_template=free) == "[a][b][c][d]"
+    assert prompt("hermes", messages, chat_template=strict) == "[a\n\nb][c][d]"
