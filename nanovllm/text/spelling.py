@@ -16,6 +16,7 @@ class Spelling(dict[int, tuple[str, bytes]]):
     """For a token id, its name in log-probabilities and the bytes that it stands for."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         self._backend: Any = tokenizer.backend
         # Each token is decoded after this one, because SentencePiece drops the first token's leading space.
         self._lead = tokenizer.encode("a", False) if self._backend else []

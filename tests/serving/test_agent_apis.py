@@ -413,3 +413,31 @@ def test_a_stream_stays_alive_while_a_call_is_held_back(api, url, monkeypatch):
     (event,) = events_of_a_silent_token(0)
     sign = event["choices"][0]["delta"] if url == CHAT else event["type"]
     assert sign == {CHAT: {"content": ""}, RESPONSES: "response.in_progress", MESSAGES: "ping"}[url]
+
+
+def test_a_last_turn_with_a_call_is_not_cut_off_as_a_prefill(api):
+    turn = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "now", "input": {}}]}
+    chat = [*ASK, {"role": "assistant", "tool_calls": [chat_call("a", "now", "{}")]}]
+    counted = api.convert(f"{MESSAGES}/count_tokens", {"messages": [*ASK, turn]})["input_tokens"]
+    assert counted == api.convert("/tokenize", {"messages": chat, "reasoning_effort": "none"})["count"]
+
+
+def test_only_the_last_item_of_a_cut_response_is_incomplete(api):
+    reply = api.prepare(RESPONSES, {"input": ASK})
+    reply.receive(Update(0, finish_reason="length", parsed=Parsed(reasoning="Hm.", content="So")))
+    sent = reply.events()
+    items = [event["item"] for event in sent if event["type"] == "response.output_item.done"]
+    assert [item["status"] for item in items] == ["completed", "incomplete"]
+    assert items == sent[-1]["response"]["output"]
+
+
+def test_other_spellings_and_unknown_hints_are_taken(api):
+    form = {"type": "json_schema", "schema": SCHEMA}
+    assert api.prepare(MESSAGES, {"messages": ASK, "output_format": form}).body.params.structured_outputs.json
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    assert ResponsesBody.read({"input": [refusal]}).chat_fields()["messages"][0]["content"] == "No."
+    hints = {
+        "stream_options": {"chunk_usage": True},
+        "response_format": {"type": "json_object", "strict": True},
+    }
+    assert api.prepare(CHAT, {"messages": ASK, **hints}).body.params.structured_outputs.json_object

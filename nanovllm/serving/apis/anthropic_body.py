@@ -5,21 +5,19 @@ import re
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from nanovllm.serving.apis.bodies import Body, Json, Many
+from nanovllm.serving.apis.bodies import Body, Entry, Json, Many
 from nanovllm.serving.apis.openai_bodies import Effort
 from nanovllm.serving.apis.translation import (
     CHAT_FIELDS,
-    Entry,
+    Content,
     TextEntry,
+    add_call,
     add_to_reply,
-    chat_call,
     chat_function,
-    text_as_parts,
 )
 
-_BY_TYPE, _OR_TEXT = Field(discriminator="type"), BeforeValidator(text_as_parts)
 # Claude Code starts its system prompt with this line. It changes in each request, and spoils the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
@@ -44,14 +42,12 @@ class ImageBlock(Entry):
 class ToolResultBlock(Entry):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[Annotated[TextEntry | ImageBlock, _BY_TYPE]], _OR_TEXT] = Field(
-        default_factory=list
-    )
+    content: Content[TextEntry | ImageBlock] = []
     is_error: bool = False
 
     def chat_message(self) -> Json:
-        failure = text_as_parts("The call failed.") if self.is_error else []  # templates have no such flag
-        content = failure + [part.chat_part() for part in self.content]
+        failure = [{"type": "text", "text": "The call failed."}]  # templates have no such flag
+        content = failure * self.is_error + [part.chat_part() for part in self.content]
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
@@ -69,7 +65,7 @@ class ThinkingBlock(Entry):
 
 class UserTurn(Entry):
     role: Literal["user", "system"]
-    content: Annotated[Many[Annotated[TextEntry | ImageBlock | ToolResultBlock, _BY_TYPE]], _OR_TEXT]
+    content: Content[TextEntry | ImageBlock | ToolResultBlock]
 
     def add_to(self, messages: list[Json]) -> None:
         for _, group in groupby(self.content, lambda block: block.type == "tool_result"):
@@ -81,16 +77,16 @@ class UserTurn(Entry):
 
 class AssistantTurn(Entry):
     role: Literal["assistant"]
-    content: Annotated[Many[Annotated[TextEntry | ThinkingBlock | ToolUseBlock, _BY_TYPE]], _OR_TEXT]
+    content: Content[TextEntry | ThinkingBlock | ToolUseBlock]
 
     def add_to(self, messages: list[Json]) -> None:
         for block in self.content:
             if isinstance(block, ToolUseBlock):
-                add_to_reply(messages, call=chat_call(block.id, block.name, block.input))
+                add_call(messages, block.id, block.name, block.input)
             elif isinstance(block, ThinkingBlock):
-                add_to_reply(messages, reasoning=block.thinking)
+                add_to_reply(messages, "reasoning", block.thinking)
             else:
-                add_to_reply(messages, content=block.text)
+                add_to_reply(messages, "content", block.text)
 
 
 class AnthropicTool(Entry):
@@ -98,7 +94,7 @@ class AnthropicTool(Entry):
     name: str
     description: str = ""
     input_schema: Json
-    input_examples: Many[Json] = Field(default_factory=list)
+    input_examples: Many[Json] = []
     strict: bool | None = None
 
     def chat_tool(self) -> Json:
@@ -133,7 +129,7 @@ class ContextEdit(Entry):
 
 
 class ContextOptions(Body):
-    edits: Many[ContextEdit] = Field(default_factory=list)
+    edits: Many[ContextEdit] = []
 
 
 class MessagesBody(Body):
@@ -142,12 +138,13 @@ class MessagesBody(Body):
     neutral = {"mcp_servers": [[]]}
 
     messages: Many[Annotated[UserTurn | AssistantTurn, Field(discriminator="role")]]
-    system: Annotated[Many[TextEntry], _OR_TEXT] = Field(default_factory=list)
-    tools: Many[AnthropicTool] = Field(default_factory=list)
+    system: Content[TextEntry] = []
+    tools: Many[AnthropicTool] = []
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     stop_sequences: Many[str] | None = None
     thinking: ThinkingOptions = ThinkingOptions(type="disabled")  # so programs read content[0].text
     output_config: OutputOptions = OutputOptions()
+    output_format: OutputFormat | None = None  # the earlier name of output_config.format
     context_management: ContextOptions | None = None
 
     def chat_fields(self) -> Json:
@@ -166,10 +163,10 @@ class MessagesBody(Body):
             "reasoning_effort": self.output_config.effort if thinks else "none",
             "thinking_token_budget": self.thinking.budget_tokens,
         }
-        if form := self.output_config.format:
+        if form := self.output_config.format or self.output_format:
             fields["structured_outputs"] = {"json": form.json_schema}
-        if messages and messages[-1]["role"] == "assistant":  # the reply continues it
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}  # a prefill
         fields |= self.given(CHAT_FIELDS)
         if isinstance(kwargs := fields.get("chat_template_kwargs", {}), dict):
             fields["chat_template_kwargs"] = {"enable_thinking": thinks, **kwargs}

@@ -74,12 +74,8 @@ def _content(block: ReplyBlock) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": "" if block.is_open else block.key}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    return {
-        "type": "tool_use",
-        "id": block.call_id,
-        "name": block.name,
-        "input": json.loads(block.text or "{}"),
-    }
+    arguments = json.loads(block.text or "{}")
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
 def _delta(block: ReplyBlock, kind: str, key: str, text: str) -> Json:

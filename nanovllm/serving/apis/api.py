@@ -90,19 +90,15 @@ class Api:
                     f"the reply could hold more than {MAX_LOGPROBS} log-probabilities: "
                     "lower max_tokens, n, the number of prompts or the number of alternatives"
                 )
-        return [
-            Choice(index, spec, body, self._tokenizer, self._spelling) for index, spec in enumerate(specs)
-        ]
+        return [Choice(index, spec, body, self._spelling) for index, spec in enumerate(specs)]
 
     def _embeddings(self, request: EmbeddingsBody) -> Completion:
         embedder = Embedder(self._factory, request.dimensions, request.truncate_prompt_tokens)
         body = TextBody.read({"prompt": request.input})
         for text in body.prompts:
             check_length(text, self._max_chars)
-        choices = [
-            Choice(index, spec, body, self._tokenizer, self._spelling)
-            for index, spec in enumerate(embedder.requests(body.prompts))
-        ]
+        specs = embedder.requests(body.prompts)
+        choices = [Choice(index, spec, body, self._spelling) for index, spec in enumerate(specs)]
         return EmbeddingsReply(body, self._model_name, choices, embedder, request.encoding_format == "base64")
 
     def _chat(self, body: ChatBody) -> Chat:

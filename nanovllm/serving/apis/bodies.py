@@ -53,6 +53,10 @@ class Body(BaseModel, strict=True, extra="allow"):
         return {name: value for name, value in self if name in names and name in self.model_fields_set}
 
 
+class Entry(Body, extra="ignore"):
+    """An object to which clients add ids, statuses and hints. The model never sees those."""
+
+
 @dataclass(frozen=True)
 class Defaults:
     """From the command line, for bodies that leave these out."""

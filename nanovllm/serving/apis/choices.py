@@ -12,7 +12,6 @@ from nanovllm.serving.apis.openai_bodies import ChatBody, TextBody
 from nanovllm.step import Logprobs
 from nanovllm.text.parser import Parsed
 from nanovllm.text.spelling import Spelling
-from nanovllm.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -20,19 +19,12 @@ LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lack
 class Choice:
     """Keeps the updates that it receives until they are taken."""
 
-    def __init__(
-        self,
-        index: int,
-        spec: RequestSpec,
-        body: ChatBody | TextBody,
-        tokenizer: Tokenizer,
-        spelling: Spelling,
-    ) -> None:
+    def __init__(self, index: int, spec: RequestSpec, body: ChatBody | TextBody, spelling: Spelling) -> None:
         self.index, self.spec = index, spec
         self.latest = Update(index)
         self.num_tokens = 0  # received so far
         self.is_closed = False  # its last piece has been taken
-        self._body, self._tokenizer, self._spelling = body, tokenizer, spelling
+        self._body, self._spelling = body, spelling
         self._inbox: deque[Update] = deque()
         self.has_begun = False  # its first piece has been taken
         self._echo_length = 0
@@ -107,7 +99,8 @@ class Choice:
         typed = body.prompts[self.index // params.n]
         as_typed = isinstance(typed, str) and not params.truncate_prompt_tokens
         hide = params.skip_special_tokens and isinstance(typed, str) and not as_typed
-        detokenizer = self._tokenizer.detokenizer((), replace(params, stop=None, skip_special_tokens=hide))
+        settings = replace(params, stop=None, skip_special_tokens=hide)
+        detokenizer = self._spelling.tokenizer.detokenizer((), settings)
         offsets = []
         if params.logprobs is None:
             detokenizer.push_all(self.spec.prompt_ids)

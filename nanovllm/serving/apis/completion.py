@@ -98,9 +98,7 @@ class Completion:
             # The role has a chunk of its own: the openai package would count log-probabilities in it twice.
             needs_role = self.body.is_chat and not choice.has_begun
             if piece := choice.take(streamed=True):
-                pieces += (
-                    [choice.empty_piece(role="assistant", refusal=None), piece] if needs_role else [piece]
-                )
+                pieces += [choice.empty_piece(role="assistant", refusal=None)] * needs_role + [piece]
         chunks = self._chunks(pieces)
         if chunks and is_first:
             chunks[0] |= self._prompt_ids()

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
-from nanovllm.serving.apis.bodies import Body, Json, Many
+from nanovllm.serving.apis.bodies import Body, Entry, Json, Many
 from nanovllm.text.chat import ChatOptions
 
 MAX_N = 128
@@ -30,29 +30,24 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Alternatives = Annotated[checks.Count, Field(le=MAX_ALTERNATIVES)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
 
 
-class StreamOptions(Body):
-    ignored = ("include_obfuscation",)
+class StreamOptions(Entry):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # every chunk has the usage so far
 
 
-class ResponseFormat(Body):
-    passed_on = ("schema",)  # where llama.cpp's clients put it, with the type json_object
+class ResponseFormat(Entry):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json = Field(default_factory=dict)
+    json_schema: Json = {}
+    own_schema: Any = Field(default=None, alias="schema")  # from llama.cpp's clients, with json_object
 
     def structured_outputs(self) -> Json:
         if self.type == "json_object":
-            return (
-                {"json": schema}
-                if (schema := self.given(["schema"]).get("schema"))
-                else {"json_object": True}
-            )
+            return {"json": self.own_schema} if self.own_schema else {"json_object": True}
         if not isinstance(schema := self.json_schema.get("schema"), dict):
             raise checks.refuse("response_format.json_schema", "an object with a 'schema'", self.json_schema)
         return {"json": schema}
@@ -77,9 +72,7 @@ class GenerationBody(Body):
     stop: Stops | None = Field(None, max_length=MAX_STOPS)
     stop_token_ids: list[Any] | None = Field(None, max_length=MAX_STOP_IDS)
     logprobs: Any = False
-    prompt_logprobs: Alternatives | None = (
-        None  # as asked for: `params` may have more, for the sake of `echo`
-    )
+    prompt_logprobs: Alternatives | None = None  # as asked for: with `echo`, `params` may have more
     response_format: ResponseFormat = ResponseFormat(type="text")
     return_token_ids: bool = False
     echo: bool = False
@@ -101,9 +94,7 @@ class GenerationBody(Body):
         return SamplingParams(**values)
 
     def _alternatives(self) -> int | None:
-        return (
-            None if self.logprobs is False else checks.integer("logprobs", self.logprobs, 0, MAX_ALTERNATIVES)
-        )
+        return None if self.logprobs is False else checks.parse("logprobs", self.logprobs, Alternatives)
 
 
 class TextBody(GenerationBody):
@@ -124,7 +115,7 @@ class ChatBody(GenerationBody):
     passed_on = SAMPLING | _CHAT_OPTIONS
 
     messages: Many[Json] = Field(min_length=1)
-    chat_template_kwargs: Json = Field(default_factory=dict)
+    chat_template_kwargs: Json = {}
     reasoning_effort: Effort | None = None
     include_reasoning: bool = True
     top_logprobs: Alternatives = 0

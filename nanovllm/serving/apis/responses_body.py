@@ -5,19 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from nanovllm.serving.apis.bodies import Body, Json, Many
+from nanovllm.serving.apis.bodies import Body, Entry, Json, Many, plain_fields
 from nanovllm.serving.apis.openai_bodies import BOOKKEEPING, Effort
 from nanovllm.serving.apis.translation import (
     CHAT_FIELDS,
-    Entry,
+    ByType,
+    Content,
     TextEntry,
+    add_call,
     add_to_reply,
-    chat_call,
     chat_function,
-    text_as_parts,
 )
 
-_BY_TYPE = Field(discriminator="type")
 # Models call only functions. So a custom tool, which takes free text, is a function of one string.
 _ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -28,9 +27,6 @@ class InputImage(Entry):
 
     def chat_part(self) -> Json:
         return {"type": "image_url", "image_url": {"url": self.image_url}}
-
-
-Parts = Annotated[Many[Annotated[TextEntry | InputImage, _BY_TYPE]], BeforeValidator(text_as_parts)]
 
 
 class Named(Entry):
@@ -45,12 +41,12 @@ class Named(Entry):
 class MessageItem(Entry):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts
+    content: Content[TextEntry | InputImage]
 
     def add_to(self, messages: list[Json]) -> None:
         texts = [part.text for part in self.content if isinstance(part, TextEntry)]
         if self.role == "assistant" and len(texts) == len(self.content):
-            add_to_reply(messages, content="".join(texts))
+            add_to_reply(messages, "content", "".join(texts))
         elif self.role == "assistant":
             raise ValueError("input: an assistant's message cannot hold an image")
         else:
@@ -59,11 +55,11 @@ class MessageItem(Entry):
 
 class ReasoningItem(Entry):
     type: Literal["reasoning"]
-    content: Many[TextEntry] = Field(default_factory=list)
-    summary: Many[TextEntry] = Field(default_factory=list)
+    content: Many[TextEntry] = []
+    summary: Many[TextEntry] = []
 
     def add_to(self, messages: list[Json]) -> None:
-        add_to_reply(messages, reasoning="".join(part.text for part in self.content or self.summary))
+        add_to_reply(messages, "reasoning", "".join(part.text for part in self.content or self.summary))
 
 
 class CallItem(Named):
@@ -74,13 +70,13 @@ class CallItem(Named):
 
     def add_to(self, messages: list[Json]) -> None:
         arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-        add_to_reply(messages, call=chat_call(self.call_id, self.chat_name, arguments))
+        add_call(messages, self.call_id, self.chat_name, arguments)
 
 
 class ResultItem(Entry):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Parts
+    output: Content[TextEntry | InputImage]
 
     def add_to(self, messages: list[Json]) -> None:
         content = [part.chat_part() for part in self.output]
@@ -92,7 +88,7 @@ class ClientTool(Named):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-    format: dict[str, str] = Field(default_factory=dict)  # of a custom tool's text
+    format: dict[str, str] = {}  # of a custom tool's text
 
     def chat_tool(self) -> Json:
         if self.type == "function":
@@ -133,12 +129,7 @@ def _as_items(given: Any) -> Any:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
         return items
-    return [
-        {**each, "type": each.get("type") or "message"} if isinstance(each, dict) else each for each in items
-    ]
-
-
-Item = Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, _BY_TYPE]
+    return [{"type": "message", **plain_fields(each)} if isinstance(each, dict) else each for each in items]
 
 
 class ResponsesBody(Body):
@@ -147,13 +138,13 @@ class ResponsesBody(Body):
     ignored = *BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls", "truncation"
     neutral = {"background": [False], "top_logprobs": [0], "context_management": [[]]}
 
-    input: Annotated[Many[Item], BeforeValidator(_as_items)]
+    input: Annotated[ByType[MessageItem | ReasoningItem | CallItem | ResultItem], BeforeValidator(_as_items)]
     instructions: str = ""
-    tools: Many[Annotated[ClientTool | ToolNamespace, _BY_TYPE]] = Field(default_factory=list)
+    tools: ByType[ClientTool | ToolNamespace] = []
     max_output_tokens: int | None = Field(None, ge=1)
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
-    include: Many[str] = Field(default_factory=list)
+    include: Many[str] = []
 
     def chat_fields(self) -> Json:
         if "message.output_text.logprobs" in self.include:  # the others add to items that we never write

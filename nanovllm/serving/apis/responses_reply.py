@@ -84,17 +84,15 @@ class ResponsesReply(Translation):
 
     def _grown(self, block: ReplyBlock, text: str) -> Json:
         _, name, _ = _ITEM_NAMES[self._type(block)]
-        return self._item_event(
-            block, f"{name}.delta", delta=self._text(block) if block.kind == "call" else text
-        )
+        delta = self._text(block) if block.kind == "call" else text
+        return self._item_event(block, f"{name}.delta", delta=delta)
 
     def _closed(self, block: ReplyBlock) -> list[Json]:
         item = self._item(block)
         _, name, key = _ITEM_NAMES[item["type"]]
         events = [self._item_event(block, f"{name}.done", **{key: self._text(block)})]
-        events += [
-            self._item_event(block, "content_part.done", part=part) for part in item.get("content", ())
-        ]
+        if block.kind != "call":
+            events.append(self._item_event(block, "content_part.done", part=item["content"][0]))
         return [*events, self._event("response.output_item.done", output_index=block.index, item=item)]
 
     def _response(self, status: str) -> Json:
@@ -117,18 +115,13 @@ class ResponsesReply(Translation):
     def _item(self, block: ReplyBlock) -> Json:
         kind = self._type(block)
         prefix, name, key = _ITEM_NAMES[kind]
-        is_cut = block is self._blocks[-1] and self._choice.latest.finish_reason == "length"
-        status = (
-            "in_progress" if block.is_open else "incomplete" if is_cut and not block.name else "completed"
-        )
+        status = "in_progress" if block.is_open else "incomplete" if block.is_cut else "completed"
         item: Json = {"type": kind, "id": f"{prefix}_{block.key}", "status": status}
+        part = {"type": name, key: block.text}
         if block.kind == "reasoning":
-            return item | {"summary": [], "content": [{"type": name, key: block.text}]}
+            return item | {"summary": [], "content": [part]}
         if block.kind == "content":
-            return item | {
-                "role": "assistant",
-                "content": [{"type": name, key: block.text, "annotations": []}],
-            }
+            return item | {"role": "assistant", "content": [part | {"annotations": []}]}
         tool = self._tools.get(block.name)  # a model may make a name up
         names = {"name": tool.name, "namespace": tool.namespace} if tool and tool.namespace else {}
         return item | {"call_id": block.call_id, "name": block.name, **names, key: self._text(block)}

@@ -6,9 +6,11 @@ Both give a reply as a list of blocks: reasoning, text and calls. In a stream, o
 import secrets
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from nanovllm.serving.apis.bodies import Body, Json, plain_fields
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from nanovllm.serving.apis.bodies import Entry, Json, Many, T, plain_fields
 from nanovllm.serving.apis.choices import Choice
 from nanovllm.serving.apis.completion import Completion
 from nanovllm.serving.apis.openai_bodies import SAMPLING, GenerationBody
@@ -17,20 +19,20 @@ from nanovllm.serving.apis.openai_bodies import SAMPLING, GenerationBody
 CHAT_FIELDS = {*SAMPLING, "stream", "chat_template_kwargs"} - {"n", "logprobs", "prompt_logprobs"}
 
 
-class Entry(Body, extra="ignore"):
-    """A message, a part or a tool. Clients add ids, statuses and cache hints, which the model never sees."""
+def _text_as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+ByType = Many[Annotated[T, Field(discriminator="type")]]
+Content = Annotated[ByType[T], BeforeValidator(_text_as_parts)]
 
 
 class TextEntry(Entry):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
     def chat_part(self) -> Json:
         return {"type": "text", "text": self.text}
-
-
-def text_as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def chat_function(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
@@ -38,19 +40,16 @@ def chat_function(name: str, description: str | None, parameters: Json | None, s
     return {"type": "function", "function": plain_fields(function)}
 
 
-def add_to_reply(
-    messages: list[Json], reasoning: str = "", content: str = "", call: Json | None = None
-) -> None:
+def add_to_reply(messages: list[Json], key: str, value: Any) -> None:
     """Put a block of an earlier reply back into its message, so that the prompt repeats the cached tokens."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "reasoning": "", "content": "", "tool_calls": []})
-    messages[-1]["reasoning"] += reasoning
-    messages[-1]["content"] += content
-    messages[-1]["tool_calls"] += [call] if call else []
+    messages[-1][key] += value
 
 
-def chat_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def add_call(messages: list[Json], call_id: str, name: str, arguments: str | Json) -> None:
+    function = {"name": name, "arguments": arguments}
+    add_to_reply(messages, "tool_calls", [{"id": call_id, "type": "function", "function": function}])
 
 
 @dataclass
@@ -61,6 +60,7 @@ class ReplyBlock:
     name: str = ""  # of the tool
     text: str = ""  # of a call: its arguments
     is_open: bool = True
+    is_cut: bool = False  # by max_tokens
     key: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
@@ -74,15 +74,13 @@ class Translation(Completion, ABC):
         (self._choice,) = choices
         self._model, self._key = model, secrets.token_hex(16)
         self._blocks: list[ReplyBlock] = []
-        self._has_begun = False
 
     def reply(self) -> Json:
         self._news()
         return self._whole()
 
     def _news(self) -> list[Json]:
-        events = [] if self._has_begun else self._beginning()
-        self._has_begun = True
+        events = [] if self._choice.has_begun else self._beginning()
         if not (self._choice.has_news() and (piece := self._choice.take(streamed=True))):
             return events
         for kind in "reasoning", "content":
@@ -92,7 +90,7 @@ class Translation(Completion, ABC):
         for call in piece["delta"].get("tool_calls", ()):  # a call comes whole
             events += self._open("call", call["id"], call["function"]["name"])
             events += self._write(call["function"]["arguments"]) + self._close()
-        return events + (self._close() if self._choice.is_closed else [])
+        return events + (self._close(piece["finish_reason"] == "length") if self._choice.is_closed else [])
 
     def _open(self, kind: str, call_id: str = "", name: str = "") -> list[Json]:
         events = self._close()
@@ -103,10 +101,10 @@ class Translation(Completion, ABC):
         self._blocks[-1].text += text
         return [self._grown(self._blocks[-1], text)]
 
-    def _close(self) -> list[Json]:
+    def _close(self, is_cut: bool = False) -> list[Json]:
         if not (self._blocks and self._blocks[-1].is_open):
             return []
-        self._blocks[-1].is_open = False
+        self._blocks[-1].is_open, self._blocks[-1].is_cut = False, is_cut
         return self._closed(self._blocks[-1])
 
     @abstractmethod
