@@ -203,7 +203,7 @@ class RandomTensors(Tensors):
         if whole.is_meta:
             return whole[index]
         if name.endswith("norm.weight"):
-            return whole.fill_(1)
+            return whole.fill_(1)[index]
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
         if dtype == torch.uint8:  # MXFP4's scales, which are 2**-7 here, or its codes
             part = whole.random_(*(120, 121) if name.endswith("_scales") else (0, 256), generator=generator)[
