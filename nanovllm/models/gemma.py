@@ -42,10 +42,8 @@ class GemmaFeedForward:
     def add(self, ops: Ops, x: Residual, norm: Norm) -> None:
         y = ops.project(ops.norm_linear(x, norm, self.mlp.gate_up, gated=True), self.mlp.down)
         if routed := self.routed:
-            inputs, mixed = ops.normalize(x, routed.norm), Residual(torch.zeros_like(x.hidden))
-            logits = ops.norm_linear(x, routed.router_norm, routed.experts.router)
-            ops.add_experts(mixed, inputs, routed.experts, 1.0, logits)
             y = Residual(ops.normalize(y, routed.dense_post_norm))
+            mixed = ops.project_experts(x, routed.router_norm, routed.norm, routed.experts)
             ops.add_normalized(y, mixed, routed.post_norm)
         ops.add_normalized(x, y, self.post_norm, None if self.per_layer else self.scale)
         if own := self.per_layer:  # its matrices are small, so every rank has them whole

@@ -16,7 +16,7 @@ from torch import Tensor
 from nanovllm.models.config import ModelConfig
 from nanovllm.ops.int4 import RUN
 from nanovllm.ops.quantize import FP8_BLOCK
-from nanovllm.ops.types import Experts, Ops, Residual, Weight
+from nanovllm.ops.types import Experts, Norm, Ops, Residual, Weight
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,15 @@ class AllReduceOps:
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         self._add(x, self._ops.add_linear, inputs, weight, scale)
 
-    def add_experts(
-        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
-    ) -> None:
-        self._add(x, self._ops.add_experts, inputs, experts, scale, logits)
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        self._add(x, self._ops.add_experts, inputs, experts, scale)
 
     def project(self, inputs: Tensor, weight: Weight) -> Residual:
         return Residual(self._ranks.all_reduce(self._ops.linear(inputs, weight)))
+
+    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+        self._ops.flush(term := self._ops.project_experts(x, router_norm, norm, experts))
+        return Residual(self._ranks.all_reduce(term.hidden))
 
     def _add(self, x: Residual, op: Callable[..., None], *args: Any) -> None:
         self._ops.flush(x)

@@ -6,7 +6,7 @@ from torch import Tensor
 from nanovllm.ops import deltanet, edits
 from nanovllm.ops.quantize import quantize_heads
 from nanovllm.ops.reference import ACTIVATIONS, ReferenceOps
-from nanovllm.ops.types import Norm, Residual, Weight
+from nanovllm.ops.types import Experts, Norm, Residual, Weight
 
 
 class TorchOps(ReferenceOps):
@@ -16,6 +16,11 @@ class TorchOps(ReferenceOps):
 
     def project(self, inputs: Tensor, weight: Weight) -> Residual:
         return Residual(self.linear(inputs, weight))
+
+    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+        logits, mixed = self.norm_linear(x, router_norm, experts.router), Residual(torch.zeros_like(x.hidden))
+        self.add_experts(mixed, self.normalize(x, norm), experts, 1.0, logits)
+        return mixed
 
     def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
         x.hidden.add_(self.normalize(term, norm))

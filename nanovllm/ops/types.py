@@ -167,16 +167,14 @@ class Ops(Protocol):
     def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
         """x += scale * (inputs @ weight.T + bias)."""
 
-    def add_experts(
-        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
-    ) -> None:
-        """x += scale * the weighted sum of the MLPs that the router picks for each token of `inputs`.
-
-        `logits` are the router's results, if it reads something else than `inputs`.
-        """
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        """x += scale * the weighted sum of the MLPs that the router picks for each token of `inputs`."""
 
     def project(self, inputs: Tensor, weight: Weight) -> Residual:
         """What `add_linear` would add, as a stream of its own."""
+
+    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+        """Likewise for `add_experts`. The router reads router_norm(x), and the experts read norm(x)."""
 
     def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
         """x = (x + norm(term)) * scale. `scale` is one fp32 number."""

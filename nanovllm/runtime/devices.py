@@ -141,10 +141,10 @@ def _machine_obstacle(device: torch.device) -> str | None:
 
 def _model_obstacle(model: ModelConfig, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot compute this model, or None if they can."""
-    if any(layer.window or layer.activation != "silu" for layer in model.layers):
-        return "the kernels lack sliding windows, and activations other than SiLU"
-    widest = 512 // dtype.itemsize  # more would not fit in shared memory
-    if model.head_dim > widest or model.num_heads // model.num_kv_heads > SHARED_ROWS:
+    widest = 512 if dtype.itemsize == 2 else 128  # more would not fit in shared memory
+    if any(
+        each.head_dim > widest or each.num_heads // each.num_kv_heads > SHARED_ROWS for each in model.layers
+    ):
         return f"the kernels take {dtype} heads of up to {widest} channels, and up to {SHARED_ROWS} a KV head"
     sizes = model.deltanet
     if sizes and not (sizes.key_dim == sizes.value_dim in (16, 32, 64, 128) and sizes.taps == 4):

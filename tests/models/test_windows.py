@@ -18,6 +18,7 @@ from nanovllm.start import start
 from tests.models.packing import pack_folder
 from tests.models.test_families import check, edit_config, edit_tensors
 from tests.models.window_models import FULL, MODELS, SLIDING, WINDOW, tiny_windowed
+from tests.ops.kernel_cases import DEVICE
 from tests.runtime.test_graphs import graphed, poison
 from tests.support import (
     Tiny,
@@ -72,6 +73,26 @@ def test_graphs_with_drafts_and_scoring(models, name, device):
         assert llm.stats()["drafted_tokens"]
     expected = oracle_logprobs(model.oracle, prompts[1])[range(len(prompts[1]) - 1), prompts[1][1:]]
     assert outputs[1]["prompt_logprobs"][1:] == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NEW_PARTS)
+def test_bf16_with_real_heads_errs_at_most_twice_as_much_as_transformers(tmp_path, name):
+    heads = {"head_dim": 64} if name == "gpt-oss" else {"head_dim": 256, "global_head_dim": 512}
+    sizes = {"hidden_size": 320, "num_attention_heads": 16, "sliding_window": 128, **heads}
+    model, (prompt,) = tiny_windowed(tmp_path / "plain", name, **sizes), random_prompts(500)
+    model = in_mxfp4(model, tmp_path / "packed") if name == "gpt-oss" else model
+    with engine(model.folder, device="auto", dtype="bfloat16", enforce_eager=True) as llm:
+        (output,) = run(llm, [prompt], greedy(200, prompt_logprobs=0, temperature=1.0, seed=0))
+    ids = prompt + output["token_ids"]
+    oracle, found = model.oracle, output["prompt_logprobs"][1:] + output["logprobs"]
+    exact = oracle_logprobs(oracle, ids)[range(699), ids[1:]]
+    for weight in oracle.parameters():  # as from_pretrained would load it: RoPE's frequencies stay in fp32
+        weight.data = weight.data.bfloat16()
+    theirs = oracle_logprobs(oracle.to(DEVICE), ids)[range(699), ids[1:]]
+    for part in slice(499), slice(499, None):  # prefill, and decode
+        ours, allowed = ((each - exact)[part].abs().mean() for each in (torch.tensor(found), theirs))
+        assert ours <= 2 * allowed
 
 
 def test_a_request_may_be_longer_than_its_window_layers_could_store(models):
@@ -170,8 +191,8 @@ def in_mxfp4(model, folder):
 def test_mxfp4_stays_packed(models, tmp_path):
     model = in_mxfp4(models["gpt-oss"], tmp_path)
     size = check(model, lengths=[60])["weight_bytes"]
-    experts = 2 * 6 * 3 * 64 * 64
-    assert check(models["gpt-oss"], lengths=[5])["weight_bytes"] - size == experts * (4 - 17 / 32)
+    experts = 2 * 6 * 3 * 64 * 64  # each row of 64 is filled up to 128
+    assert check(models["gpt-oss"], lengths=[5])["weight_bytes"] - size == experts * (4 - 2 * 17 / 32)
     with engine(model.folder, load_format="dummy") as llm:
         assert llm.stats()["weight_bytes"] == size and len(ids_of(run(llm, [[5, 6]], greedy(2)))[0]) == 2
 

@@ -22,9 +22,11 @@ from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.kernels.launch import only_compile
 from nanovllm.ops.kernels.matmul import tma_matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.kernels.matmul.int4 import int4_matmul, int4_tiles
+from nanovllm.ops.mxfp4 import Mxfp4Format
 from nanovllm.ops.quantize import compact_scales
 from nanovllm.ops.tiled import Tiles
-from nanovllm.ops.types import Batch, Residual, SamplingTensors, Weight
+from nanovllm.ops.types import Batch, Experts, Residual, SamplingTensors, Weight
 from tests.ops import deltanet_cases, logit_cases
 from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import kernels
@@ -129,6 +131,33 @@ def real_int4():
         kernels.linear(cases.randn(tokens, 4096, dtype=BF16), qkv)
 
 
+def real_mxfp4():
+    """gpt-oss-20b's gate and up, for one token and for a prompt."""
+    data, scales = torch.empty(32, 5760, 736, dtype=torch.int16), torch.empty(32, 5760, 23, dtype=torch.int32)
+    weight = Weight(data, Mxfp4Format(2880), scales, torch.empty(32, 5760, dtype=BF16), "clamped")
+    x, lists = cases.randn(1024, 2880, dtype=BF16), torch.empty(32, 1024, dtype=torch.int32)
+    int4_matmul.matvec(x[:4], x[:1], weight, gated=True, chosen=lists[0])
+    tile = int4_tiles.expert_tile(x, Experts(weight, weight, weight, 4, True))
+    int4_matmul.matmul(x, x, weight, tile, gated=True, counts=lists[0, :32], members=lists)
+
+
+def windowed(heads, kv_heads, dim, window):
+    """A prefill and a decode, in pages and with sinks."""
+    chunks, options = [(500, 1), (0, 20)], {"window": window} if window else {}
+    cache = cases.in_pages(cases.empty_cache(2, kv_heads, 16, dim, BF16, BF16))
+    batch = cases.batch(chunks, cases.block_tables(chunks, 16), cache, heads, padding=0, **options)
+    kernels.attention(cases.randn(21, heads, dim, dtype=BF16), cache, batch, window, cases.randn(heads))
+
+
+def gemma_and_gpt_oss():
+    windowed(16, 2, 512, None)
+    windowed(64, 8, 64, 128)
+    x, norm = cases.randn(2, 1024, dtype=BF16), cases.norm(1024)
+    kernels.add_normalized(stream := Residual(x), Residual(x), norm, norm.weight)
+    kernels.flush(stream)
+    kernels.soft_cap(kernels.gelu_gate(x, kernels.look_up(x, torch.zeros(2, dtype=torch.int32))), 30.0)
+
+
 def hybrid(dtype):
     rule = deltanet_cases.rule(16, 32, 128, dtype)
     qkvz, ba = deltanet_cases.inputs(10, rule, dtype)
@@ -162,6 +191,7 @@ def hot_kernels():
     matmuls(BF16, True, [1, 8])
     real_mlp()
     real_int4()
+    real_mxfp4()
 
 
 def drafts():
@@ -192,6 +222,7 @@ def every_kernel():
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
     hybrid(BF16)
     hybrid(torch.float32)
+    gemma_and_gpt_oss()
     invariant()
     sampler()
 

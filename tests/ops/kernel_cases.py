@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
-from nanovllm.ops import int4
+from nanovllm.ops import int4, mxfp4
 from nanovllm.ops.kernels.triton_ops import TritonOps
 from nanovllm.ops.quantize import W8A8, compact_scales, quantize_heads, quantize_matrix, quantize_rows
 from nanovllm.ops.torch_ops import TorchOps
@@ -63,6 +64,12 @@ def int4_weight(height, width, dtype, group=32, bias=False):
     return int4.pack(codes, zeros, scales)._replace(bias=randn(height, dtype=dtype) if bias else None)
 
 
+def mxfp4_weight(height, width, dtype):
+    blocks = torch.randint(256, (height, width // 32, 16), dtype=torch.uint8, device=DEVICE)
+    middle = 125 - width.bit_length() // 2
+    return mxfp4.pack(blocks, torch.randint_like(blocks[..., 0], middle - 2, middle + 2))
+
+
 def w8a8_weight(height, width, dtype, by_row=True, bias=False):
     plain = weight(height, width, dtype, bias=bias)
     made = quantize_rows(plain.data) if by_row else compact_scales(quantize_matrix(plain.data))
@@ -70,7 +77,7 @@ def w8a8_weight(height, width, dtype, by_row=True, bias=False):
 
 
 def experts_of(make, count, top_k, hidden, width, dtype, **options):
-    """`make` is int4_weight or w8a8_weight."""
+    """`make` is int4_weight, mxfp4_weight or w8a8_weight."""
 
     def stacked(*shape):
         each = [make(*shape, dtype, **options) for _ in range(count)]
@@ -80,6 +87,13 @@ def experts_of(make, count, top_k, hidden, width, dtype, **options):
     return Experts(
         weight(count, hidden, dtype), stacked(2 * width, hidden), stacked(hidden, width), top_k, True
     )
+
+
+def with_extras(experts, activation, dtype):
+    """Biases that are large enough to be clamped, and a scale for each expert."""
+    gate_up, down = (w._replace(bias=randn(*w.shape[:2], dtype=dtype) * 4) for w in experts[1:3])
+    scales = torch.rand(len(down.data), device=DEVICE) + 0.5
+    return experts._replace(gate_up=gate_up._replace(activation=activation), down=down, expert_scales=scales)
 
 
 def rotary(kv_heads, head_dim, qk_norm=True, balance=False, rotated=None):
@@ -102,6 +116,18 @@ def empty_cache(num_blocks, kv_heads, block_size, head_dim, key_dtype, value_dty
     return KVCache(*(poisoned(dtype, head_dim) for dtype in dtypes), *scales)
 
 
+def in_pages(cache):
+    """A copy whose blocks lie in pages, with NaN around each."""
+    tensors = [each.view(torch.uint8).flatten(1) for each in cache[:4] if each is not None]
+    padded = [F.pad(each, (0, 48 + -each.shape[1] % 16), value=255) for each in tensors]
+    parts = iter(torch.cat(padded, 1).split([each.shape[1] for each in padded], 1))
+
+    def place(x):
+        return next(parts)[:, : x[0].nbytes].view(x.dtype).view(x.shape)
+
+    return KVCache(*(None if each is None else place(each) for each in cache[:4]))
+
+
 def block_tables(chunks, block_size, shared=(), first_block=1):
     """Scattered blocks for each (start, count). `shared` lists (requests, tokens in common)."""
     width = max(start + count for start, count in chunks) // block_size + 1
@@ -122,7 +148,7 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, tiler=Tiler, **opt
     if options.get("verifies_drafts"):
         ones = np.ones_like(positions)
         chunk_array = np.array([rows.repeat(counts), ones.cumsum() - 1, ones, positions + 1]).T
-    tiles = tiler(kv_heads, heads // kv_heads, block_size, num_sms, True, **options).tiles(
+    tiles = tiler(kv_heads, heads // kv_heads, block_size, num_sms, "window" not in options, **options).tiles(
         chunk_array, tables
     )
 
@@ -159,7 +185,7 @@ def read(cache, blocks, places):
     ]
 
 
-def dense_attention(q, cache, chunks, tables):
+def dense_attention(q, cache, chunks, tables, window=None, sinks=None):
     """The textbook formula, a request at a time in fp64. It knows nothing of tiles."""
     results = []
     for table, (start, count), queries in zip(tables, chunks, q.split([count for _, count in chunks])):
@@ -167,7 +193,11 @@ def dense_attention(q, cache, chunks, tables):
         k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", queries.double(), k) / q.shape[2] ** 0.5
         future = torch.ones(count, start + count, dtype=torch.bool, device=DEVICE).triu(start + 1)
-        results.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v))
+        past = torch.ones_like(future).tril(start - (window or start + count))
+        scores = F.pad(scores.masked_fill(future | past, -torch.inf), (0, 1), value=-torch.inf)
+        if sinks is not None:
+            scores[..., -1] = sinks[:, None]
+        results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], v))
     return torch.cat(results).flatten(1)
 
 

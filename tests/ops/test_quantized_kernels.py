@@ -51,7 +51,8 @@ def check_experts(experts, tokens, dtype, slack, assert_near=assert_near):
     found, expected = Residual(torch.zeros_like(x)), Residual(torch.zeros_like(x).float())
     kernels.add_experts(found, x, experts, 0.7)
     kernels.flush(found)
-    reference.add_experts(expected, x.float(), experts, 0.7)
+    gate_up, down = (w if w.bias is None else w._replace(bias=w.bias.float()) for w in experts[1:3])
+    reference.add_experts(expected, x.float(), experts._replace(gate_up=gate_up, down=down), 0.7)
     assert_near(found.hidden, expected.hidden, dtype, slack)
 
 

@@ -23,6 +23,10 @@ class PendingAdd(NamedTuple):
     terms: Tensor  # [tokens * n, hidden_size]: n in a row for each token, from split-K or from its experts
     scale: float
     shares: Tensor | None = None  # [tokens * n]: a weight for each term
+    replaces: bool = False  # `hidden` has not been written yet, and counts as zero
+    norm: Norm | None = None  # of the sum, before it is added
+    inner: tuple[Tensor, Norm] | None = None  # before that, the sum becomes inner[0] + inner[1](the sum)
+    factor: Tensor | None = None  # one number, which multiplies `hidden` after the addition
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -44,6 +48,18 @@ def quantize_tokens(x: Residual, norm: Norm | None = None) -> tuple[Tensor, Tens
     return codes.view(torch.float8_e4m3fn), scales
 
 
+def add_normalized(x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
+    """It launches nothing, as a rule. The next norm of x does it, with what is pending in `term` too."""
+    flush(x)
+    add = term.pending
+    if add and add.norm and not add.inner and add.factor is None:
+        add = add._replace(inner=(term.hidden, add.norm))
+    elif not (add and add.replaces):
+        flush(term)
+        add = PendingAdd(term.hidden, 1.0)
+    x.pending = add._replace(replaces=False, norm=norm, factor=scale)
+
+
 def flush(x: Residual) -> None:
     if x.pending:
         _launch_add_and_norm(x, None, 0.0, None)
@@ -54,30 +70,32 @@ def _launch_add_and_norm(
 ) -> None:
     """One kernel applies the pending addition, if there is one, and writes norm(x) to `out`, if given."""
     tokens, width = x.hidden.shape
-    terms, scale, shares = x.pending or (None, 0.0, None)
+    terms, scale, shares, replaces, norm, inner, factor = x.pending or (
+        None,
+        0.0,
+        None,
+        False,
+        None,
+        None,
+        None,
+    )
+    base, inner_norm = inner or (None, None)
     count = 0 if terms is None else len(terms) // tokens
     warps = 8 if count or width > 8192 else 4
     if count > 1 and shares is None and width > 2048:  # split-K leaves few tokens, with much to load for each
         warps = 16 if capability(x.hidden.device) in SMALL_SMS else 32
     launch(
         _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, out_scales, scale, eps,
-        width, power_of_2(width), count, num_warps=warps,
+        *(norm or (None, None)), base, *(inner_norm or (None, None)), factor,
+        width, power_of_2(width), count, replaces, num_warps=warps,
     )  # fmt: skip
     x.pending = None
 
 
-def silu_product(x: Tensor) -> Tensor:
-    """silu(the first half of each row) * its second half."""
-    out = x.new_empty(len(x), x.shape[1] // 2)
-    launch(_silu_product, (len(x), cdiv(out.shape[1], _CHUNK)), x, out, out.shape[1], _CHUNK)
-    return out
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """The rows of `gate` may have any stride."""
-    out, (tokens, width) = torch.empty_like(x), x.shape
-    grid, is_scalar = (tokens, cdiv(width, _CHUNK)), gate.shape[1] == 1
-    launch(_sigmoid_gate, grid, x, gate, out, width, gate.stride(0), is_scalar, _CHUNK)
+def look_up(table: Tensor, token_ids: Tensor) -> Tensor:
+    """A kernel can read the host's pinned memory, so only these rows cross the bus, and no copy is queued."""
+    out = token_ids.new_empty(len(token_ids), width := table.shape[1], dtype=table.dtype)
+    launch(_look_up, (len(out), cdiv(width, _CHUNK)), out, table, token_ids, width, _CHUNK)
     return out
 
 
@@ -92,25 +110,44 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
+def _rms_norm(x, gains, eps, WIDTH: tl.constexpr):
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
+
+
+@triton.jit
 def _add_and_norm(
     x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, out_scales_ptr, scale, eps,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, SM: tl.constexpr,
+    sum_gains_ptr, sum_eps, base_ptr, inner_gains_ptr, inner_eps, factor_ptr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, REPLACES: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     at, real = token * WIDTH + columns, columns < WIDTH
     if gains_ptr is not None:
         gains = tl.load(gains_ptr + columns, real, 0.0)
+    if sum_gains_ptr is not None:
+        sum_gains = tl.load(sum_gains_ptr + columns, real, 0.0)
+        factor = 1.0 if factor_ptr is None else tl.load(factor_ptr)
+    if base_ptr is not None:
+        inner_gains = tl.load(inner_gains_ptr + columns, real, 0.0)
     await_inputs(SM)
-    x = tl.load(x_ptr + at, real, 0.0).to(tl.float32)
+    zeros = tl.zeros((PADDED,), tl.float32)
+    hidden = zeros if REPLACES else tl.load(x_ptr + at, real, 0.0).to(tl.float32)
+    if base_ptr is not None:
+        base = tl.load(base_ptr + at, real, 0.0)
+    x = hidden if sum_gains_ptr is None else zeros
     for i in tl.static_range(COUNT):
         term = tl.load(terms_ptr + (token * COUNT + i) * WIDTH + columns, real, 0.0).to(tl.float32)
         if shares_ptr is not None:
             term *= tl.load(shares_ptr + token * COUNT + i)
         x += scale * term
+    if base_ptr is not None:
+        x = base + _rms_norm(x, inner_gains, inner_eps, WIDTH)
+    if sum_gains_ptr is not None:
+        x = (hidden + _rms_norm(x, sum_gains, sum_eps, WIDTH)) * factor
     if COUNT > 0:
         tl.store(x_ptr + at, x, real)
     if gains_ptr is not None:
-        x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
+        x = _rms_norm(x, gains, eps, WIDTH)
     if out_scales_ptr is not None:
         out_scale = tl.maximum(tl.max(tl.abs(x)), _MIN_PEAK) / _TOP_CODE
         tl.store(out_scales_ptr + token, out_scale)
@@ -120,26 +157,12 @@ def _add_and_norm(
         tl.store(out_ptr + at, x, real)
 
 
-@triton.jit
-def _silu_product(x_ptr, out_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr):
+@triton.jit(do_not_specialize_on_alignment=["ids_ptr"])
+def _look_up(out_ptr, table_ptr, ids_ptr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     await_inputs(SM)
-    gate = tl.load(x_ptr + 2 * row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(x_ptr + (2 * row + 1) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
-
-
-@triton.jit
-def _sigmoid_gate(
-    x_ptr, gate_ptr, out_ptr,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, IS_SCALAR: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    await_inputs(SM)
-    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
-    gate_ptr += row * STRIDE
-    gate = tl.load(gate_ptr) if IS_SCALAR else tl.load(gate_ptr + columns, columns < WIDTH, 0.0)
-    tl.store(out_ptr + row * WIDTH + columns, x * tl.sigmoid(gate.to(tl.float32)), columns < WIDTH)
+    values = tl.load(table_ptr + tl.load(ids_ptr + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(out_ptr + row * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops.kernels.attention.attend import attend
-from nanovllm.ops.kernels.elementwise import flush, normalize
-from nanovllm.ops.kernels.matmul.experts import add_chosen_experts
+from nanovllm.ops.kernels.elementwise import add_normalized, flush, normalize
+from nanovllm.ops.kernels.matmul.experts import run_experts
 from nanovllm.ops.kernels.matmul.gemm import matmul
 from nanovllm.ops.kernels.matmul.gemm_tiles import unsplit_tile
 from nanovllm.ops.kernels.triton_ops import TritonOps
@@ -38,12 +38,23 @@ class InvariantOps(TritonOps):
         flush(x)
         matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
 
-    def add_experts(
-        self, x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
-    ) -> None:
-        if logits is None:
-            logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
-        add_chosen_experts(x, inputs, logits, experts, scale, grouped=True)
+    def project(self, inputs: Tensor, weight: Weight) -> Residual:
+        return Residual(self.linear(inputs, weight))
+
+    def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
+        """A norm that finishes an addition sees the sum unrounded. Only some steps would flush before it."""
+        add_normalized(x, term, norm, scale)
+        flush(x)
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
+        flush(x)
+        x.pending = run_experts(inputs, logits, experts, scale, grouped=True)
+
+    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+        logits = self.norm_linear(x, router_norm, experts.router)
+        terms = run_experts(normalize(x, norm), logits, experts, 1.0, grouped=True)
+        return Residual(torch.empty_like(x.hidden), terms._replace(replaces=True))
 
     def attention(
         self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None
@@ -51,5 +62,5 @@ class InvariantOps(TritonOps):
         """The tiles come from `InvariantTiler`, so the decode tiles have the form of prefill tiles."""
         out = torch.empty_like(q)
         for tiles in batch.tiles.prefill, batch.tiles.decode:
-            attend(q, cache, batch, tiles, INVARIANT_ROWS, out, invariant=True)
+            attend(q, cache, batch, tiles, INVARIANT_ROWS, window, sinks, out, invariant=True)
         return out.flatten(1)

@@ -1,6 +1,6 @@
 """`Ops` in Triton: which launcher is each op."""
 
-from nanovllm.ops.kernels import elementwise
+from nanovllm.ops.kernels import activations, elementwise
 from nanovllm.ops.kernels.attention import attend
 from nanovllm.ops.kernels.attention import rope_and_store as rope
 from nanovllm.ops.kernels.deltanet import decode
@@ -8,7 +8,6 @@ from nanovllm.ops.kernels.matmul import experts
 from nanovllm.ops.kernels.matmul import linear as linears
 from nanovllm.ops.kernels.sampling import logprobs as logits
 from nanovllm.ops.kernels.sampling import sampler
-from nanovllm.ops.torch_ops import TorchOps
 
 
 class TritonOps:
@@ -19,12 +18,16 @@ class TritonOps:
     norm_linear = staticmethod(linears.norm_linear)
     add_linear = staticmethod(linears.add_linear)
     add_experts = staticmethod(experts.add_experts)
+    project = staticmethod(linears.project)
+    project_experts = staticmethod(experts.project_experts)
+    add_normalized = staticmethod(elementwise.add_normalized)
     flush = staticmethod(elementwise.flush)
     rope_and_store = staticmethod(rope.rope_and_store)
     attention = staticmethod(attend.attention)
-    sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
-    project, add_normalized = TorchOps().project, TorchOps().add_normalized
-    gelu_gate, look_up, soft_cap = TorchOps().gelu_gate, TorchOps().look_up, TorchOps().soft_cap
+    sigmoid_gate = staticmethod(activations.sigmoid_gate)
+    gelu_gate = staticmethod(activations.gelu_gate)
+    look_up = staticmethod(elementwise.look_up)
+    soft_cap = staticmethod(activations.soft_cap)
     gated_delta_rule = staticmethod(decode.gated_delta_rule)
     edit_logits = staticmethod(logits.edit_logits)
     sample = staticmethod(sampler.sample)

@@ -10,10 +10,11 @@ An online softmax subtracts the highest score so far, so that no weight overflow
 time that score rises. That is half of the work between the two matmuls. But bf16 and fp32 have room for
 weights far above 1. So a prefill tile starts with its own positions, and keeps their highest score *fixed*
 for all earlier ones. If its weights then turn out too large, it starts again with the online softmax.
+
+With a sliding window the range is short and is masked at both ends, so one masked loop takes all of it.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +22,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops import flash
+from nanovllm.ops.kernels.attention import loops
+from nanovllm.ops.kernels.attention.pages import block_starts, page_bytes
 from nanovllm.ops.kernels.codes import as_argument, pairs_to_fp16, to_fp16
 from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, capability, cdiv, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, TOP_CODE
@@ -28,47 +31,8 @@ from nanovllm.ops.tiled import DECODE_ROWS, PREFILL_ROWS, SHARED_ROWS, SPLIT_STE
 from nanovllm.ops.types import Batch, KVCache
 
 _KV_LIMIT, _UNSPLIT = tl.constexpr(KV_LIMIT), tl.constexpr(UNSPLIT)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LARGEST_TOTAL = tl.constexpr(2.0**90)  # of a row's weights. With values below 2**37, sums stay within fp32
-
-
-class LoopConfig(NamedTuple):
-    """How a program loops over its context."""
-
-    step: int  # positions in each iteration
-    warps: int
-    stages: int  # of Triton's pipeline, which loads keys and values stages - 1 steps ahead
-    registers: int | None = None  # the most that a thread may use
-
-
-def choose_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:
-    """SM90 has 227 KB of shared memory for a program; all other cards are held to SM86's 99 KB."""
-    warps = max(rows // 16, 4)
-    if q_itemsize == 4:
-        return LoopConfig(16, warps, 1)
-    if rows == PREFILL_ROWS and kv_itemsize == 2 and sm == 90:
-        return LoopConfig(64, warps, 2, 128)  # two programs fit on an SM, and fill each other's waits
-    if rows >= SHARED_ROWS:
-        return LoopConfig(64, warps, 3 if sm == 90 else 2)
-    if kv_itemsize == 1:
-        return LoopConfig(64, 2, 3) if few_tokens else LoopConfig(32, 1, 3)
-    # With 128 registers, four programs fit on an SM. Few tokens have short ranges, which suit shorter steps.
-    registers = 128 if rows == 16 else None
-    return LoopConfig(32, 4, 3, registers) if few_tokens else LoopConfig(64, 4, 2, registers)
-
-
-def choose_wide_loop(rows: int, few_tokens: bool, q_itemsize: int, kv_itemsize: int, sm: int) -> LoopConfig:
-    """The same for heads of more than 128 channels, which need twice the registers and shared memory."""
-    if rows >= SHARED_ROWS:
-        return LoopConfig(64 if sm == 90 else 16, rows // 16, 2)
-    return LoopConfig(64 if few_tokens else 32, 4, 2)
-
-
-def choose_fixed_loop(head_dim: int) -> LoopConfig:
-    """For prefill with a fixed highest score, in 16 bits on SM90.
-
-    Longer steps would spill registers, and the compiler would then make each matmul wait for the one before.
-    """
-    return LoopConfig(64 if head_dim <= 64 else 32, 8, 4, 128 if head_dim <= 128 else None)
 
 
 def attention(
@@ -79,19 +43,20 @@ def attention(
     partial = q.new_empty(tiles.parts.shape[0], heads, head_dim, dtype=torch.float32)
     lse = partial.new_empty(partial.shape[:2])  # the log-sum-exp of each partial result's scores
     decode_rows = max(power_of_2(heads // cache.keys.shape[1]), DECODE_ROWS)
-    attend(q, cache, batch, tiles.prefill, PREFILL_ROWS, out)
-    attend(q, cache, batch, tiles.shared, SHARED_ROWS, None, partial, lse)
-    attend(q, cache, batch, tiles.decode, decode_rows, out, partial, lse)
+    attend(q, cache, batch, tiles.prefill, PREFILL_ROWS, window, sinks, out)
+    attend(q, cache, batch, tiles.shared, SHARED_ROWS, window, sinks, None, partial, lse)
+    attend(q, cache, batch, tiles.decode, decode_rows, window, sinks, out, partial, lse)
     if tiles.merges.shape[0]:
         chunk, step = (128, 8) if tokens <= FEW_TOKENS else (256, 4)  # fewer tokens have more parts each
         grid = tiles.merges.shape[0], cdiv(heads * head_dim, chunk)
-        launch(_merge, grid, partial, lse, tiles.merges, out, heads, head_dim, chunk, step)
+        launch(_merge, grid, partial, lse, tiles.merges, sinks, out, heads, head_dim, chunk, step)
     return out.flatten(1)
 
 
 def attend(
-    q: Tensor, cache: KVCache, batch: Batch, tiles: Tensor, rows: int,
-    out: Tensor | None, partial: Tensor | None = None, lse: Tensor | None = None, invariant: bool = False,
+    q: Tensor, cache: KVCache, batch: Batch, tiles: Tensor, rows: int, window: int | None,
+    sinks: Tensor | None, out: Tensor | None, partial: Tensor | None = None, lse: Tensor | None = None,
+    invariant: bool = False,
 ) -> None:  # fmt: skip
     """Run one kind of tile, of at most `rows` query vectors. Without `partial`, they are prefill tiles.
 
@@ -102,21 +67,25 @@ def attend(
     (tokens, heads, head_dim), (_, kv_heads, block_size, _) = q.shape, cache.keys.shape
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
     fixed = partial is None and not invariant and value_format == "unquantized" and q.dtype != torch.float16
+    fixed = fixed and head_dim <= 256  # with wider heads, the softmax is little of the work
     if fixed and q.itemsize == 2 and capability(q.device) == 90:
-        loop = choose_fixed_loop(head_dim)
+        loop = loops.choose_fixed_loop(head_dim)
     else:
-        choose = choose_loop if head_dim <= 128 else choose_wide_loop
+        wide = loops.choose_wide_loop if head_dim <= 256 else loops.choose_widest_loop
+        choose = loops.choose_loop if head_dim <= 128 else wide
         loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
     scale_late = value_format != "unquantized" and rows < SHARED_ROWS
+    programs = rows // (loop.rows or rows)  # for each tile and KV head
     launch(
-        _attend, (tiles.shape[0] * kv_heads,),
+        _attend, (tiles.shape[0] * kv_heads * programs,),
         q, keys, values, cache.key_scales, cache.value_scales, tiles,
         None if partial is None else batch.tiles.parts, out, partial, lse,
-        batch.positions, batch.block_tables, batch.block_tables.shape[1],
-        kv_heads, heads // kv_heads, head_dim, max(power_of_2(head_dim), 32), block_size,
+        batch.positions, batch.block_tables, batch.block_tables.shape[1], sinks,
+        kv_heads, heads // kv_heads, head_dim, max(power_of_2(head_dim), 32), block_size, page_bytes(cache),
         math.log2(math.e) / math.sqrt(head_dim),
         key_format, value_format, TOP_CODE[cache.values.dtype] if scale_late else 0.0,
-        rows, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0, fixed,
+        rows // programs, programs, loop.step, min(loop.step, SPLIT_STEP) % block_size == 0,
+        fixed and not window, window,
         num_warps=loop.warps, num_stages=loop.stages, maxnreg=loop.registers,
         # With an 8-bit cache, fusing would let a huge score differ from its own maximum, and overflow.
         # And the compiler might fuse in the masked loop but not in the unmasked one, which is not invariant.
@@ -125,31 +94,45 @@ def attend(
 
 
 @triton.jit
-def _load_blocks(table_ptr, first, end, BLOCK: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr):
+def _load_blocks(table, first, end, BLOCK: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr):
     """The block of each of STEP positions. If ALIGNED, `first` is at the edge of a block."""
+    row_ptr, ring = table  # a window's row is a ring of that many entries
     steps = tl.arange(0, STEP)
-    ptrs = table_ptr + first // BLOCK + steps // BLOCK if ALIGNED else table_ptr + (first + steps) // BLOCK
+    if ring is not None:
+        ptrs = row_ptr + (first + steps) // BLOCK % ring
+    else:
+        ptrs = row_ptr + first // BLOCK + steps // BLOCK if ALIGNED else row_ptr + (first + steps) // BLOCK
     return tl.load(ptrs, first + steps < end, 0)
 
 
 @triton.jit
-def _load_vectors(cache_ptr, block_starts, offsets, written, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def _load_vectors(cache_ptr, places, WIDTH: tl.constexpr, PADDED: tl.constexpr, VECTORS, PAGE):
     """The load itself is masked: an unwritten slot may hold NaN, and 0 * NaN is NaN."""
+    blocks, offsets, written = places
     channels = tl.arange(0, PADDED)[None, :]
-    ptrs = cache_ptr + offsets[:, None] * WIDTH + channels + block_starts[:, None] * WIDTH
+    starts = block_starts(cache_ptr, blocks[:, None], VECTORS, WIDTH, PAGE)
+    ptrs = cache_ptr + offsets[:, None] * WIDTH + channels + starts
     return tl.load(ptrs, written[:, None] & (channels < WIDTH), 0)
 
 
 @triton.jit
+def _load_scales(scales_ptr, places, VECTORS, PAGE):
+    blocks, offsets, written = places
+    return tl.load(scales_ptr + offsets + block_starts(scales_ptr, blocks, VECTORS, 1, PAGE), written, 0.0)
+
+
+@triton.jit
 def _attend_range(
-    state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end,
+    state, blocks, q, last_visible, cache_ptrs, table, head, start, end,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
-    SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr,
-    STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr, MASKED: tl.constexpr, FIXED: tl.constexpr,
+    PAGE: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr,
+    LATE_TOP: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr, SM: tl.constexpr,
+    MASKED: tl.constexpr, FIXED: tl.constexpr, window=None,
 ):  # fmt: skip
     """Add positions [start, end) to each row's weighted values, total weight and highest score.
 
-    If FIXED, the highest score stays as it is, and so the sums need no rescaling.
+    If FIXED, the highest score stays as it is, and so the sums need no rescaling. A sliding `window` is
+    the first position that each row sees, and the first that is still in the cache.
 
     `blocks` holds the block numbers for the first iteration. Each iteration loads the next one's itself:
     if Triton prefetched the block table, that would use half of the pipeline's stages.
@@ -161,21 +144,21 @@ def _attend_range(
     weighted, total, highest = state
     keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr = cache_ptrs
     steps = tl.arange(0, STEP)
+    VECTORS: tl.constexpr = KV_HEADS * BLOCK
     # If FIXED, a row has 8 partial totals, so that no iteration has to sum across threads.
     totals = tl.zeros((q.shape[0], 8), tl.float32)
     for first in range(start, end, STEP):
         positions = first + steps
         written = positions < end if MASKED else steps < STEP
+        if window is not None:
+            written &= positions >= window[1]
         offsets = head * BLOCK + (steps if ALIGNED else positions) % BLOCK  # if ALIGNED, never changes
-        block_starts = blocks.to(tl.int64) * (KV_HEADS * BLOCK)
-        blocks = _load_blocks(table_ptr, first + STEP, end, BLOCK, STEP, ALIGNED)
+        places = blocks.to(tl.int64), offsets, written
+        blocks = _load_blocks(table, first + STEP, end, BLOCK, STEP, ALIGNED)
 
-        k = _load_vectors(keys_ptr, block_starts, offsets, written, DIM, PADDED_DIM)
+        k = _load_vectors(keys_ptr, places, DIM, PADDED_DIM, VECTORS, PAGE)
         if KEY_FORMAT != "unquantized":
-            k, key_scales = (
-                to_fp16(k, KEY_FORMAT, SM),
-                tl.load(key_scales_ptr + offsets + block_starts, written, 0.0),
-            )
+            k, key_scales = to_fp16(k, KEY_FORMAT, SM), _load_scales(key_scales_ptr, places, VECTORS, PAGE)
             if LATE_TOP == 0:
                 k *= key_scales.to(tl.float16)[:, None]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -183,6 +166,8 @@ def _attend_range(
             scores *= key_scales[None, :]
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
+        if window is not None:
+            scores = tl.where(positions[None, :] >= window[0][:, None], scores, float("-inf"))
         if FIXED:
             weights, rescale = tl.exp2(scores * SCALE - highest[:, None]), 1.0
             totals += tl.sum(tl.reshape(weights, (q.shape[0], STEP // 8, 8)), 1)
@@ -193,9 +178,9 @@ def _attend_range(
             total, highest = total * rescale + tl.sum(weights, 1, keep_dims=True), new_highest
 
         if VALUE_FORMAT != "unquantized":
-            value_scales = tl.load(value_scales_ptr + offsets + block_starts, written, 0.0)
+            value_scales = _load_scales(value_scales_ptr, places, VECTORS, PAGE)
         if LATE_TOP == 0:
-            v = _load_vectors(values_ptr, block_starts, offsets, written, DIM, PADDED_DIM)
+            v = _load_vectors(values_ptr, places, DIM, PADDED_DIM, VECTORS, PAGE)
             if VALUE_FORMAT != "unquantized":
                 v = to_fp16(v, VALUE_FORMAT, SM) * value_scales.to(tl.float16)[:, None]
             weighted = tl.dot(weights.to(v.dtype), v, weighted * rescale, input_precision="ieee")
@@ -203,7 +188,7 @@ def _attend_range(
             # Only 16-bit elements can be transposed on their way to the tensor cores. So codes are loaded
             # in pairs, and the even and the odd channels are accumulated separately.
             pairs_ptr = values_ptr.to(tl.pointer_type(tl.uint16))
-            pairs = _load_vectors(pairs_ptr, block_starts, offsets, written, DIM // 2, PADDED_DIM // 2)
+            pairs = _load_vectors(pairs_ptr, places, DIM // 2, PADDED_DIM // 2, VECTORS, PAGE)
             even, odd = pairs_to_fp16(pairs, VALUE_FORMAT, SM)
             # Without the factor LATE_TOP, small weights would underflow in fp16.
             halves = (weights * (value_scales * LATE_TOP)[None, :]).to(tl.float16)
@@ -213,33 +198,40 @@ def _attend_range(
     return weighted, total, highest
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["tables_ptr"])
 def _attend(
     q_ptr, keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, tiles_ptr, parts_ptr,
-    out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr, table_width,
+    out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr, table_width, sinks_ptr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr,
-    LATE_TOP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr,
-    FIXED: tl.constexpr, SM: tl.constexpr,
+    BLOCK: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, KEY_FORMAT: tl.constexpr,
+    VALUE_FORMAT: tl.constexpr, LATE_TOP: tl.constexpr, ROWS: tl.constexpr, PROGRAMS: tl.constexpr,
+    STEP: tl.constexpr, ALIGNED: tl.constexpr, FIXED: tl.constexpr, WINDOW: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    tile_ptr, head = tiles_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
-    table_ptr = tables_ptr + tl.load(tile_ptr).to(tl.int64) * table_width
+    work, first_row = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS * ROWS
+    tile_ptr, head = tiles_ptr + work // KV_HEADS * 5, work % KV_HEADS
+    table = tables_ptr + tl.load(tile_ptr).to(tl.int64) * table_width, table_width if WINDOW else None
     start, end = tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
     first, count = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
     # A padding tile has no work. But one program must reach await_inputs: otherwise this kernel could end,
     # and release the next one, before the previous kernel has finished.
-    if (count == 0) & (tl.program_id(0) > 0):
+    if (count == 0 if PROGRAMS == 1 else count * GROUP <= first_row) & (tl.program_id(0) > 0):
         return
-    queries, q_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
+    own_rows = tl.arange(0, ROWS) if PROGRAMS == 1 else first_row + tl.arange(0, ROWS)
+    queries, q_heads = own_rows // GROUP, head * GROUP + own_rows % GROUP
     channels, real = tl.arange(0, PADDED_DIM)[None, :], queries < count
     if parts_ptr is None:
         tokens, destinations = first + queries, tl.full((ROWS,), _UNSPLIT, tl.int32)
-        last_visible = end - count + queries
+        positions = end - count + queries
+        last_visible = positions
     else:
         tokens = tl.load(parts_ptr + 2 * (first + queries), real, 0)
         destinations = tl.load(parts_ptr + 2 * (first + queries) + 1, real, 0)
-        last_visible = tl.minimum(tl.load(positions_ptr + tokens, real, 0), end - 1)
-    blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
+        positions = tl.load(positions_ptr + tokens, real, 0)
+        last_visible = tl.minimum(positions, end - 1)
+    window = (positions - (WINDOW - 1), start) if WINDOW else None
+    if WINDOW and parts_ptr is None:  # a token then has the same steps in any tile, as batch invariance needs
+        start = start // STEP * STEP
+    blocks = _load_blocks(table, start, end, BLOCK, STEP, ALIGNED)
     await_inputs(SM)
 
     q_rows = tokens.to(tl.int64) * (KV_HEADS * GROUP) + q_heads
@@ -253,36 +245,39 @@ def _attend(
         tl.full((ROWS,), -1e38, tl.float32),
     )
     state, cache_ptrs = empty, (keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr)
-    if parts_ptr is None:  # most of a prompt's context is seen by all of a tile's queries, and needs no mask
+    if parts_ptr is None and not WINDOW:  # all of a tile's queries see most of its context, with no mask
         start, first_blocks = (end - count) // STEP * STEP, blocks
         if not FIXED:
             state = _attend_range(
-                state, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
-                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+                state, blocks, q, last_visible, cache_ptrs, table, head, 0, start, KV_HEADS, DIM,
+                PADDED_DIM, BLOCK, PAGE, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
                 MASKED=False, FIXED=False,
             )  # fmt: skip
-        blocks = _load_blocks(table_ptr, start, end, BLOCK, STEP, ALIGNED)
+        blocks = _load_blocks(table, start, end, BLOCK, STEP, ALIGNED)
     state = _attend_range(
-        state, blocks, q, last_visible, cache_ptrs, table_ptr, head, start, end, KV_HEADS, DIM,
-        PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
-        MASKED=True, FIXED=False,
+        state, blocks, q, last_visible, cache_ptrs, table, head, start, end, KV_HEADS, DIM,
+        PADDED_DIM, BLOCK, PAGE, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+        MASKED=True, FIXED=False, window=window,
     )  # fmt: skip
     if FIXED:
         state = _attend_range(
-            state, first_blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, start, KV_HEADS, DIM,
-            PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+            state, first_blocks, q, last_visible, cache_ptrs, table, head, 0, start, KV_HEADS, DIM,
+            PADDED_DIM, BLOCK, PAGE, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
             MASKED=False, FIXED=True,
         )  # fmt: skip
         if tl.max(state[1]) > _LARGEST_TOTAL:
-            blocks = _load_blocks(table_ptr, 0, end, BLOCK, STEP, ALIGNED)
+            blocks = _load_blocks(table, 0, end, BLOCK, STEP, ALIGNED)
             state = _attend_range(
-                empty, blocks, q, last_visible, cache_ptrs, table_ptr, head, 0, end, KV_HEADS, DIM,
-                PADDED_DIM, BLOCK, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
+                empty, blocks, q, last_visible, cache_ptrs, table, head, 0, end, KV_HEADS, DIM,
+                PADDED_DIM, BLOCK, PAGE, SCALE, KEY_FORMAT, VALUE_FORMAT, LATE_TOP, STEP, ALIGNED, SM,
                 MASKED=True, FIXED=False,
             )  # fmt: skip
     weighted, total, highest = state
     if LATE_TOP != 0:
         weighted = tl.interleave(weighted[0], weighted[1]) * (1 / LATE_TOP)
+    if sinks_ptr is not None:  # a sink counts once: here, or for a token with several parts in their merge
+        sinks = tl.exp2(tl.load(sinks_ptr + q_heads) * _LOG2_E - highest)
+        total += tl.where(destinations == _UNSPLIT, sinks, 0.0)[:, None]
 
     result = weighted * tl.where(total == 0, 0.0, 1 / total)  # a token of a run may see none of the range
     if out_ptr is not None:
@@ -297,7 +292,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    partial_ptr, lse_ptr, merges_ptr, out_ptr,
+    partial_ptr, lse_ptr, merges_ptr, sinks_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, STEP: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Merge a token's parts with an online softmax. A program takes CHUNK of its HEADS * DIM values."""
@@ -307,6 +302,8 @@ def _merge(
     await_inputs(SM)
     weighted, total = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
     highest = tl.full((CHUNK,), -1e38, tl.float32)
+    if sinks_ptr is not None:  # it is one more part, whose values are zero
+        total, highest = total + 1, tl.load(sinks_ptr + at // DIM, at < HEADS * DIM, 0.0) * _LOG2_E
     for done in range(0, count, STEP):
         for i in tl.static_range(STEP):  # unrolled, so that their loads are in flight together
             row = (first + done + i).to(tl.int64) * HEADS

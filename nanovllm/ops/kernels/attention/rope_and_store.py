@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanovllm.ops.kernels.attention.pages import block_starts, page_bytes
 from nanovllm.ops.kernels.codes import as_argument, to_codes
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, MIN_PEAK, TOP_CODE
@@ -15,18 +16,23 @@ _KV_LIMIT, _MIN_PEAK = tl.constexpr(KV_LIMIT), tl.constexpr(MIN_PEAK)
 def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch, warps: int = 0) -> Tensor:
     """The rows of `qkv` may have any stride. By default, the number of warps follows the number of tokens."""
     _, kv_heads, block_size, head_dim = cache.keys.shape
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    heads = qkv.shape[1] // head_dim - (0 if rotary.only_queries else 2 * kv_heads)
     q = qkv.new_empty(len(qkv), heads, head_dim)
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
     (q_norm, eps), (k_norm, _) = rotary.q_norm or (None, 0.0), rotary.k_norm or (None, 0.0)
+    warps = warps or (2 if len(qkv) > 4096 else 4)
+    warps *= power_of_2(
+        max(qkv.shape[1] // 8192, head_dim // 256, 1)
+    )  # or a token would not fit in registers
     launch(
         _rope_and_store, (len(qkv),),
-        qkv, q, q_norm, k_norm, rotary.table, rotary.balance, batch.positions, batch.slots,
+        qkv, q, q_norm, k_norm, rotary.table, rotary.balance, batch.positions,
+        None if rotary.only_queries else batch.slots,
         keys, values, cache.key_scales, cache.value_scales, eps,
         qkv.stride(0), rotary.table.shape[1] // 2,
         heads, kv_heads, head_dim // 2, power_of_2(heads), power_of_2(kv_heads), power_of_2(head_dim // 2),
-        block_size, key_format, value_format, TOP_CODE.get(cache.values.dtype, 0.0),
-        num_warps=warps or (2 if len(qkv) > 4096 else 4),
+        block_size, page_bytes(cache), key_format, value_format, TOP_CODE.get(cache.values.dtype, 0.0),
+        rotary.normalizes_values, num_warps=warps,
     )  # fmt: skip
     return q
 
@@ -50,9 +56,13 @@ def _rotate(x, cos, sin):
 
 
 @triton.jit
-def _store(
-    x, out_ptr, scales_ptr, rows, head_mask, channels, mask, DIM: tl.constexpr, FORMAT: tl.constexpr, TOP
-):
+def _store(x, out_ptr, scales_ptr, place, channels, mask, DIM: tl.constexpr, FORMAT: tl.constexpr, TOP, PAGE):
+    """`place` is the vectors' rows, which of them are real, and with pages the block that they are in."""
+    rows, head_mask, block = place
+    if PAGE:
+        out_ptr += block_starts(out_ptr, block, 0, 0, PAGE)
+        if FORMAT != "unquantized":
+            scales_ptr += block_starts(scales_ptr, block, 0, 0, PAGE)
     low, high = x
     if FORMAT != "unquantized":
         # Clamping would hide NaN and infinity. This sum is NaN if the vector has either, and otherwise 0.
@@ -65,16 +75,20 @@ def _store(
     tl.store(out_ptr + rows * DIM + channels[1], high, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
 def _rope_and_store(
     qkv_ptr, q_ptr, q_norm_ptr, k_norm_ptr, table_ptr, balance_ptr, positions_ptr, slots_ptr,
     keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, eps,
     STRIDE: tl.constexpr, ROTATED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, BLOCK: tl.constexpr,
-    KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, TOP: tl.constexpr, SM: tl.constexpr,
+    PAGE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, TOP: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Pair i is channels (i, i + ROTATED) if i < ROTATED. The other pairs are rotated by an angle of 0."""
+    """Pair i is channels (i, i + ROTATED) if i < ROTATED. The other pairs are rotated by an angle of 0.
+
+    Without slots, there are only queries.
+    """
     DIM: tl.constexpr = 2 * HALF
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HALF)[None, :]
     channels = pairs, pairs + HALF
@@ -85,11 +99,14 @@ def _rope_and_store(
         )
     heads, kv_heads = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_KV_HEADS)[:, None]
     q_mask, kv_mask = (heads < HEADS) & (pairs < HALF), (kv_heads < KV_HEADS) & (pairs < HALF)
-    position, slot = tl.load(positions_ptr + token).to(tl.int64), tl.load(slots_ptr + token).to(tl.int64)
+    position = tl.load(positions_ptr + token).to(tl.int64)
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token).to(tl.int64)
     cos = tl.load(table_ptr + 2 * position * ROTATED + pairs, pairs < ROTATED, 1.0)
     sin = tl.load(table_ptr + (2 * position + 1) * ROTATED + pairs, pairs < ROTATED, 0.0)
     if q_norm_ptr is not None:
         q_weight = _load_halves(q_norm_ptr, channels, pairs < HALF)
+    if k_norm_ptr is not None:
         k_weight = _load_halves(k_norm_ptr, channels, pairs < HALF)
     if balance_ptr is not None:
         q_factor = _load_halves(balance_ptr + heads // (HEADS // KV_HEADS) * DIM, channels, q_mask, 1.0)
@@ -98,14 +115,23 @@ def _rope_and_store(
 
     row = qkv_ptr + token * STRIDE
     q = _load_halves(row + heads * DIM, channels, q_mask)
-    k = _load_halves(row + (HEADS + kv_heads) * DIM, channels, kv_mask)
-    v = _load_halves(row + (HEADS + KV_HEADS + kv_heads) * DIM, channels, kv_mask)
+    if slots_ptr is not None:
+        k = _load_halves(row + (HEADS + kv_heads) * DIM, channels, kv_mask)
+        v = _load_halves(row + (HEADS + KV_HEADS + kv_heads) * DIM, channels, kv_mask)
     if q_norm_ptr is not None:
-        q, k = _normalize(q, q_weight, eps, HALF), _normalize(k, k_weight, eps, HALF)
-    q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        q = _normalize(q, q_weight, eps, HALF)
+    if slots_ptr is not None:
+        if k_norm_ptr is not None:
+            k = _normalize(k, k_weight, eps, HALF)
+        if NORMALIZES_VALUES:
+            v = _normalize(v, (1.0, 1.0), eps, HALF)
+        k = _rotate(k, cos, sin)
+    q = _rotate(q, cos, sin)
     if balance_ptr is not None:
         q, k = (q[0] * q_factor[0], q[1] * q_factor[1]), (k[0] / k_factor[0], k[1] / k_factor[1])
-    _store(q, q_ptr, None, token * HEADS + heads, None, channels, q_mask, DIM, "unquantized", TOP)
-    rows, real = (slot // BLOCK * KV_HEADS + kv_heads) * BLOCK + slot % BLOCK, kv_heads < KV_HEADS
-    _store(k, keys_ptr, key_scales_ptr, rows, real, channels, kv_mask, DIM, KEY_FORMAT, TOP)
-    _store(v, values_ptr, value_scales_ptr, rows, real, channels, kv_mask, DIM, VALUE_FORMAT, TOP)
+    _store(q, q_ptr, None, (token * HEADS + heads, None, None), channels, q_mask, DIM, "unquantized", TOP, 0)
+    if slots_ptr is not None:
+        rows = (kv_heads if PAGE else slot // BLOCK * KV_HEADS + kv_heads) * BLOCK + slot % BLOCK
+        place = rows, kv_heads < KV_HEADS, slot // BLOCK
+        _store(k, keys_ptr, key_scales_ptr, place, channels, kv_mask, DIM, KEY_FORMAT, TOP, PAGE)
+        _store(v, values_ptr, value_scales_ptr, place, channels, kv_mask, DIM, VALUE_FORMAT, TOP, PAGE)

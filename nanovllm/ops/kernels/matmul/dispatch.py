@@ -10,6 +10,7 @@ from nanovllm.ops.kernels import elementwise
 from nanovllm.ops.kernels.matmul import gemm, gemm_tiles, matvec, tma_matmul, tma_tiles
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
 from nanovllm.ops.kernels.matmul.int4 import int4_codes, int4_matmul, int4_tiles
+from nanovllm.ops.mxfp4 import is_mxfp4
 from nanovllm.ops.types import Weight
 
 
@@ -42,4 +43,4 @@ _INT4 = Family(
 
 
 def family_of(weight: Weight) -> Family:
-    return _INT4 if weight.format is INT4 else _FLOAT
+    return _INT4 if weight.format is INT4 or is_mxfp4(weight) else _FLOAT

@@ -5,34 +5,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.kernels.elementwise import PendingAdd, flush
+from nanovllm.ops.kernels.elementwise import PendingAdd, flush, normalize
 from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
 from nanovllm.ops.kernels.matmul import w8a8
 from nanovllm.ops.kernels.matmul.dispatch import family_of
-from nanovllm.ops.kernels.matmul.linear import linear
+from nanovllm.ops.kernels.matmul.linear import linear, norm_linear
 from nanovllm.ops.quantize import rounds_inputs
-from nanovllm.ops.types import Experts, Residual
+from nanovllm.ops.types import Experts, Norm, Residual
 
 
-def add_experts(
-    x: Residual, inputs: Tensor, experts: Experts, scale: float, logits: Tensor | None = None
-) -> None:
-    if logits is None:
-        logits = linear(inputs.to(experts.router.data.dtype), experts.router)
+def add_experts(x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+    logits = linear(inputs.to(experts.router.data.dtype), experts.router)
+    flush(x)
     # No two choices of one token share an expert, so a single token has nothing to group.
-    add_chosen_experts(x, inputs, logits, experts, scale, grouped=len(inputs) > 1)
+    x.pending = run_experts(inputs, logits, experts, scale, grouped=len(inputs) > 1)
 
 
-def add_chosen_experts(
-    x: Residual, inputs: Tensor, router_logits: Tensor, experts: Experts, scale: float, grouped: bool
-) -> None:
+def project_experts(x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+    logits = norm_linear(x, router_norm, experts.router)  # nothing is pending in x after this
+    if len(x.hidden) > 1:
+        terms = run_experts(normalize(x, norm), logits, experts, 1.0, grouped=True)
+    else:
+        terms = run_experts(x.hidden, logits, experts, 1.0, grouped=False, norm=norm)
+    return Residual(torch.empty_like(x.hidden), terms._replace(replaces=True))
+
+
+def run_experts(
+    inputs: Tensor,
+    router_logits: Tensor,
+    experts: Experts,
+    scale: float,
+    grouped: bool,
+    norm: Norm | None = None,
+) -> PendingAdd:
     """Token t's choice j is row t * top_k + j of `shares`, `inner` and `outer`.
 
     members[e, :counts[e]] lists the rows that chose expert e, so one grouped matmul serves all experts.
+    Only the kernel for a token that is not `grouped` applies a `norm` to the inputs.
     """
-    flush(x)
     (num_tokens, hidden), top_k = inputs.shape, experts.top_k
-    num_experts, _, width = experts.down.shape
+    num_experts, width = len(experts.down.data), experts.gate_up.shape[1] // 2
     shares = inputs.new_empty(num_tokens * top_k, dtype=torch.float32)
     inner, outer = inputs.new_empty(len(shares), width), inputs.new_empty(len(shares), hidden)
     chosen = counts = members = None
@@ -42,7 +54,8 @@ def add_chosen_experts(
         counts = inputs.new_zeros(num_experts, dtype=torch.int32)
         members = inputs.new_empty(num_experts, num_tokens, dtype=torch.int32)
     launch(
-        _route, (num_tokens,), router_logits, experts.choice_bias, shares, chosen, counts, members,
+        _route, (num_tokens,), router_logits, experts.choice_bias, experts.expert_scales,
+        shares, chosen, counts, members,
         num_experts, power_of_2(num_experts), top_k, power_of_2(top_k), experts.renormalize, num_warps=1,
     )  # fmt: skip
     for out, source, weight, gated in (
@@ -51,18 +64,18 @@ def add_chosen_experts(
     ):
         family = family_of(weight)
         if counts is None or members is None:
-            family.matvec(out, source, weight, gated=gated, chosen=chosen)
+            family.matvec(out, source, weight, norm=norm if gated else None, gated=gated, chosen=chosen)
         elif rounds_inputs(weight, len(shares) // num_experts):
             w8a8.expert_matmul(out, source, weight, counts, members, gated)
         else:
             tile = family.expert_tile(inputs, experts)
             family.matmul(out, source, weight, tile, gated=gated, counts=counts, members=members)
-    x.pending = PendingAdd(outer, scale, shares)
+    return PendingAdd(outer, scale, shares)
 
 
 @triton.jit
 def _route(
-    logits_ptr, bias_ptr, shares_ptr, chosen_ptr, counts_ptr, members_ptr,
+    logits_ptr, bias_ptr, scales_ptr, shares_ptr, chosen_ptr, counts_ptr, members_ptr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PADDED_K: tl.constexpr,
     RENORMALIZE: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
@@ -90,6 +103,8 @@ def _route(
     if RENORMALIZE:
         shares /= tl.sum(shares)
     choices, real = token * TOP_K + picks, picks < TOP_K
+    if scales_ptr is not None:
+        shares *= tl.load(scales_ptr + chosen)
     tl.store(shares_ptr + choices, shares, real)
     if chosen_ptr is not None:
         tl.store(chosen_ptr + choices, chosen, real)

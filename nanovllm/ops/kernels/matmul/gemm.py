@@ -54,7 +54,8 @@ def matmul(
         add_scale, results if members is None else members.shape[1],
         height, width, x.shape[1], tile.splits, tile.span(width),
         rows_per_scale(weight), scales_per_row(weight), results // len(x), experts, power_of_2(experts),
-        gated, tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        gated, weight.activation, tile.tokens, tile.rows, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -108,8 +109,8 @@ def _matmul(
     add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
     SPAN: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     await_inputs(SM)
     if counts_ptr is None:
@@ -148,4 +149,4 @@ def _matmul(
         y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0) / _BOOST
     out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(2)
     out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ROWS)
+    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

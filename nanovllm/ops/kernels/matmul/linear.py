@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanovllm.ops.kernels.elementwise import PendingAdd, flush, normalize, rms_norm, silu_product
+from nanovllm.ops.kernels.activations import gated_product
+from nanovllm.ops.kernels.elementwise import PendingAdd, flush, normalize, rms_norm
 from nanovllm.ops.kernels.matmul import w8a8
 from nanovllm.ops.kernels.matmul.dispatch import family_of
 from nanovllm.ops.quantize import rounds_inputs
@@ -24,7 +25,7 @@ def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = Fa
         family.matmul(out := x.new_empty(shape), x, weight, tile, norm=norm, gated=gated)
     else:
         y = F.linear(rms_norm(x, norm) if norm else x, family.dequantize(weight, x.dtype), weight.bias)
-        out = silu_product(y) if gated else y
+        out = gated_product(y, weight.activation) if gated else y
     return out
 
 
@@ -34,6 +35,17 @@ def norm_linear(x: Residual, norm: Norm, weight: Weight, gated: bool = False) ->
     if x.pending:  # the addition needs a kernel anyway, so that kernel normalizes too
         return linear(normalize(x, norm), weight, gated=gated)
     return linear(x.hidden, weight, norm, gated)
+
+
+def project(inputs: Tensor, weight: Weight) -> Residual:
+    """With split-K where `add_linear` would use it."""
+    family, tokens, height = family_of(weight), len(inputs), len(weight.data)
+    may_split = tokens > 1 and weight.bias is None and not rounds_inputs(weight, tokens)
+    if not (may_split and (tile := family.choose_tile(inputs, weight, may_split=True)) and tile.splits > 1):
+        return Residual(linear(inputs, weight))
+    sums = inputs.new_empty(tokens * tile.splits, height, dtype=torch.float32)
+    family.matmul(sums, inputs, weight, tile)
+    return Residual(inputs.new_empty(tokens, height), PendingAdd(sums, 1.0, replaces=True))
 
 
 def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:

@@ -56,7 +56,7 @@ def matvec(
         _matvec, (cdiv(height, strip.rows), len(out)),
         x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
         height, width, len(out) // len(x), form, rows_per_scale(weight), scales_per_row(weight), gated,
-        strip.rows, strip.depth, num_warps=strip.warps,
+        weight.activation, strip.rows, strip.depth, num_warps=strip.warps,
     )  # fmt: skip
 
 
@@ -85,14 +85,16 @@ def _fetch(
 def _matvec(
     x_ptr, weight_ptr, scales_ptr, bias_ptr, norm_ptr, chosen_ptr, out_ptr, eps, add_scale,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FAN_OUT: tl.constexpr, FORMAT: tl.constexpr,
-    SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    SM: tl.constexpr,
+    SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     strip, out_row = tl.program_id(0), tl.program_id(1)
     rows, columns = weight_rows(strip, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    expert = 0
     if chosen_ptr is not None:
         await_inputs(SM)
-        rows += tl.load(chosen_ptr + out_row).to(tl.int64) * HEIGHT
+        expert = tl.load(chosen_ptr + out_row).to(tl.int64)
+        rows += expert * HEIGHT
     prefetched = _fetch(weight_ptr, scales_ptr, norm_ptr, rows, 0, WIDTH, DEPTH, SHARING, BLOCKS)
     if chosen_ptr is None:
         await_inputs(SM)
@@ -114,5 +116,5 @@ def _matvec(
     y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
     if norm_ptr is not None:  # RMSNorm divides by a scalar, so the division can follow the matmul
         y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    out_ptrs = out_ptr + out_row * (HEIGHT // (1 + GATED))
-    finish(y, strip, bias_ptr, out_ptrs, tl.full((1, 1), True, tl.int1), add_scale, HEIGHT, GATED, ROWS)
+    out_ptrs, mask = out_ptr + out_row * (HEIGHT // (1 + GATED)), tl.full((1, 1), True, tl.int1)
+    finish(y, strip, bias_ptr, out_ptrs, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

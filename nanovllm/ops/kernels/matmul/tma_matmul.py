@@ -37,7 +37,7 @@ def matmul(
     launch(
         _tma_matmul, (cdiv(height, tile.rows), tile.splits),
         out, inputs, weights, weight.bias, add_scale, len(x),
-        height, width, tile.splits, tile.span(width), gated,
+        height, width, tile.splits, tile.span(width), gated, weight.activation,
         tile.tokens, tile.rows, tile.depth, tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -55,7 +55,8 @@ def _load_weights(weights, tile, start, GATED: tl.constexpr, ROWS: tl.constexpr,
 def _tma_matmul(
     out_ptr, inputs, weights, bias_ptr, add_scale, num_tokens,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr, SM: tl.constexpr,
+    ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    PREFETCH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     tile, split, tokens = tl.program_id(0), tl.program_id(1), tl.arange(0, TOKENS)[:, None]
     first, end = split * SPAN, tl.minimum((split + 1) * SPAN, WIDTH)
@@ -79,4 +80,5 @@ def _tma_matmul(
             weight = _load_weights(weights, tile, start, GATED, ROWS, DEPTH)
             sums = tl.dot(weight, tl.trans(inputs.load([0, start])), sums)
     out_ptrs = out_ptr + (tokens * SPLITS + split) * (HEIGHT // (1 + GATED))
-    finish(tl.trans(sums), tile, bias_ptr, out_ptrs, tokens < num_tokens, add_scale, HEIGHT, GATED, ROWS)
+    y, mask = tl.trans(sums), tokens < num_tokens
+    finish(y, tile, bias_ptr, out_ptrs, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS)

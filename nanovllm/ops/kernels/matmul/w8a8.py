@@ -6,7 +6,8 @@ Tensor cores multiply FP8 by FP8 twice as fast as 16-bit numbers, and the weight
 import torch
 from torch import Tensor
 
-from nanovllm.ops.kernels.elementwise import PendingAdd, quantize_tokens, silu_product
+from nanovllm.ops.kernels.activations import gated_product
+from nanovllm.ops.kernels.elementwise import PendingAdd, quantize_tokens
 from nanovllm.ops.kernels.launch import capability, cdiv, count_sms
 from nanovllm.ops.kernels.matmul.gemm_tiles import MANY_TOKENS, Tile
 from nanovllm.ops.kernels.matmul.w8a8_matmul import matmul
@@ -18,7 +19,7 @@ def norm_linear(x: Residual, norm: Norm | None, weight: Weight, gated: bool) -> 
     codes, scales = quantize_tokens(x, norm)
     if _suits_torch(x.hidden, weight):
         y = _scaled_mm(codes, scales, weight)
-        return silu_product(y) if gated else y
+        return gated_product(y, weight.activation) if gated else y
     out = x.hidden.new_empty(len(codes), weight.shape[0] // (2 if gated else 1))
     matmul(out, codes, scales, weight, _dense_tile(codes, weight), gated=gated)
     return out

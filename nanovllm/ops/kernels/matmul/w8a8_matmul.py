@@ -39,8 +39,8 @@ def matmul(
         codes.view(dtype), scales, weight.data.view(dtype), weight.scales, weight.bias,
         counts, members, out, add_scale, results if members is None else members.shape[1],
         height, width, tile.splits, tile.span(width), rows_per_scale(weight), scales_per_row(weight),
-        results // len(codes), experts, power_of_2(experts), gated, tile.tokens, tile.rows, tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        results // len(codes), experts, power_of_2(experts), gated, weight.activation,
+        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -56,7 +56,8 @@ def _matmul_w8a8(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     SHARING: tl.constexpr,
     BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     row_tiles = tl.cdiv(HEIGHT, ROWS)
     band, within = tl.program_id(0) // (_BAND * row_tiles), tl.program_id(0) % (_BAND * row_tiles)
@@ -91,4 +92,4 @@ def _matmul_w8a8(
     y = tl.trans(sums) * tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0)
     out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(1)
     out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ROWS)
+    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

@@ -50,7 +50,12 @@ def unpack(packed, scales_ptrs, mask, GROUP: tl.constexpr, DTYPE: tl.constexpr, 
     b = _quarter(packed, scales_ptrs + QUARTER // GROUP, mask, 1, DTYPE, SCALED, SM)
     c = _quarter(packed, scales_ptrs + 2 * QUARTER // GROUP, mask, 2, DTYPE, SCALED, SM)
     d = _quarter(packed, scales_ptrs + 3 * QUARTER // GROUP, mask, 3, DTYPE, SCALED, SM)
-    quarters = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (packed.numel // QUARTER, QUARTER, 4))
+    return join_quarters(a, b, c, d)
+
+
+@triton.jit
+def join_quarters(a, b, c, d):
+    quarters = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (a.numel // a.shape[-1], a.shape[-1], 4))
     return tl.permute(quarters, (0, 2, 1))
 
 

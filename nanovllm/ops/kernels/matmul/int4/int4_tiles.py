@@ -8,6 +8,7 @@ from torch import Tensor
 from nanovllm.ops.int4 import run_length
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
 from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.mxfp4 import is_mxfp4
 from nanovllm.ops.types import Experts, Weight
 
 MOST_TOKENS = 512  # with more, it is faster to dequantize the matrix once and use cuBLAS
@@ -47,7 +48,10 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
 
 def expert_tile(x: Tensor, experts: Experts) -> Tile:
     count, height, width = experts.down.shape
-    return _tile(x, cdiv(len(x) * experts.top_k, count), count * height, width, False)
+    tokens = cdiv(len(x) * experts.top_k, count)
+    if is_mxfp4(experts.down) and tokens > 4:
+        tokens += tokens // 2  # half of the experts get more than the mean, and would be unpacked twice
+    return _tile(x, tokens, count * height, width, False)
 
 
 def _tile(x: Tensor, tokens: int, height: int, width: int, may_split: bool) -> Tile:
