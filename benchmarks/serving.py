@@ -7,6 +7,7 @@ every request is a streaming client. Start-up is left out of all three times.
 """
 
 import asyncio
+import gc
 import json
 import re
 import subprocess
@@ -30,7 +31,7 @@ from nanovllm import LLM
 from nanovllm.cli.load_client.sender import Target, run_load, summarize
 from nanovllm.serving.apis.bodies import Defaults, Json
 from nanovllm.serving.batch.job import run_batch
-from nanovllm.serving.batch.replica import Replica, frozen_heap
+from nanovllm.serving.batch.replica import Replica
 
 COLUMNS = [
     Column("through", "through"),
@@ -71,10 +72,11 @@ def through_batch(llm: LLM, folder: Path, workload: Workload) -> Json:
     target.unlink(missing_ok=True)
     llm.reset_prefix_cache()
     replica = Replica(llm._client, "model")
-    with frozen_heap():
-        start = time.perf_counter()
-        tally = run_batch(source, target, Defaults({}), None, replica.run)
-        seconds = time.perf_counter() - start
+    gc.freeze()  # as run-batch does
+    start = time.perf_counter()
+    tally = run_batch(source, target, Defaults({}), None, replica.run)
+    seconds = time.perf_counter() - start
+    gc.unfreeze()
     records = [json.loads(line) for line in target.read_text().splitlines()]
     if tally.failed:
         raise ValueError(next(record["error"]["message"] for record in records if record["error"]))

@@ -168,9 +168,8 @@ class LLM:
         **chat_options: Any,
     ) -> Gather[list[Score]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
-        return scoring(
-            self._factory, self._chat(chat_options), contexts, continuations, use_tqdm, skip_invalid
-        )
+        chat = self._chat(chat_options)
+        return scoring(self._factory, chat, contexts, continuations, use_tqdm, skip_invalid)
 
     @returns
     def choose(
@@ -213,9 +212,7 @@ class LLM:
         """A classifier's or a reward model's result for each text or conversation."""
         classifier = Classifier(self._factory, self._chat({"add_generation_prompt": False, **chat_options}))
         specs = classifier.requests(as_prompts(prompts))
-        return Gather(
-            specs, lambda _, update: classifier.result(update), lambda _, results: results, use_tqdm
-        )
+        return Gather(specs, lambda _, update: classifier.result(update), lambda _, items: items, use_tqdm)
 
     @property
     def tokenizer(self) -> Any:

@@ -87,9 +87,7 @@ def _run_batch(args: argparse.Namespace) -> int:
     tally = run_batch(*job, run, identify_model, args.force_resume, options_fingerprint(config))
     resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
     advice = "; to try a failed line again, delete its record" if tally.failed else ""
-    logger.info(
-        "%s: %d answered and %d failed%s", args.output, tally.answered, tally.failed, resumed + advice
-    )
+    logger.info(f"{args.output}: {tally.answered} answered and {tally.failed} failed{resumed}{advice}")
     return int(tally.failed > 0)
 
 

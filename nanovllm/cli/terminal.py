@@ -32,10 +32,8 @@ def chat(config: EngineConfig, defaults: Defaults) -> int:
                     answer = _answer(client, api.prepare(CHAT, defaults.fill({"messages": messages})))
                     history = [*messages, answer]
                 except ValueError as error:
-                    print(
-                        f"error: {error}" + (" (/clear forgets the conversation)" if history else ""),
-                        file=sys.stderr,
-                    )
+                    advice = " (/clear forgets the conversation)" if history else ""
+                    print(f"error: {error}{advice}", file=sys.stderr)
                     all_answered = False
     return int(not (all_answered or sys.stdin.isatty()))
 
@@ -76,10 +74,8 @@ def _answer(client: Client, completion: Completion) -> Json:
     usage = completion.usage()
     count, cached = usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     rate = count / (time.perf_counter() - start)
-    summary = (
-        f"{usage['prompt_tokens']} prompt tokens, {cached} cached; {count} generated, {rate:.1f} a second"
-    )
-    print(f"[{summary}]", file=sys.stderr)
+    prompt = f"{usage['prompt_tokens']} prompt tokens, {cached} cached"
+    print(f"[{prompt}; {count} generated, {rate:.1f} a second]", file=sys.stderr)
     return {"role": "assistant", "content": content, "reasoning": reasoning}
 
 

@@ -121,11 +121,8 @@ class Reporter:
 
     def _decode(self, token_ids: Sequence[int], is_last: bool) -> tuple[str, str]:
         detokenizer = self._started()
-        if (
-            token_ids
-            and token_ids[-1] in self._spec.stop_ids
-            and not self._spec.params.include_stop_str_in_output
-        ):
+        has_stop_token = token_ids and token_ids[-1] in self._spec.stop_ids
+        if has_stop_token and not self._spec.params.include_stop_str_in_output:
             token_ids = token_ids[:-1]
         if self._spec.offsets:
             for token_id in token_ids:

@@ -12,9 +12,8 @@ from nanovllm.options.checks import Text
 
 def _read(given: Any) -> Any:
     """A string is a file's name unless it has one of Jinja's tags."""
-    if not (
-        isinstance(given, os.PathLike) or (isinstance(given, str) and "{{" not in given and "{%" not in given)
-    ):
+    is_name = isinstance(given, str) and "{{" not in given and "{%" not in given
+    if not (is_name or isinstance(given, os.PathLike)):
         return given
     try:
         text = (path := Path(given).expanduser()).read_text("utf-8-sig")

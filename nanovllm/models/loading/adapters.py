@@ -116,9 +116,8 @@ def split_model(model: Any) -> tuple[dict[str, Tensor], list[tuple[Adapter, dict
         # Whatever the initialization took out of the base model's weights is already gone from them.
         settings = Fields({**config.to_dict(), "init_lora_weights": True})
         scales = {path: scaling[name] for path, scaling in scalings.items() if name in scaling}
-        adapters.append(
-            (replace(_read_settings(Path(f"adapter {name}"), settings), scales=scales), saved[name])
-        )
+        adapter = _read_settings(Path(f"adapter {name}"), settings)
+        adapters.append((replace(adapter, scales=scales), saved[name]))
     return base, adapters
 
 

@@ -31,9 +31,7 @@ class MergedTensors(Tensors):
                 if kind.startswith("lora_") or module not in self._modules:
                     self._modules[module] = rank_and_scale
         self._own = GivenTensors(own, base.device)
-        self._stacks = {
-            re.sub(r"\.\d+\.\w+$", "", module) for module in self._modules if ".experts." in module
-        }
+        self._stacks = {re.sub(r"\.\d+\.\w+$", "", each) for each in self._modules if ".experts." in each}
         self._last: dict[tuple[str, Index], Tensor] = {}  # a matrix may be read in many parts
 
     def shape_of(self, name: str) -> Shape | None:
@@ -158,25 +156,16 @@ def _by_module(
             a, b = (tensors.get(f"{path}.lora_{letter}.weight", tensor) for letter in "AB")
             if a.dim() != 2 or b.shape[1:] != a.shape[:1] or len(a) % count:
                 raise ValueError(f"{path} is not a LoRA of {count} experts")
-            stack = (
-                "down_proj"
-                if (len(b), a.shape[1]) == (model.hidden_size, model.moe.width)
-                else "gate_up_proj"
-            )
-            tensor = (
-                a.unflatten(0, (count, -1)) if tensor is a else b.unflatten(1, (-1, count)).permute(2, 0, 1)
-            )
+            is_down = (len(b), a.shape[1]) == (model.hidden_size, model.moe.width)
+            stack = "down_proj" if is_down else "gate_up_proj"
+            each_a, each_b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+            tensor = each_a if tensor is a else each_b
         if stack not in _STACKS or tensor.dim() != 3 or len(tensor) != count:
             raise ValueError(f"the model has no place for {key}")
         matrices, rank_and_scale = _STACKS[stack], adapter.rank_and_scale(path, stack)
-        parts = (
-            [tensor] * 2 if kind == "lora_A.weight" else tensor.chunk(len(matrices), 1)
-        )  # gate and up share A
+        # The gate and the up matrix share A.
+        parts = [tensor] * 2 if kind == "lora_A.weight" else tensor.chunk(len(matrices), 1)
+        kind = "weight" if kind == stack else kind
         for matrix, part in zip(matrices, parts):
             for expert, values in enumerate(part):
-                yield (
-                    f"{module}.{expert}.{matrix}",
-                    "weight" if kind == stack else kind,
-                    values,
-                    rank_and_scale,
-                )
+                yield f"{module}.{expert}.{matrix}", kind, values, rank_and_scale

@@ -1,6 +1,5 @@
 """One request's tokens as an entry of a reply's `choices`. A plain reply is a stream of one piece."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,7 +24,7 @@ class Choice:
         self.num_tokens = 0  # received so far
         self.is_closed = False  # its last piece has been taken
         self._body, self._spelling = body, spelling
-        self._inbox: deque[Update] = deque()
+        self._inbox: list[Update] = []
         self.has_begun = False  # its first piece has been taken
         self._echo_length = 0
 
@@ -39,7 +38,7 @@ class Choice:
 
     def take(self, streamed: bool) -> Json | None:
         """What has been received since the last call. None if there is nothing to show for it yet."""
-        body, update = self._body, merge([self._inbox.popleft() for _ in range(len(self._inbox))])
+        body, update, self._inbox = self._body, merge(self._inbox), []
         if update.error:
             return None
         is_first, self.has_begun = not self.has_begun, True

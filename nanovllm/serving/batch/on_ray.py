@@ -79,7 +79,7 @@ class _Actor:
         """Returns the fingerprint of the model that this node has."""
         fingerprint = model_fingerprint(config)
         self._replica = Replica(Client(config), model_name)
-        gc.freeze()  # as frozen_heap() does
+        gc.freeze()  # as run_here() does
         return fingerprint
 
     def work(self, tasks: list[Task]) -> list[Record]:
@@ -87,9 +87,8 @@ class _Actor:
 
 
 def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas: int, job: Job) -> None:
-    config = replace(
-        config, model=_absolute(config.model), adapter=config.adapter and _absolute(config.adapter)
-    )
+    adapter = config.adapter and _absolute(config.adapter)
+    config = replace(config, model=_absolute(config.model), adapter=adapter)
     if "model" in (settings := config.speculative_config or {}):
         config = replace(config, speculative_config={**settings, "model": _absolute(settings["model"])})
     with _connected(address) as ray:

@@ -2,9 +2,9 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
 
 from nanovllm.client.client import Client
 from nanovllm.options.engine_config import EngineConfig
@@ -15,24 +15,14 @@ from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record, answered, failed
 
 
-@contextmanager
-def frozen_heap() -> Iterator[None]:
-    """Freeze existing objects, so that garbage collection does not stall the GPU."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def run_here(config: EngineConfig, model_name: str, identify_model: Callable[[], str], job: Job) -> None:
     job.use_model(identify_model())
-    with closing(Client(config)) as client, frozen_heap():
+    with closing(Client(config)) as client:
+        gc.freeze()  # a full collection would walk all of torch and transformers, and stall the GPU
         Replica(client, model_name).run(job)
 
 
-@dataclass
-class _Line:
+class _Line(NamedTuple):
     task: Task
     completion: Completion
     numbers: range  # of its requests

@@ -57,11 +57,10 @@ class Replier:
         def new_events(encoder: Encoder) -> bytes:
             return _lines(completion, completion.events(), encoder, completion.is_closed)
 
-        await exchange.start_stream(
-            lambda status, message: _lines(
-                completion, [completion.error_event(status, message)], encode, True
-            )
-        )
+        def error_event(status: int, message: str) -> bytes:
+            return _lines(completion, [completion.error_event(status, message)], encode, True)
+
+        await exchange.start_stream(error_event)
         while not completion.is_closed:
             data = await self._write(await self._receive(completion, call), exchange, new_events)
             await exchange.write(data, more=not completion.is_closed)
@@ -107,11 +106,10 @@ def _update_bytes(completion: Completion, update: Update) -> int:
 
 def _lines(completion: Completion, events: list[Json], encoder: Encoder, is_last: bool) -> bytes:
     """As server-sent events."""
+    lines = [b"data: %b\n\n" % encoder(each) for each in events]
     if completion.names_events:
-        return b"".join(
-            b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encoder(each)) for each in events
-        )
-    return b"".join(b"data: %b\n\n" % encoder(each) for each in events) + b"data: [DONE]\n\n" * is_last
+        return b"".join(b"event: %b\n" % each["type"].encode() + line for each, line in zip(events, lines))
+    return b"".join(lines) + b"data: [DONE]\n\n" * is_last
 
 
 def encode(value: Json) -> bytes:

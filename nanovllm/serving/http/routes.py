@@ -137,10 +137,8 @@ class Service:
         if status == 405 and "access-control-request-method" in http.headers:
             message = "for requests from a browser, start the server with --allowed-origins"
         elif status == 405 or "endpoint" not in http.scope:  # the router's own refusals
-            routes = ", ".join(
-                f"{method} {url}" for url, (method, _) in self._routes.items() if "{" not in url
-            )
-            message = f"there is no route {http.method} {path[:200]}. The routes are {routes}"
+            routes = [f"{method} {url}" for url, (method, _) in self._routes.items() if "{" not in url]
+            message = f"there is no route {http.method} {path[:200]}. The routes are {', '.join(routes)}"
         self._metrics.refused.labels(status).inc()
         return _json(Api.error_body(path, status, message), status, error.headers)
 
