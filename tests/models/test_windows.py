@@ -221,6 +221,13 @@ def as_published(folder, architecture, prefix, drop, **values):
     edit_tensors(folder, rename)
 
 
+@pytest.mark.parametrize("name", ["gemma4-small", "gemma4-experts"])
+def test_dummy_weights_run_and_have_the_real_size(models, name):
+    with engine(models[name].folder) as real, engine(models[name].folder, load_format="dummy") as dummy:
+        assert dummy.stats()["weight_bytes"] == real.stats()["weight_bytes"]
+        assert run(dummy, random_prompts(40), greedy(2))[0]["finish_reason"] == "length"
+
+
 def test_a_mistral_that_lists_its_layers(tmp_path):
     model = tiny_model(tmp_path, "Ministral", layer_types=[FULL, SLIDING], sliding_window=WINDOW)
     edit_config(tmp_path, architectures=["MistralForCausalLM"], model_type="mistral")
