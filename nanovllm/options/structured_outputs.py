@@ -130,6 +130,13 @@ class _StrictSchemas(GenerateJsonSchema):
             number = {"exclusiveMinimum": -limit, "exclusiveMaximum": limit} | number
         return number if places is None else {"multipleOf": 10**-places} | number
 
+    def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        is_naive = schema.get("tz_constraint") == "naive"
+        return super().datetime_schema(schema) | ({"format": "date-time-local"} if is_naive else {})
+
+    def complex_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": "string", "pattern": r"^-?\d+(\.\d+)?([+-]\d+(\.\d+)?j)?$"}
+
     def url_schema(self, schema: Any) -> dict[str, Any]:
         schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))
         return super().url_schema(schema) | ({"pattern": f"^({schemes})://"} if schemes else {})

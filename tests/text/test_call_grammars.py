@@ -8,6 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 
+from nanovllm.text.messages import MAX_TOOLS
 from tests.text.replies import Request, allowed_ids
 from tests.text.test_tools import STRICT_BOOK, Verdict, named
 from tests.text.tool_models import CALLS, FAMILIES, WEATHER, write_call
@@ -107,6 +108,36 @@ def test_arguments_come_in_any_order_and_once(form):
             for i, key in enumerate(order):
                 written = written.replace(f"#{i}", key)
             assert request.allows(written) == is_valid, written
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4"])
+def test_the_keys_of_a_nested_object_also_come_in_any_order(form):
+    page = {"type": "object", "properties": {"start": {"type": "integer"}, "count": {"type": "integer"}}}
+    page["properties"]["never"] = {"type": "array", "enum": ["a"]}
+    page["additionalProperties"] = False
+    one = {"type": "object", "properties": {"count": {"type": "null"}}, "required": ["count"]}
+    properties = {"pages": {"items": {"anyOf": [page, one]}}, "free": {"type": "object", "properties": {}}}
+    request = forced(form, {"properties": properties})
+    for arguments, is_valid in (
+        ({"pages": [{"count": 5, "start": 7}, {}, {"count": None}], "free": {"a": 1}}, True),
+        ({"pages": [{"count": 5, "end": 7}]}, False),
+        ({"other": 1}, False),
+    ):
+        assert request.allows(reply(form, "", ("f", arguments))) == is_valid, arguments
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml"])
+def test_as_many_tools_as_a_request_may_have(form):
+    keys = [[f"{key}{i}" for key in "abcd"] for i in range(MAX_TOOLS)]
+    tools = [{"name": own[0], "parameters": {"properties": dict.fromkeys(own, WORD)}} for own in keys]
+    request = Request(form, tools=tools, tool_choice="required")
+    assert request.allows(reply(form, "", ("a300", {"d300": "x", "a300": "y"})))
+
+
+def test_calls_have_a_time_limit_only_beside_a_users_grammar():
+    for answer, is_timed in (None, False), ({"json": Verdict}, False), ({"grammar": 'root ::= "a"'}, True):
+        request = Request("hermes", params={"structured_outputs": answer}, tools=[STRICT_BOOK])
+        assert request.rules.grammar.may_be_ambiguous == is_timed
 
 
 @pytest.mark.parametrize("form", ["hermes", "qwen3_xml"])

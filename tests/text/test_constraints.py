@@ -1,9 +1,11 @@
 """Constrained replies, judged by jsonschema and re."""
 
+import itertools
 import json
 import re
 import shutil
 import threading
+from types import SimpleNamespace
 from typing import Literal
 
 import jsonschema
@@ -230,11 +232,25 @@ def test_sizes_and_depths_are_limited(llm):
     assert reply(llm, {"json": chain(250)})["text"] == "null"
 
 
-def test_a_grammar_that_gets_ever_slower_fails_and_does_not_look_like_a_stop(llm, monkeypatch):
-    monkeypatch.setattr(matcher, "MASK_SECONDS", 0)
-    monkeypatch.setattr(matcher, "SPARE_SECONDS", 0.01)
-    (output,) = run(llm, "Hi", params({"grammar": 'start: s\ns: s s | "a"'}, min_tokens=400, max_tokens=400))
-    assert output["finish_reason"] == "error" and "ambiguous" in output["error"]
+@pytest.mark.parametrize(
+    ("form", "seconds", "fails"),
+    [
+        ({"grammar": 'start: "a"+'}, [0.1], True),
+        ({"grammar": 'start: "a"+'}, [0.2, 0], True),
+        ({"grammar": 'start: "a"+'}, [0.2] + [0] * 9, False),  # now and then
+        ({"grammar": 'start: "a"+'}, [0], False),
+        ({"json": {"type": "string", "minLength": 999}}, [9], False),
+        ({"regex": "a+"}, [9], False),
+    ],
+)
+def test_only_a_users_grammar_that_stays_slow_fails(llm, monkeypatch, form, seconds, fails):
+    """By the clock every step is slow, as on a busy machine. The masks take `seconds` of CPU in turn."""
+    readings = (each for cost in itertools.cycle(seconds) for each in (0, cost))
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__, thread_time=readings.__next__)
+    monkeypatch.setattr(matcher, "time", clock)
+    (output,) = run(llm, "Hi", params(form, min_tokens=60, max_tokens=60))
+    assert output["finish_reason"] == ("error" if fails else "length")
+    assert not fails or "ambiguous" in output["error"]
 
 
 def test_text_that_spells_an_added_token_stays_text(llm):

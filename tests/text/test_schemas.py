@@ -100,6 +100,8 @@ TYPES = [
     (pydantic.AnyUrl, "mailto:a@example.org"),
     (pydantic.Base64Bytes, "YQ=="),
     (dt.datetime, "2000-02-29T23:59:59.5+05:30"),
+    (pydantic.NaiveDatetime, "2000-02-29T23:59:59"),
+    (complex, "1.5-2j"),
     (dt.time, "00:00:00Z"),
     (dt.timedelta, "P1DT2H30M"),
     (pydantic.IPvAnyAddress, "2001:db8::1"),
@@ -244,7 +246,8 @@ def test_dates_are_those_of_the_calendar():
         ({"type": "string", "pattern": "^((?!a).)*$"}, "inside a repeat"),
         ({"type": "integer", "minimum": BIG, "maximum": BIG - 1}, "no number"),
         (SET | {"items": {"type": "boolean"}, "minItems": 3}, "minItems"),
-        ({"properties": 5}, "wrong type"),
+        ({"properties": 5}, "'properties' must be"),
+        ({"anyOf": 5}, "wrong type"),
         ({"name": "string", "age": "integer"}, "no keyword"),
         ({"properties": {f"p{i}": {} for i in range(1001)}}, "1,000 optional"),
     ],
@@ -275,6 +278,11 @@ def test_thousands_of_choices_and_hundreds_of_optional_properties(walker):
     for more in {}, {"set": SET}:
         schema = {"properties": properties | more, "additionalProperties": False}
         assert walker.allows('{"p0": "a.", "p1": 1, "p699": 2}', json=schema)
+
+    # With words for keys, many tokens lead from one key's end into the next.
+    words = sorted(word for word in walker.tokenizer.get_vocab() if re.fullmatch("[a-z]+", word))[::9][:1000]
+    schema = {"properties": {word: {"type": "string"} for word in words}}
+    assert walker.allows(json.dumps({words[0]: "a b", words[9]: "c."}), json=schema)
 
 
 def test_the_quick_masks_at_a_strings_end_allow_nothing_more_and_little_less(walker, monkeypatch):

@@ -9,8 +9,6 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
@@ -87,13 +85,14 @@ def resolve(root: Any, ref: str) -> Any:
 
 
 def _check_paths(depths: Mapping[str, int], uses: Mapping[str, set[str]]) -> None:
-    sorter, longest = TopologicalSorter(uses), dict[str, int]()
-    with suppress(CycleError):  # it still sorts the definitions that lead to no cycle
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        for name in ready:
-            longest[name] = depths[name] + max(map(longest.__getitem__, uses[name]), default=0)
-        sorter.done(*ready)
-    recursive = sum(depths[name] for name in uses if name not in longest)  # one path may visit them all
-    if recursive + max(longest.values(), default=0) > MAX_LEVELS:
+    if sum(depths.values()) <= MAX_LEVELS:
+        return
+    import networkx  # only now, since it is slow to import
+
+    # Definitions that refer to each other form one group, and a path may visit all of a group.
+    groups, longest = networkx.condensation(networkx.DiGraph(uses)), dict[int, int]()
+    for group in reversed(list(networkx.topological_sort(groups))):
+        below = max(map(longest.__getitem__, groups[group]), default=0)
+        longest[group] = below + sum(map(depths.__getitem__, groups.nodes[group]["members"]))
+    if max(longest.values()) > MAX_LEVELS:
         raise ValueError(f"following its rules or $refs goes more than {MAX_LEVELS:,} levels deep")

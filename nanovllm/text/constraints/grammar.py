@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,8 +31,11 @@ _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for mos
 # Where only one text can follow, llguidance would allow only the tokenizer's first token for it. That may be
 # a special token which the text merely spells, or one that another rule bars.
 _ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+# Starts a grammar that was written from schemas alone. It is random, so that a request cannot claim that.
+FROM_SCHEMAS = f"// {secrets.token_hex(16)}\n"
 _NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
-_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # matcher.py bounds the time
+# The default counts end a reply midway if an object has some hundred optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 
 
 class GrammarCompiler:
@@ -76,7 +80,8 @@ class GrammarCompiler:
             raise ValueError(cause)
         uniqueness = self._uniqueness if MARK_NAME in lark else None
         ends = self._string_ends if string_ends.suits(form.json or "") else None
-        return Grammar(start, self._threads, self._eos_ids, uniqueness, ends)
+        may_be_ambiguous = form.grammar is not None and not form.grammar.startswith(FROM_SCHEMAS)
+        return Grammar(start, self._threads, self._eos_ids, may_be_ambiguous, uniqueness, ends)
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -99,16 +104,16 @@ def form_rule(form: StructuredOutputsParams) -> str:
         return f"/{regex_to_lark(form.regex, '') or 'a{0}'}/"
     if form.choice is not None:  # as one terminal, since the lexer takes many more options than the parser
         return f"%lark {{\nstart: CHOICE\nCHOICE: {choice_rule(form.choice)}\n}}"
-    schema = json.loads(form.json or '{"type":"object"}')
-    rule = json_rule(schema, not form.disable_any_whitespace)
-    if schema.keys() - _NOTES and rule == json_rule(
-        {}, not form.disable_any_whitespace
-    ):  # such as a sample reply
+    schema, spaces = json.loads(form.json or '{"type":"object"}'), not form.disable_any_whitespace
+    rule = json_rule(schema, spaces)
+    if schema.keys() - _NOTES and rule == json_rule({}, spaces):  # such as a sample reply
         raise ValueError("the schema has no keyword that restricts the reply, such as 'type' or 'properties'")
     return rule
 
 
 def _as_lark(grammar: str) -> str:
+    if grammar.startswith(FROM_SCHEMAS):
+        return grammar
     try:
         return any_to_lark(grammar)
     except Exception as error:  # its errors share no base class

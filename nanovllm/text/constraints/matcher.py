@@ -11,18 +11,21 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from nanovllm.text.constraints.string_ends import StringEnds
 from nanovllm.text.constraints.unique import Open, Uniqueness
 
-# Every request of a step waits for its masks, and an ambiguous grammar gets slower with each token. So a mask
-# has this much CPU time, and a request fails once its masks have overrun that by SPARE_SECONDS in all.
+# Every request of a step waits for its masks. A schema's work for a token does not grow with the reply, and
+# llguidance limits it by counting. But a grammar that a user wrote may be ambiguous, and get ever slower. So
+# its masks have this much CPU time on average, and a request fails once it is SPARE_SECONDS behind.
 MASK_SECONDS, SPARE_SECONDS = 0.025, 0.25
-_USUAL_SECONDS = 0.0002  # for a mask, well above the mean
+_USUAL_WORDS = 2**17 // 32  # in a mask. A larger vocabulary gets more time in proportion
+_TIMED_MASKS = 16  # after a slow step, so many of each matcher's masks are timed one by one
 
 
 class Grammar(NamedTuple):
     start: LLMatcher  # before any token. It is shared, so each request advances a copy
     threads: LLExecutor
     eos_ids: frozenset[int]  # the matcher allows these exactly where the text is complete
-    uniqueness: Uniqueness | None = None
-    string_ends: StringEnds | None = None
+    may_be_ambiguous: bool
+    uniqueness: Uniqueness | None
+    string_ends: StringEnds | None
 
     def matcher(self) -> "Matcher":
         return Matcher(self)
@@ -33,7 +36,7 @@ class Matcher:
         self._grammar, self._inner = grammar, grammar.start.deep_copy()
         self._open: list[Open] = [()]  # before the first token, and after each, if the grammar has sets
         self._error = ""
-        self._is_timed, self._overrun = False, 0.0
+        self._num_to_time, self._overrun = 0, 0.0
 
     def error(self) -> str:
         """Test this after each mask. A failed matcher allows EOS, which would look like a complete reply."""
@@ -59,16 +62,15 @@ class Matcher:
     def fill(jobs: Sequence[tuple["Matcher", int]], masks: np.ndarray) -> None:
         """Write each matcher's mask to its row of `masks`, on several cores and without the GIL."""
         rooms = [matcher._fill_string() for matcher, _ in jobs]
-        for matcher, row in (timed := [job for job in jobs if job[0]._is_timed]):
-            matcher._fill_timed(masks, row)
-        if others := [job for job in jobs if job not in timed] if timed else list(jobs):
+        others = [job for job in jobs if not job[0]._fill_timed(masks, job[1])]
+        if others:
             # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
             others.sort(key=lambda job: id(job[0]._grammar.start))
             threads, start = others[0][0]._grammar.threads, time.perf_counter()
             fill_next_token_bitmask_par(threads, [(matcher._inner, row) for matcher, row in others], masks)
-            if time.perf_counter() - start > MASK_SECONDS + _USUAL_SECONDS * len(others):
-                for matcher, _ in others:  # the next step finds out which was slow
-                    matcher._is_timed = True
+            if time.perf_counter() - start > MASK_SECONDS:  # a mask was slow, or the machine is busy
+                for matcher, _ in others:
+                    matcher._num_to_time = _TIMED_MASKS * matcher._grammar.may_be_ambiguous
         for (matcher, row), room in zip(jobs, rooms):
             matcher._finish(masks[row], room)
 
@@ -80,14 +82,18 @@ class Matcher:
             return room
         return 0
 
-    def _fill_timed(self, masks: np.ndarray, row: int) -> None:
-        start = time.thread_time()  # unlike the clock, it does not depend on how busy the machine is
+    def _fill_timed(self, masks: np.ndarray, row: int) -> bool:
+        """Writes nothing, and returns False, unless this matcher is being timed."""
+        if not self._num_to_time:
+            return False
+        start = time.thread_time()  # unlike the clock, it stands still while other threads have the core
         fill_next_token_bitmask(self._inner, masks, row)
-        overrun = time.thread_time() - start - MASK_SECONDS
-        self._is_timed = overrun > 0
-        self._overrun += max(overrun, 0)
+        limit = MASK_SECONDS * max(masks.shape[1] / _USUAL_WORDS, 1)
+        self._overrun = max(self._overrun + time.thread_time() - start - limit, 0)
+        self._num_to_time = _TIMED_MASKS if self._overrun else self._num_to_time - 1
         if self._overrun > SPARE_SECONDS:
-            self._error = f"the grammar takes over {MASK_SECONDS * 1000:.0f} ms a token. Is it ambiguous?"
+            self._error = f"the grammar takes over {limit * 1000:.0f} ms a token. Is it ambiguous?"
+        return True
 
     def _finish(self, mask: np.ndarray, room: int) -> None:
         uniqueness, ends = self._grammar.uniqueness, self._grammar.string_ends

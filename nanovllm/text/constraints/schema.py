@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from nanovllm.options import checks
 from nanovllm.text.constraints.depth import objects, resolve
 from nanovllm.text.constraints.strings import patterns_of
 
@@ -24,7 +25,13 @@ _UNENFORCED = {
     "not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems",
     "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
-_TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
+# Keywords of which each changes what the others in its group mean.
+_GROUPS = {"properties", "patternProperties", "additionalProperties"}, {"prefixItems", "items"}
+INVALID = ValueError, TypeError, LookupError, AttributeError, RecursionError  # what a wrong schema may raise
+_TYPES = {
+    type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array",
+    dict: "object",
+}  # fmt: skip
 
 
 class Document:
@@ -33,29 +40,29 @@ class Document:
     def __init__(self, source: Schema, is_enforced: bool = True) -> None:
         """One that is not enforced only tells the types of values, so it may have any keyword."""
         self._is_enforced = is_enforced
-        self.definitions: dict[str, Schema] = {}
+        self._definitions: dict[str, Schema] = {}
         self._source, self._steps = source, itertools.count()
         self._names: dict[int, str] = {}  # of the definitions, by the id() of their source
         self._unread: list[tuple[str, Any, Schema]] = []
         self._unions: list[tuple[Schema, Any]] = []  # each oneOf, with its discriminator
         self.root = self._read(source, source)
         for name, target, base in self._unread:  # the list grows meanwhile
-            self.definitions[name] = self._read(target, base)
+            self._definitions[name] = self._read(target, base)
         for union, discriminator in self._unions:
             self._settle(union, discriminator)
 
-    def step(self) -> None:
+    def _step(self) -> None:
         if next(self._steps) > MAX_STEPS:
             raise ValueError("the schema is too complex")
 
     def target(self, schema: Schema) -> Schema:
-        return self.definitions[schema["$ref"].removeprefix("#/$defs/")]
+        return self._definitions[schema["$ref"].removeprefix("#/$defs/")]
 
     def reachable(self, schema: Schema) -> Iterator[Schema]:
         """`schema`, and every schema that it holds or refers to."""
         stack, seen = [schema], set()
         while stack:
-            self.step()
+            self._step()
             yield (schema := stack.pop())
             stack += [schema[key] for key in _ONE if key in schema]
             stack += [each for key in _LISTS for each in schema.get(key, ())]
@@ -64,13 +71,41 @@ class Document:
                 seen.add(schema["$ref"])
                 stack.append(self.target(schema))
 
-    def branches(self, schema: Schema) -> list[Schema]:
+    def alternatives(self, schema: Schema) -> list[Schema]:
+        """Schemas that together allow what `schema` does. Each has one type, and no $ref or union.
+
+        One that cannot be made so plain keeps an "allOf", which a grammar must enforce or refuse.
+        """
+        self._step()
+        if "oneOf" in schema and self._is_enforced:
+            raise ValueError("a oneOf whose options may overlap cannot be enforced")
+        # Each is a list of options, and a value must match one of every list.
+        unions = [[each] for each in schema.get("allOf", ())]
+        unions += [schema[key] for key in ("anyOf", "oneOf") if key in schema]
+        unions += [[self.target(schema)]] if "$ref" in schema else []
+        branches = by_type(schema)
+        for union in unions:
+            options = [each for option in union for each in self.alternatives(option)]
+            pairs = itertools.product(branches, options)
+            branches = [self._both(a, b) for a, b in pairs if a["type"] == b["type"]]
+        return [each for each in branches if each.get("enum") != []]
+
+    def _both(self, first: Schema, second: Schema) -> Schema:
+        self._step()
+        try:
+            return _merge(first, second)
+        except ValueError:
+            return first | second | {"allOf": [first, second]}
+
+    def _branches(self, schema: Schema) -> list[Schema]:
         """Schemas that are no unions, of which every valid value matches at least one."""
-        self.step()
+        self._step()
         if "$ref" in schema:
-            return self.branches(self.target(schema))
+            return self._branches(self.target(schema))
         options = schema.get("anyOf", schema.get("oneOf"))
-        return [schema] if options is None else [each for option in options for each in self.branches(option)]
+        return (
+            [schema] if options is None else [each for option in options for each in self._branches(option)]
+        )
 
     def _read(self, source: Any, base: Schema) -> Schema:
         """`base` is the nearest enclosing schema that has an id. A JSON pointer starts there."""
@@ -95,18 +130,19 @@ class Document:
             elif key in _LISTS:
                 schema[key] = [self._read(each, base) for each in value]
             elif key in _MAPS:
-                schema[key] = {name: self._read(each, base) for name, each in value.items()}
+                named = checks.parse(repr(key), value, dict[str, Any])
+                schema[key] = {name: self._read(each, base) for name, each in named.items()}
         if "const" in source:
-            schema["enum"] = (
-                [source["const"]] if source["const"] in schema.get("enum", [source["const"]]) else []
-            )
+            const = source["const"]
+            schema["enum"] = [const] if const in schema.get("enum", [const]) else []
         if "$ref" in source:
             schema["$ref"] = "#/$defs/" + self._define(source["$ref"], base)
         if self._is_enforced and (patterns := patterns_of(source)):
             schema["pattern"] = patterns[0]
             if patterns[1:]:
                 schema["allOf"] = [*schema.get("allOf", ()), {"pattern": patterns[1]}]
-        if len(schema.get("properties", {}).keys() - schema.get("required", ())) > MAX_OPTIONAL:
+        required = checks.parse("'required'", schema.get("required", []), list[str])
+        if len(schema.get("properties", {}).keys() - required) > MAX_OPTIONAL:
             raise ValueError(f"an object has more than {MAX_OPTIONAL:,} optional properties")
         if schema.get("propertyNames") in ({}, {"type": "string"}):
             del schema["propertyNames"]
@@ -118,7 +154,7 @@ class Document:
         if (target := resolve(base, ref)) is None:  # it may name an id or an anchor
             address, _, pointer = ref.partition("#")
             for each in objects(self._source):
-                self.step()
+                self._step()
                 if ref in (each.get("$id"), each.get("id"), f"#{each.get('$anchor')}"):
                     target = each
                 elif address and address in (each.get("$id"), each.get("id")):
@@ -133,7 +169,7 @@ class Document:
     def _settle(self, union: Schema, discriminator: Any) -> None:
         """A grammar cannot say "exactly one". But where no value matches two options, oneOf is anyOf."""
         if isinstance(discriminator, dict):  # pydantic needs the tag even if its field has a default
-            for branch in self.branches({"anyOf": union["oneOf"]}):
+            for branch in self._branches({"anyOf": union["oneOf"]}):
                 if (tag := discriminator.get("propertyName")) in branch.get("properties", ()):
                     branch["required"] = list(dict.fromkeys([*branch.get("required", ()), tag]))
         pairs = itertools.combinations(union["oneOf"], 2)
@@ -146,8 +182,8 @@ class Document:
         def key_differs(a: Schema, b: Schema, key: str) -> bool:
             return self._are_disjoint(_property(a, key), _property(b, key), depth - 1)
 
-        for a, b in itertools.product(self.branches(first), self.branches(second)):
-            self.step()
+        for a, b in itertools.product(self._branches(first), self._branches(second)):
+            self._step()
             shared = _kinds(a) & _kinds(b)
             if "enum" in a and "enum" in b and not any(value in b["enum"] for value in a["enum"]):
                 continue
@@ -160,17 +196,51 @@ class Document:
 
 
 def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "number")
+    """Here "number" means one that is not an integer, so that no value has two types."""
+    return _TYPES[type(value)]
 
 
-def types_of(schema: Schema) -> list[str]:
-    types = schema.get("type", [*_TYPES.values(), "number"])
-    return [types] if isinstance(types, str) else types
+def by_type(schema: Schema) -> list[Schema]:
+    """A copy for each type that it allows, without its $ref and unions."""
+    own = {key: each for key, each in schema.items() if key not in ("$ref", "allOf", "anyOf", "oneOf")}
+    types = schema.get("type", _TYPES.values())
+    types = {types} if isinstance(types, str) else set(types)
+    if unknown := types.difference(_TYPES.values()):
+        raise ValueError(f"{min(unknown)!r} is not a type of JSON Schema")
+    branches = [own | {"type": each} for each in sorted(types | {"integer"} if "number" in types else types)]
+    for branch in branches if "enum" in own else ():
+        branch["enum"] = [each for each in own["enum"] if type_of(each) == branch["type"]]
+    return [each for each in branches if each.get("enum") != []]
+
+
+def _merge(a: Schema, b: Schema) -> Schema:
+    """One schema for the values that match both. Raises a ValueError if there is no simple one."""
+    merged = a | b
+    conflicts = {key for key in a.keys() & b.keys() if a[key] != b[key]}
+    for key in conflicts & {"required", "allOf"}:
+        merged[key] = a[key] + [each for each in b[key] if each not in a[key]]
+    if "enum" in conflicts:
+        merged["enum"] = [each for each in a["enum"] if each in b["enum"]]
+    if "properties" in conflicts:
+        both = a["properties"] | b["properties"]
+        merged["properties"] = {key: _merge(a["properties"].get(key, {}), both[key]) for key in both}
+    for keys in _GROUPS:
+        if a.keys() & keys and b.keys() & keys:
+            conflicts |= merged.keys() & keys
+    if conflicts - {"required", "allOf", "enum", "properties"}:
+        raise ValueError
+    return merged
 
 
 def _kinds(schema: Schema) -> set[str]:
-    types = map(type_of, schema["enum"]) if "enum" in schema else types_of(schema)
-    return {"number" if each == "integer" else each for each in types}
+    return {"number" if each["type"] == "integer" else each["type"] for each in by_type(schema)}
+
+
+def listed(schema: Schema) -> Schema:
+    """The schema for each key that an object's schema names."""
+    properties = schema.get("properties", {})
+    unlisted = [key for key in schema.get("required", ()) if key not in properties]
+    return properties | dict.fromkeys(unlisted, schema.get("additionalProperties", {}))
 
 
 def _property(schema: Schema, key: str) -> Schema:

@@ -15,7 +15,8 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_LOCAL_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?"
+_TIME = f"{_LOCAL_TIME}(Z|[+-]{_MINUTE})"
 _DURATION = "P((#Y(#M(#D)?)?|#M(#D)?|#D)(@)?|@|#W)".replace("@", "T(#H(#M(#S)?)?|#M(#S)?|#S)")
 _OCTET, _HEX = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)", "[0-9a-fA-F]"
 _IPV4, _GROUP = rf"({_OCTET}\.){{3}}{_OCTET}", _HEX + "{1,4}"
@@ -42,7 +43,7 @@ _UUID = f"{_HEX}{{8}}-{_HEX}{{4}}-%s{_HEX}{{3}}-%s{_HEX}{{3}}-{_HEX}{{12}}"
 # llguidance's own patterns are not used: they allow 2025-02-29, a 60th second and the address a@b.
 FORMATS = {
     "date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}",
-    "duration": _DURATION.replace("#", r"\d{1,6}"),
+    "date-time-local": f"{_DATE}T{_LOCAL_TIME}", "duration": _DURATION.replace("#", r"\d{1,6}"),
     "email": _EMAIL, "idn-email": _EMAIL, "hostname": rf"{_LABEL}(\.{_LABEL})*", "ipv4": _IPV4, "ipv6": _IPV6,
     "uri": _URI, "iri": _URI, "uri-reference": rf"{_URI}|[\w.~-]*{_PATH}", "uuid": _UUID % (_HEX, _HEX),
     **{f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)},
@@ -56,7 +57,7 @@ _UNENFORCED = {
     "ipv4network", "ipv6network", "ipvanynetwork", "json-string", "jwt", "zoneinfo",
 }  # fmt: skip
 
-ANY_TEXT, _EMPTY = "/(?s:.*)/", "/a{0}/"
+TEXT, _EMPTY = "/(?s:.*)/", "/a{0}/"
 _LOOKAHEADS = "(?=", "(?!"
 # The opening of a group, an escape, a class of characters, or any other character.
 _PIECE = re.compile(r"\(\?(?:[=!:]|P?<\w+>)|\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
@@ -81,21 +82,22 @@ def choice_rule(texts: Iterable[str]) -> str:
 
 
 def string_terminal(schema: dict[str, Any]) -> str:
-    """The texts, without quotes or escapes, that meet the pattern, format and lengths of `schema`."""
-    parts = []
+    """The texts, without quotes or escapes, that a string's schema allows. It has no $ref or union."""
+    parts = [f"({choice_rule(schema['enum'])})"] if "enum" in schema else []
     if schema.keys() & {"minLength", "maxLength"}:
         most = f"{schema['maxLength']:d}" if "maxLength" in schema else ""
         parts.append(f"/(?s:.{{{schema.get('minLength', 0):d},{most}}})/")
-    for pattern in patterns_of(schema):
+    if pattern := schema.get("pattern"):
         flags = match[0] if (match := re.match(r"\(\?[isu]+\)", pattern)) else ""
-        parts.append(_either(pattern.removeprefix(flags), flags, ANY_TEXT, ANY_TEXT))
-    return " & ".join(parts) or ANY_TEXT
+        parts.append(_either(pattern.removeprefix(flags), flags, TEXT, TEXT))
+    parts += [part for each in schema.get("allOf", ()) if (part := string_terminal(each)) != TEXT]
+    return " & ".join(parts) or TEXT
 
 
 def _either(pattern: str, flags: str, before: str | None, after: str) -> str:
     """The texts made of `before`, a match of `pattern`, and `after`. `flags` are such as `(?i)`.
 
-    `before` is `ANY_TEXT` while the match may start anywhere, "" at the text's start, and None further on.
+    `before` is `TEXT` while the match may start anywhere, "" at the text's start, and None further on.
     """
     alternatives: list[list[str]] = [[]]  # each is a list of atoms: a piece, or a whole group
     depth = 0
@@ -130,7 +132,7 @@ def _sequence(atoms: list[str], flags: str, before: str | None, after: str) -> s
         return _sequence(rest, flags, "", after)
     if atom == "$" or opening in _LOOKAHEADS:
         here = "" if before == "" else None
-        ahead = _EMPTY if atom == "$" else "~" * (opening == "(?!") + _either(inner, flags, here, ANY_TEXT)
+        ahead = _EMPTY if atom == "$" else "~" * (opening == "(?!") + _either(inner, flags, here, TEXT)
         return f"{before or ''} (({_sequence(rest, flags, here, after)}) & {ahead})"
     return _either(
         inner + "|" * is_optional, flags, before, _sequence(rest[is_optional:], flags, None, after)

@@ -1,5 +1,6 @@
 """The bytes of each token, for the masks that we compute ourselves."""
 
+import functools
 from bisect import bisect_left
 from collections.abc import Iterable
 
@@ -17,12 +18,13 @@ class Vocabulary:
         self.ids = {piece: id_ for id_, piece in enumerate(self.pieces)}
         self._sorted = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
         self._bytes = [self.ids.get(bytes([byte]), tokenizer.eos_token) for byte in range(256)]
+        self.starting_with = functools.lru_cache(2**16)(self._starting_with)
 
     def spell(self, text: bytes) -> list[int]:
         """A token for each byte."""
         return [self._bytes[byte] for byte in text]
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def _starting_with(self, text: bytes) -> list[int]:
         first, last = (
             bisect_left(self._sorted, end, key=self.pieces.__getitem__) for end in (text, text + b"\xff")
         )

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.grammar import form_rule
-from nanovllm.text.constraints.strings import choice_rule
+from nanovllm.text.constraints.grammar import FROM_SCHEMAS, form_rule
+from nanovllm.text.constraints.lark import Lark
+from nanovllm.text.constraints.schema import INVALID
+from nanovllm.text.constraints.strings import TEXT, choice_rule
 from nanovllm.text.parser import Tools
 from nanovllm.text.tools.argument_grammar import ArgumentGrammar
 from nanovllm.text.tools.dialects import BARE_CALL
-from nanovllm.text.tools.lark import TEXT, Lark
-from nanovllm.text.tools.parameters import INVALID
 
 _CAUSES: dict[type, str] = {ValueError: "{}", RecursionError: "they refer to themselves without end"}
 
@@ -55,10 +55,12 @@ class CallGrammar:
     def calls_or(self, answer: StructuredOutputsParams | None, header: str) -> StructuredOutputsParams:
         """`header` is what the model writes before an answer. With no `answer`, any text may follow it."""
         rule = form_rule(answer) if answer else TEXT
-        return self._grammar(f"{self._calls} | {self._literal(header)} {self._lark.rule(rule)}")
+        start = f"{self._calls} | {self._literal(header)} {self._lark.rule(rule)}"
+        return self._grammar(start, has_users_grammar=bool(answer and answer.grammar))
 
-    def _grammar(self, start: str) -> StructuredOutputsParams:
-        return StructuredOutputsParams(grammar=self._lark.source(start))
+    def _grammar(self, start: str, has_users_grammar: bool = False) -> StructuredOutputsParams:
+        head = "%llguidance {}\n" if has_users_grammar else FROM_SCHEMAS  # either tells Lark from GBNF
+        return StructuredOutputsParams(grammar=head + self._lark.source(start))
 
     def _literal(self, text: str) -> str:
         if self._dialect.marker:

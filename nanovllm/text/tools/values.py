@@ -10,8 +10,8 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from nanovllm.text.constraints.schema import INVALID, Document, by_type, type_of
 from nanovllm.text.messages import Json
-from nanovllm.text.tools.parameters import argument_types, kind_of
 
 NAME = r'(?P<name>[^\s"<>]{1,256}?)'
 CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
@@ -69,7 +69,7 @@ class XmlValues(NamedTuple):
         padding = "\n" if self.key_closing.endswith("\n") else ""
         arguments = {}
         while key := match(key_pattern, text, start):
-            branches = argument_types(schema, key["key"])
+            branches = _argument_types(schema, key["key"])
             start, end_pattern = key.end(), value_end
             earliest = start
             if self.has_cdata and text.startswith(CDATA_OPEN, start):
@@ -81,6 +81,18 @@ class XmlValues(NamedTuple):
             value = text[start : end.start()].removeprefix(padding).removesuffix(padding)
             arguments[key["key"]], start = _typed(value, branches), end.end()
         return arguments, start
+
+
+def _argument_types(parameters: Json, key: str) -> list[Json]:
+    """The alternatives for one argument. Any, if the schema is wrong: only a grammar refuses that."""
+    try:
+        document = Document(parameters, is_enforced=False)
+        objects = [each for each in document.alternatives(document.root) if each["type"] == "object"]
+        listed = [each["properties"][key] for each in objects if key in each.get("properties", {})]
+        others = [each.get("additionalProperties", {}) for each in objects]
+        return document.alternatives({"anyOf": listed or others}) or by_type({})
+    except INVALID:
+        return by_type({})
 
 
 def _typed(text: str, branches: list[Json]) -> Any:
@@ -95,7 +107,7 @@ def _typed(text: str, branches: list[Json]) -> Any:
     for parse in parsers:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(json.dumps(parse(source), allow_nan=False))
-            kind = kind_of(value)
+            kind = type_of(value)
             fits = any(each["type"] == kind and value in each.get("enum", [value]) for each in branches)
             if not may_be_string or (fits and kind != "string" and text == text.strip()):
                 return value

@@ -4,11 +4,10 @@ A *terminal* is a regex, which the lexer matches whole and as far as it can. It 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from nanovllm.text.constraints.strings import choice_rule
+from nanovllm.text.constraints.strings import TEXT, choice_rule
 
-TEXT = "TEXT"  # the terminal for any text
 # Any bytes, for use after "not". With TEXT there, invalid UTF-8 would still match. llguidance would then go
 # through every length to prove that the text cannot go on, and fail on a large maxLength.
 BYTES = r"(~/[^\s\S]/)"
@@ -20,30 +19,26 @@ class Lark:
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self._tag_ids = tag_ids
-        self._bodies = {TEXT: "/(?s:.*)/"}  # by the rule's name, with its options
-        self._names: dict[tuple[str, str, str], str] = {}
+        self._bodies: dict[str, str] = {}  # by the rule's name, with its options
+        self._names: dict[Hashable, str] = {}
 
     def source(self, start: str) -> str:
-        rules = {"start": start, **self._bodies}
-        return "\n".join(["%llguidance {}", *(f"{name}: {body}" for name, body in rules.items())])
+        return "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
 
-    def declare(self, prefix: str = "rule", option: str = "") -> str:
-        """A new name. Its rule may refer to itself, so `define` gives the body later."""
-        name = f"{prefix}{len(self._bodies)}"
-        self._bodies[name + option] = ""
-        return name
-
-    def define(self, name: str, *options: str) -> None:
-        if not options:
-            raise ValueError("no value is valid for one of them")
-        self._bodies[name] = " | ".join(each or '""' for each in options)
+    def once(
+        self, key: Hashable, write: Callable[[], Iterable[str]], prefix: str = "rule", option: str = ""
+    ) -> str:
+        """The rule for `key`. It is named before `write` gives its options, so it may refer to itself."""
+        if key not in self._names:
+            name = self._names[key] = f"{prefix}{len(self._names)}"
+            if not (options := [each or '""' for each in write()]):
+                raise ValueError("no value is valid for a part of the schema")
+            self._bodies[name + option] = " | ".join(options)
+        return self._names[key]
 
     def rule(self, *options: str, prefix: str = "rule", option: str = "") -> str:
         """Any one of the options. Equal rules are written once."""
-        if (key := (prefix, option, repr(options))) not in self._names:
-            self._names[key] = self.declare(prefix, option)
-            self.define(self._names[key] + option, *options)
-        return self._names[key]
+        return self.once((prefix, option, options), lambda: options, prefix, option)
 
     def terminal(self, *options: str) -> str:
         return self.rule(*options, prefix="T")
@@ -71,10 +66,8 @@ class Lark:
             body, closing = f"{body} {choice_rule([first])}", closing.removeprefix(first)
         return f"{self.terminal(body)} {self.literal(closing)}"
 
-    def any_order(
-        self, required: Sequence[str], optional: Sequence[str], other: str | None, comma: str
-    ) -> str:
-        """All the required rules and any of the optional, each once, and `other` any number of times.
+    def any_order(self, required: Sequence[str], optional: Sequence[str], other: str, comma: str) -> str:
+        """One or more: all the required rules and any of the optional, each once, and `other` many times.
 
         A rule's parameter has a bit for each, which is set once it has come. Beyond the bits, the required
         come first and in order, and the optional may repeat.
@@ -83,15 +76,19 @@ class Lark:
         listed = [*required, *optional]
         tracked, untracked = listed[:_MAX_TRACKED], listed[_MAX_TRACKED:] + ([other] if other else [])
         if not tracked:
-            return f"({other} ({comma} {other})*)?" if other else ""
-        some, more = self.declare(option="::_"), self.declare(option="::_")
-        options = [f"{each} {more}::set_bit({i}) %if bit_clear({i})" for i, each in enumerate(tracked)]
-        self.define(f"{some}::_", *options, *(f"{each} {more}::_" for each in untracked))
+            return other and f"{other} ({comma} {other})*"
         may_end = f" %if is_ones([0:{len(required)}])" if required else ""
         may_go_on = "" if untracked else f" %if not(is_ones([0:{len(tracked)}]))"
-        self.define(f"{more}::_", f'""{may_end}', f"{comma} {some}::_{may_go_on}")
-        rule = self.rule("".join(f"{each} {comma} " for each in fixed) + f"{some}::0x0")
-        return rule if required else f"{rule}?"
+
+        def some() -> str:
+            return self.once((*listed, other, comma, len(required)), options, option="::_")
+
+        def options() -> list[str]:
+            more = self.rule(f'""{may_end}', f"{comma} {some()}::_{may_go_on}", option="::_")
+            once = [f"{each} {more}::set_bit({i}) %if bit_clear({i})" for i, each in enumerate(tracked)]
+            return once + [f"{each} {more}::_" for each in untracked]
+
+        return self.rule("".join(f"{each} {comma} " for each in fixed) + f"{some()}::0x0")
 
     def _parts(self, text: str) -> list[str]:
         """`text`, cut before and after each added token."""
