@@ -1,7 +1,8 @@
-"""Fill a pydantic class from each text in a CSV or parquet file, and get a data frame.
+"""Fill a pydantic class from each text or image in a CSV or parquet file, and get a data frame.
 
 pip install pandas pyarrow
 python examples/extract.py people.csv --column text -o people.parquet
+python examples/extract.py cards.csv --column file --images --model HuggingFaceTB/SmolVLM-256M-Instruct
 """
 
 import argparse
@@ -25,12 +26,20 @@ class Person(BaseModel):
     city: str = Field(max_length=60)
 
 
-def extract(llm: LLM, texts: pd.Series, kind: type[BaseModel]) -> pd.DataFrame:
-    """A column for each field, and one named "error" for the rows that have no result."""
+def extract(llm: LLM, texts: pd.Series, kind: type[BaseModel], folder: Path | None = None) -> pd.DataFrame:
+    """A column for each field, and one named "error" for the rows that have no result.
+
+    With `folder`, each text is the name of an image file there.
+    """
+
+    def content(text: str) -> Any:
+        return [{"type": "image", "image": folder / text}] if folder and text else text or None
+
+    source = "image" if folder else "text"
     # The grammar only bars tokens. The prompt must still say what is wanted.
-    instruction = f"Extract these fields from the text as JSON: {json.dumps(list(kind.model_fields))}"
+    instruction = f"Extract these fields from the {source} as JSON: {json.dumps(list(kind.model_fields))}"
     conversations: list[Any] = [
-        [{"role": "system", "content": instruction}, {"role": "user", "content": text.strip() or None}]
+        [{"role": "system", "content": instruction}, {"role": "user", "content": content(text.strip())}]
         for text in texts.astype("string").fillna("")
     ]
     params = SamplingParams(temperature=0, max_tokens=512, structured_outputs={"json": kind})
@@ -79,6 +88,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("input", type=Path, help="a .csv or .parquet file")
     parser.add_argument("--column", default="text", help="the column with the texts")
+    parser.add_argument("--images", action="store_true", help="it names image files, from the input's folder")
     parser.add_argument("--separator", default=",", help="of a CSV file; default: a comma")
     parser.add_argument("--encoding", default="utf-8", help="of a CSV file; default: utf-8")
     parser.add_argument("-o", "--output", type=Path, help="a new .csv or .parquet file")
@@ -101,7 +111,7 @@ if __name__ == "__main__":
         )
 
     with LLM(args.model, **engine_options(args)) as llm:
-        found = extract(llm, table[columns[0]], Person)
+        found = extract(llm, table[columns[0]], Person, args.input.parent if args.images else None)
     if args.output and not is_parquet(args.output):
         # The cells of a CSV file are copied as they are.
         table, found = without_formulas(table) if is_parquet(args.input) else table, without_formulas(found)

@@ -7,12 +7,14 @@ from nanovllm.engine.assembly import Assembly
 from nanovllm.engine.drafts import costs
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.loop import Engine
+from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
+from nanovllm.models.vision.tower import TowerError
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.speculative_config import SpeculativeConfig, read_speculative_config
 from nanovllm.runtime.drafts.draft_checkpoint import open_draft
 from nanovllm.runtime.executor import Executor
-from nanovllm.runtime.memory import DryRun, weight_bytes
+from nanovllm.runtime.memory import DryRun, NotEnoughMemory, weight_bytes
 
 
 class Started(NamedTuple):
@@ -42,6 +44,18 @@ def start(config: EngineConfig, dry: DryRun | None = None, checkpoint: Checkpoin
     A caller that has opened the model's `checkpoint` already may pass it.
     """
     checkpoint = checkpoint or open_checkpoint(config, with_weights=not dry)
+    try:
+        return _start(config, dry, checkpoint)
+    except (NotEnoughMemory, TowerError) as error:
+        if isinstance(checkpoint.vision, str) or config.mm_processor_kwargs:  # with those, images are wanted
+            raise
+        cause = str(error)
+    started = _start(config, dry, replace(checkpoint, vision=cause))
+    logger.warning("started without the vision tower, so images are refused. With it: %s", cause)
+    return started
+
+
+def _start(config: EngineConfig, dry: DryRun | None, checkpoint: Checkpoint) -> Started:
     settings = read_speculative_config(config.speculative_config) if config.speculative_config else None
     if settings and settings.method == "draft_model":
         checkpoint = replace(checkpoint, draft=open_draft(config, settings, checkpoint, with_weights=not dry))
@@ -66,6 +80,6 @@ def _policy(settings: SpeculativeConfig, executor: Executor) -> Policy:
         return Policy(settings.num_speculative_tokens, pass_cost)
     if config.batch_invariant:  # each token reads its context by itself, and one token has no quicker kernels
         machine = machine._replace(tile_rows=1, layer_alone=machine.layer)
-    size = weight_bytes(replace(decoder, drafter=None))
+    size = weight_bytes(replace(decoder, drafter=None, tower=None))
     cost = costs.StepCost.of(decoder.config, machine, size, executor.kv_bytes_per_token, ranks)
     return AdaptivePolicy(settings.num_speculative_tokens, cost, pass_cost)

@@ -56,6 +56,12 @@ class Limits(NamedTuple):
     max_drafts: int = 0  # tokens in a draft
     # 1 if what a block holds also depends on the first token after it, as with a model's own draft head.
     lookahead: int = 0
+    max_image_tokens: int = 0  # of a large square image. It is 0 if the model takes no images
+
+    @property
+    def image_rows(self) -> int:
+        """The runner's table of image embeddings holds this many: a step's, and some that are kept."""
+        return 2 * (self.max_num_batched_tokens + self.max_image_tokens)
 
     @property
     def num_blocks(self) -> int:
@@ -95,6 +101,26 @@ class Readout(NamedTuple):
     num_alternatives: int  # how many of the likeliest tokens to report as well
 
 
+class NewImage(NamedTuple):
+    """The vision tower turns these pixels into embeddings, which go to these rows of the runner's table."""
+
+    pixels: Mapping[str, np.ndarray]
+    rows: list[int]
+
+
+class ImageChunk(NamedTuple):
+    """More about a chunk of a prompt that has images. Some tokens take their embedding from the table."""
+
+    row: int
+    first: int  # the chunk's first token, as an index into StepPlan.token_ids
+    tokens: list[int]  # those that do, likewise
+    rows: list[int]  # in the table, one for each of `tokens`
+    new: list[NewImage]
+    # Only for Qwen's M-RoPE: [the chunk's tokens, 3], and what is added to positions behind all images.
+    positions: np.ndarray | None = None
+    shift: int = 0
+
+
 @dataclass
 class StepPlan:
     """One step. Chunk i is counts[i] tokens of the request in rows[i], starting at position starts[i].
@@ -108,6 +134,7 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # all chunks, concatenated
     admitted: list[Admission] = field(default_factory=list)
+    image_chunks: list[ImageChunk] = field(default_factory=list)
 
     # What the step returns. `sampled` has the indices of the chunks whose last token samples the next one.
     sampled: list[int] = field(default_factory=list)

@@ -36,6 +36,17 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    """The folder of a real vision model, or the one that NANOVLLM_SMOLVLM names."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    return os.environ.get("NANOVLLM_SMOLVLM") or snapshot_download(
+        support.SMOLVLM, revision=support.SMOLVLM_REVISION, allow_patterns=patterns, ignore_patterns=["*/*"]
+    )
+
+
+@pytest.fixture(scope="session")
 def smollm():
     """The folder of a real Llama: downloaded, or named by NANOVLLM_SMOLLM on a machine with no network."""
     from huggingface_hub import snapshot_download

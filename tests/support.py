@@ -11,6 +11,7 @@ from nanovllm import LLM, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests know its answers and its chat template
+SMOLVLM, SMOLVLM_REVISION = "HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 VOCAB = 311
 TINY = {
     "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,

@@ -39,8 +39,8 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
-def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
-    """A page's blocks run in order and share their names. SmolLM2 stands in for whatever model they name."""
+def test_examples_run(page, smollm, smolvlm, llama, tmp_path, monkeypatch):
+    """A page's blocks run in order and share their names. SmolLM2 stands in for any text model they name."""
     blocks = examples(page)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("nanovllm.models.families.FAMILIES", dict(nanovllm.models.families.FAMILIES))
@@ -49,7 +49,9 @@ def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
         def small_llm(kind, model, **options):
             is_split = options.get("tensor_parallel_size", 1) > 1  # SmolLM2's nine heads do not divide
             options = {**options, "device": "cpu", "num_kvcache_blocks": 512, "max_model_len": 128}
-            return stack.enter_context(kind(llama.folder if is_split else smollm, **options))
+            return stack.enter_context(
+                kind(llama.folder if is_split else smolvlm if "VLM" in model else smollm, **options)
+            )
 
         for module in nanovllm, nanovllm.compat:
             monkeypatch.setitem(vars(module), "LLM", partial(small_llm, module.LLM))

@@ -28,7 +28,7 @@ class Client:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.checkpoint = checkpoint = open_checkpoint(config)
+        checkpoint = open_checkpoint(config)
         model = checkpoint.model
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder,
@@ -37,7 +37,8 @@ class Client:
         )
         self._started = started = start(config, checkpoint=checkpoint)
         self.executor, self.limits = started.executor, started.executor.limits
-        self.factory = RequestFactory(checkpoint, self.tokenizer, self.limits.max_model_len, config.seed)
+        self.checkpoint = started.checkpoint
+        self.factory = RequestFactory(self.checkpoint, self.tokenizer, self.limits, config.seed)
         self._dispatcher = dispatcher = Dispatcher()
         self._driver = Driver(started.engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
         logger.info("%s: %s", config.model, self.executor.describe())
@@ -68,7 +69,8 @@ class Client:
                 spec.stop_ids,
                 spec.noise_key,
                 spec.first_scored,
-                keys={0: spec.params.cache_salt.encode()} if spec.params.cache_salt else {},
+                keys=_keys(spec),
+                images=spec.images,
                 is_pooled=spec.is_pooled,
                 caller=caller,
                 listener=reporter.report,
@@ -131,3 +133,11 @@ class Client:
         except KeyboardInterrupt:  # the step that it waits for may never end, as when a worker hangs
             self.executor.abort()
             raise
+
+
+def _keys(spec: RequestSpec) -> dict[int, bytes]:
+    """All images of one size have the same token ids, so an image's key is what tells them apart."""
+    keys = {image.start: image.key for image in spec.images} if spec.images else {}
+    if salt := spec.params.cache_salt:
+        keys[0] = repr((salt, keys.get(0))).encode()
+    return keys

@@ -4,7 +4,6 @@ A method only prepares one of the two. LLM then runs it in the caller's thread, 
 """
 
 import asyncio
-import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -17,6 +16,8 @@ from nanovllm.client.updates import Update
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+
+MAX_IMAGE_BYTES = 256 << 20  # a Feed reads on only while it holds less, and then up to twice as much
 
 
 class Gather(Generic[T]):
@@ -87,6 +88,7 @@ class Feed(Generic[T]):
         self._source, self._window, self._build, self._stream = iter(specs), window, build, stream
         self._unfinished: dict[int, RequestSpec] = {}  # by number
         self._is_exhausted = False
+        self._image_bytes = 0  # that the unfinished requests keep alive
         self._errors: list[Exception] = []
 
     def run(self, client: Client) -> Iterator[T]:
@@ -110,15 +112,20 @@ class Feed(Generic[T]):
                         yield self._item(update)
 
     def _wants_more(self) -> bool:
-        return len(self._unfinished) <= self._window and not self._is_exhausted
+        has_room = len(self._unfinished) <= self._window and self._image_bytes <= MAX_IMAGE_BYTES
+        return has_room and not self._is_exhausted
 
     def _read(self) -> list[RequestSpec]:
         specs: list[RequestSpec] = []
         try:
-            specs.extend(itertools.islice(self._source, self._window))
+            for spec in self._source:
+                specs.append(spec)
+                self._image_bytes += _image_bytes(spec)
+                if len(specs) == self._window or self._image_bytes > 2 * MAX_IMAGE_BYTES:
+                    return specs
         except Exception as error:
             self._errors.append(error)
-        self._is_exhausted = len(specs) < self._window
+        self._is_exhausted = True
         return specs
 
     def _add(self, call: Call, specs: list[RequestSpec]) -> None:
@@ -128,6 +135,7 @@ class Feed(Generic[T]):
         spec = self._unfinished[update.number]
         if update.finish_reason:
             del self._unfinished[update.number]
+            self._image_bytes -= _image_bytes(spec)
         return self._build(spec, update)
 
     @contextmanager
@@ -138,3 +146,7 @@ class Feed(Generic[T]):
                 raise self._errors[0]
         finally:
             self._errors.clear()  # a traceback refers to this object, and that cycle would keep the LLM alive
+
+
+def _image_bytes(spec: RequestSpec) -> int:
+    return sum(image.picture.num_bytes for image in spec.images) if spec.images else 0

@@ -4,20 +4,24 @@ import itertools
 import secrets
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from nanovllm.client.image_prompts import ImagePrompts, split_prompt
+from nanovllm.engine.caches.image_rows import PromptImage
 from nanovllm.models.loading.checkpoint import Checkpoint
+from nanovllm.models.vision.pictures import Picture
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
+from nanovllm.step import Limits
 from nanovllm.text.chat import Chat
 from nanovllm.text.constraints.constraint import Rules
 from nanovllm.text.constraints.rules import RuleFactory
-from nanovllm.text.messages import as_list, is_conversation, is_message, plain_conversation
+from nanovllm.text.messages import as_list, images_in, is_conversation, is_message, plain_conversation
 from nanovllm.text.parser import ReplyFormat
 from nanovllm.text.tokenizer import Tokenizer
 
@@ -40,6 +44,7 @@ class RequestSpec(NamedTuple):
     error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
     offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
     is_json: bool = False  # whether its answer must be JSON. With tools, `params` has only their grammar
+    images: Sequence[PromptImage] = ()
     is_pooled: bool = False  # it returns a vector, and generates nothing
 
 
@@ -97,9 +102,10 @@ class RequestFactory:
     """Any thread may call it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, seed: int | None
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, limits: Limits, seed: int | None
     ) -> None:
-        self.tokenizer, self.checkpoint, self.max_model_len = tokenizer, checkpoint, max_model_len
+        self.tokenizer, self.checkpoint, self.max_model_len = tokenizer, checkpoint, limits.max_model_len
+        self.images = ImagePrompts(checkpoint.vision, tokenizer, limits)
         self._vocab_size = checkpoint.model.vocab_size
         eos_ids = checkpoint.eos_ids | tokenizer.eos_ids
         self._eos_ids = frozenset(id_ for id_ in eos_ids if id_ < self._vocab_size)
@@ -154,22 +160,33 @@ class RequestFactory:
             for index, prompt in enumerate(_as_iterable(prompts)):
                 if (own := next(all_params, None)) is None:
                     raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
-                yield from self._for_prompt(index, prompt, own, skip_invalid, None, chat)
+                specs = self._for_prompt(index, prompt, own, skip_invalid, None, chat)
+                for image in specs[0].images:
+                    image.picture.detach()
+                yield from specs
             if not shared and next(all_params, None):
                 raise ValueError("there are more SamplingParams than prompts")
 
         return read()
 
     def requests(
-        self, prompt: Any, params: SamplingParams, reply: ReplyFormat | None = None
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        reply: ReplyFormat | None = None,
+        pictures: Sequence[Picture] = (),
     ) -> list[RequestSpec]:
         """The `params.n` requests of one prompt. Raises a ValueError if they could never run."""
         if not self.checkpoint.model.has_lm_head:
             method = "classify()" if self.checkpoint.model.labels else "embed()"
             raise ValueError(f"this checkpoint has no lm_head, so it cannot generate text: use {method}")
-        ids = self.token_ids(prompt)
+        ids, images = self.with_images(prompt, pictures)
         if params.truncate_prompt_tokens:
-            ids = ids[-params.prompt_tokens_kept(self.max_model_len) :]
+            cut = max(len(ids) - params.prompt_tokens_kept(self.max_model_len), 0)
+            if any(image.start < cut < image.end for image in images):
+                raise ValueError("truncate_prompt_tokens would cut an image in two")
+            ids = ids[cut:]
+            images = [image._replace(start=image.start - cut) for image in images if image.start >= cut]
         room = self.max_model_len - len(ids)
         if room < (0 if params.max_tokens == 0 else 1):
             raise ValueError(
@@ -194,15 +211,43 @@ class RequestFactory:
         rules = self._rules.rules(ids, params, reply)
         return [
             RequestSpec(
-                ids, params, max_length, stop_ids, key, first_scored, rules, reply, is_json=_is_json(params)
+                ids,
+                params,
+                max_length,
+                stop_ids,
+                key,
+                first_scored,
+                rules,
+                reply,
+                is_json=_is_json(params),
+                images=images,
             )
             for key in noise_keys
         ]
 
     def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
         """The same for a conversation."""
-        specs = self.requests(*chat.prompt(messages, params))
+        _, pictures = self.without_images(messages, chat.is_remote)
+        specs = self.requests(*chat.prompt(messages, params), pictures)
         return [spec._replace(is_json=True) for spec in specs] if _is_json(params) else specs
+
+    def without_images(self, prompt: Any, is_remote: bool = False) -> tuple[Any, list[Picture]]:
+        """A prompt or a conversation, in which each image is still one placeholder, and its images."""
+        sources: list[Any] = []
+        if isinstance(prompt, Mapping):
+            prompt, sources = split_prompt(prompt)
+        elif is_conversation(prompt):
+            sources = images_in(plain_conversation(prompt))
+        return prompt, self.images.read(sources, is_remote)
+
+    def with_images(
+        self, prompt: Any, pictures: Sequence[Picture] = ()
+    ) -> tuple["array[int]", Sequence[PromptImage]]:
+        """A prompt's ids and images. Those are its own "multi_modal_data", or else `pictures`."""
+        if isinstance(prompt, Mapping):
+            prompt, pictures = self.without_images(prompt)
+        ids = self.token_ids(prompt)
+        return self.images.widen(ids, pictures) if pictures else (ids, ())
 
     def token_ids(self, prompt: Any) -> "array[int]":
         if isinstance(prompt, str):

@@ -9,6 +9,7 @@ from nanovllm.client.gathering import Gather
 from nanovllm.client.outputs import Chosen, Score
 from nanovllm.client.requests import RequestFactory, RequestSpec, as_prompts, skipped
 from nanovllm.client.updates import Update
+from nanovllm.models.vision.pictures import Picture
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.chat import Chat
@@ -107,18 +108,23 @@ def _requests(
     factory: RequestFactory, chat: Chat, context: Any, continuations: list[Any], are_answers: bool = False
 ) -> list[RequestSpec]:
     encode: Callable[[str], list[int]] = factory.tokenizer.encode
+    context, pictures = factory.without_images(context)
     if chat.applies_to(context):
         context, encode = chat.render(context)
         context = chat.before_answer(context) if are_answers else context
     encode = functools.cache(encode) if len(continuations) > 1 else encode
-    specs = [_request(factory, encode, context, continuation) for continuation in continuations]
+    specs = [_request(factory, encode, context, pictures, each) for each in continuations]
     # A space at the context's end may join some continuations only. All must be scored from one position.
     first = min(spec.first_scored or 1 for spec in specs)
     return [spec._replace(first_scored=first) for spec in specs]
 
 
 def _request(
-    factory: RequestFactory, encode: Callable[[str], list[int]], context: Any, continuation: Any
+    factory: RequestFactory,
+    encode: Callable[[str], list[int]],
+    context: Any,
+    pictures: list[Picture],
+    continuation: Any,
 ) -> RequestSpec:
     if isinstance(context, str) and isinstance(continuation, str) and continuation:
         context, continuation = factory.tokenizer.encode_pair(context, continuation, encode)
@@ -130,8 +136,10 @@ def _request(
             parts.append(factory.token_ids(encode(part) if isinstance(part, str) else part))
         except ValueError as error:
             raise ValueError(f"the {name}: {error}") from None
+    parts[0], images = factory.with_images(parts[0], pictures) if pictures else (parts[0], ())
     ids, limit = parts[0] + parts[1], factory.max_model_len
     if len(ids) > limit:
         raise ValueError(f"its {len(ids)} tokens exceed max_model_len={limit}")
     (spec,) = factory.requests(ids, _PARAMS)
-    return spec._replace(first_scored=len(parts[0]))  # so the context may come from the prefix cache
+    # Only the continuation is scored, so the context may come from the prefix cache.
+    return spec._replace(first_scored=len(parts[0]), images=images)

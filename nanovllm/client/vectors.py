@@ -62,7 +62,7 @@ class Embedder:
 
     def _cut(self, prompt: Any) -> "array[int]":
         """Keep the text's start, and the end token that the model was trained to be read at."""
-        ids = self._factory.token_ids(prompt)
+        ids = self._factory.token_ids(self._encode([prompt])[0] if isinstance(prompt, str) else prompt)
         if self._max_tokens is None or len(ids) <= self._max_tokens:
             return ids
         ending = self._ending[-self._max_tokens :]
@@ -109,12 +109,14 @@ def _requests(factory: RequestFactory, prompts: list[Any], encode: Callable[[Any
     specs = []
     for index, prompt in enumerate(prompts):
         try:
+            prompt, pictures = factory.without_images(prompt)
             ids = encode(prompt)
+            ids, images = factory.images.widen(ids, pictures) if pictures else (ids, ())
             if len(ids) > factory.max_model_len:
                 raise ValueError(f"its {len(ids)} tokens exceed max_model_len={factory.max_model_len}")
         except ValueError as error:
             raise ValueError(f"prompt {index}: {error}") from None
-        specs.append(RequestSpec(ids, _PARAMS, len(ids) + 1, is_pooled=True))
+        specs.append(RequestSpec(ids, _PARAMS, len(ids) + 1, images=images, is_pooled=True))
     return specs
 
 

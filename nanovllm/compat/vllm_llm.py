@@ -97,7 +97,8 @@ class LLM(llm.LLM):
             raise TypeError(f"generate() has no argument {next(iter(unknown))!r}")
         prompts = [_unwrap(prompt) for prompt in as_prompts(prompts)]
         samples = self._factory.for_batch(prompts, self._or_default(sampling_params))
-        return self._run(samples, [each if isinstance(each, str) else None for each in prompts], use_tqdm)
+        texts = [each.get("prompt") if isinstance(each, Mapping) else each for each in prompts]
+        return self._run(samples, [each if isinstance(each, str) else None for each in texts], use_tqdm)
 
     def chat(  # type: ignore[override]
         self, messages: Any, sampling_params: llm.Params = None, use_tqdm: bool = True, **options: Any
@@ -191,9 +192,10 @@ class LLM(llm.LLM):
 
 
 def _unwrap(prompt: Any) -> Any:
-    """The text of a TextPrompt. Anything else in a prompt's dict, such as an image, is refused."""
+    """The text of a TextPrompt without images. Any unknown key in a prompt's dict is refused."""
     if not isinstance(prompt, Mapping):
         return prompt
-    if extra := sorted({key for key in prompt if prompt[key] is not None} - {"prompt", "prompt_token_ids"}):
-        raise ValueError(f"a prompt has {extra[0]!r}, but nanovllm takes only text or token ids")
-    return prompt if "prompt_token_ids" in prompt else prompt.get("prompt")
+    keys = {key for key in prompt if prompt[key] is not None}
+    if extra := sorted(keys - {"prompt", "prompt_token_ids", "multi_modal_data"}):
+        raise ValueError(f"a prompt has {extra[0]!r}, but nanovllm takes only text, token ids and images")
+    return prompt["prompt"] if keys == {"prompt"} else prompt

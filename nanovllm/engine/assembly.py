@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nanovllm.engine.caches.cache import Cache
+from nanovllm.engine.caches.image_rows import ImageRows
 from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.caches.partial_blocks import PartialBlockCache
 from nanovllm.engine.caches.state import StateCache
@@ -44,6 +45,8 @@ class Assembly:
                 caches.append(StateCache(limits, pool, waiting.demand))
             if limits.window_groups:
                 caches.insert(0, WindowCache(limits, paged, waiting.demand))
+        if limits.max_image_tokens:
+            caches.append(ImageRows(limits, waiting, pool))
         if speculation := Speculation(self._drafts, pool) if self._drafts else None:
             caches.append(speculation)
         return Scheduler(limits, caches, waiting, counters, self._prefix_caching, speculation)

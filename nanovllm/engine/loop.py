@@ -86,6 +86,10 @@ class Engine:
             launched = step, self._executor.sample(self._masks(step))
         self._collect()  # the step before, while the device has this one to run
         self._in_flight = launched
+        for cache in self.scheduler.caches:
+            for request in cache.take_failed():
+                if not request.finish_reason:
+                    self._finish(request, "error")
 
     def drop_cache(self) -> None:
         """Forget all keys and values, as before the weights change. Running requests compute theirs again."""

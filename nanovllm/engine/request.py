@@ -62,6 +62,7 @@ class Request:
     # Extra bytes that enter the block hashes, by position. Two requests with equal ids but different extras
     # share nothing from that position on. A caller who wants to share with nobody gives one at position 0.
     keys: dict[int, bytes] = field(default_factory=dict)
+    images: Sequence[Any] = ()  # in the prompt. Each also has an entry in `keys`
     is_pooled: bool = False  # it ends with its last token's `vector`, and samples nothing
     caller: Hashable = None  # who sent it, if several callers must get fair shares of the engine
 

@@ -1,8 +1,9 @@
 """The requests that wait for their first step, in arrival order or in cache-aware order."""
 
+import itertools
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 
 from nanovllm.engine.request import Request
 
@@ -20,6 +21,10 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return self._length
+
+    def __iter__(self) -> Iterator[Request]:
+        """In the order in which they are likely to start."""
+        return itertools.chain(*self._set_aside.values(), self._order)
 
     def add(self, batch: list[Request]) -> None:
         self._order.add(batch)
@@ -76,6 +81,9 @@ class ArrivalOrder:
     def __len__(self) -> int:
         return len(self._requests)
 
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._requests)
+
     def add(self, batch: list[Request]) -> None:
         self._requests.update(dict.fromkeys(batch))
 
@@ -105,6 +113,16 @@ class PrefixOrder:
 
     def __len__(self) -> int:
         return len(self._tree_of)
+
+    def __iter__(self) -> Iterator[Request]:
+        path: list[Iterator[_Node | Request]] = [iter(self._trees)]
+        while path:
+            if (node := next(path[-1], None)) is None:
+                path.pop()
+            elif isinstance(node, _Node):
+                path.append(iter(node.children.values()))
+            else:
+                yield node
 
     def add(self, batch: list[Request]) -> None:
         self._places_left -= len(batch)

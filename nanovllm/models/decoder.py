@@ -73,8 +73,15 @@ class Attention:
         qkv = ops.norm_linear(x, norm, self.qkv)
         if self.is_gated:
             qkv, gate = qkv.tensor_split([-self.out.shape[1]], 1)
-        q = ops.rope_and_store(qkv, self.rotary, cache, batch)  # all chunks are stored before any attends
+        rotary, places = self.rotary, batch
+        if batch.rope_rows is not None:
+            places = batch._replace(positions=batch.rope_rows)
+            if batch.images:
+                rotary, places = batch.images.rotations(rotary, places)
+        q = ops.rope_and_store(qkv, rotary, cache, places)  # all chunks are stored before any attends
         attended = ops.attention(q, cache, batch, window, self.sinks)
+        if window and batch.images:
+            batch.images.attend_both_ways(q, attended, cache, batch, window)
         if self.is_gated:
             attended = ops.sigmoid_gate(attended, gate)
         if self.post_norm:
@@ -121,6 +128,7 @@ class Decoder:
     per_layer: Callable[[Ops, Tensor, Tensor], Tensor] | None = None  # computes `Residual.per_layer`
     classifier: Weight | None = None  # [labels, hidden_size]: a reward model has this in place of an lm_head
     drafter: Any = None  # with speculative decoding: the weights that make drafts
+    tower: Any = None  # it turns images into embeddings
 
     def embed(self, token_ids: Tensor, hidden: Tensor) -> None:
         """hidden[:] = embedding[token_ids]."""
@@ -131,9 +139,11 @@ class Decoder:
     def forward(self, hidden: Tensor, token_ids: Tensor, batch: Batch, caches: list[Any]) -> None:
         """Take `hidden`, which is [tokens, hidden_size], through all layers in place. Each has a cache."""
         ops = self.ranks.with_all_reduce(self.ops)
+        if images := batch.images:
+            token_ids = images.embed(hidden, token_ids)
         x = Residual(hidden, per_layer=self.per_layer(ops, hidden, token_ids) if self.per_layer else None)
         wanted = batch.wanted
-        for layer, cache in zip(self.layers, caches):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches)):
             # If the last layers store nothing, only the tokens whose logits are wanted go through them.
             # The new batch has no `wanted`, so this happens once.
             if batch.wanted and len(wanted.tokens) and layer.stores_nothing:
@@ -141,6 +151,8 @@ class Decoder:
                 x, batch = wanted.take(x, batch)
             layer.mixer.add(ops, x, layer.mixer_norm, cache, batch)
             layer.mlp.add(ops, x, layer.mlp_norm)
+            if images:
+                images.add_after(index, ops, x)
         ops.flush(x)
         if x.hidden is not hidden:  # put those tokens back in their places
             torch.index_select(x.hidden, 0, wanted.places, out=hidden)

@@ -224,6 +224,34 @@ def _text_part(family: Family) -> Family:
     return read
 
 
+def _with_three_positions(family: Family, sections: list[int]) -> Family:
+    """Qwen's M-RoPE. Frequencies take turns among the three axes, until y and x have had their `sections`."""
+
+    def read(fields: Fields) -> ModelConfig:
+        config, rope = (
+            family(fields),
+            fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters"),
+        )
+        counts = (
+            rope.list_of("mrope_section", tuple[int, int, int]) if rope.get("mrope_section") else sections
+        )
+        axes = (i % 3 if i < 3 * counts[i % 3] else 0 for i in range(len(config.rope.frequencies)))
+        return replace(config, rope_axes=tuple(axes))
+
+    return _text_part(read)
+
+
+def _smolvlm(fields: Fields) -> ModelConfig:
+    """Its files leave out what equals the defaults of transformers' LlamaConfig."""
+    fields.choice("model_type", ("llama",), "llama")
+    sizes = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32}
+    return _llama(fields.with_defaults(**sizes, num_attention_heads=32, max_position_embeddings=2048))
+
+
+def _qwen3_vl_moe(fields: Fields) -> ModelConfig:
+    return _qwen3_moe(fields.with_values(norm_topk_prob=True))
+
+
 def _minicpm(fields: Fields) -> ModelConfig:
     config = _llama(fields.with_defaults(tie_word_embeddings=True))
     if (sparse := fields.section("sparse_config")).values:
@@ -269,9 +297,14 @@ FAMILIES: dict[str, Family] = {
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,
     "Qwen3_5ForCausalLM": _qwen3_5,
-    "Qwen3_5ForConditionalGeneration": _text_part(_qwen3_5),
+    "Qwen3_5ForConditionalGeneration": _with_three_positions(_qwen3_5, [11, 11, 10]),
     "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
-    "Qwen3_5MoeForConditionalGeneration": _text_part(_qwen3_5_moe),
+    "Qwen3_5MoeForConditionalGeneration": _with_three_positions(_qwen3_5_moe, [11, 11, 10]),
+    "Qwen3VLForConditionalGeneration": _with_three_positions(_qwen3, [24, 20, 20]),
+    "Qwen3VLMoeForConditionalGeneration": _with_three_positions(_qwen3_vl_moe, [24, 20, 20]),
+    "Idefics3ForConditionalGeneration": _text_part(_smolvlm),
+    "SmolVLMForConditionalGeneration": _text_part(_smolvlm),
+    "MiniCPMV4_6ForConditionalGeneration": _text_part(_qwen3_5),
     "Gemma3ForCausalLM": partial(gemma3, _llama),
     "Gemma3ForConditionalGeneration": _text_part(partial(gemma3, _llama)),
     "Gemma4ForCausalLM": partial(gemma4, _llama),

@@ -124,6 +124,8 @@ class Batch(NamedTuple):
     # Residual and the Batch of only those, and `places` maps each of the step's tokens to its row there.
     wanted: Any = None
     drafts: Any = None  # with speculative decoding: which tokens the device must fill in, and from where
+    rope_rows: Array = None  # [tokens]: the positions for RoPE, in a model where images make them differ
+    images: Any = None  # the embeddings of the step's image tokens, if it has any
 
 
 class SamplingTensors(NamedTuple):

@@ -56,6 +56,8 @@ class EngineConfig:
     reasoning_parser: Text | None = None  # vLLM's launch commands name one. Reasoning is always split off
     hf_overrides: dict[str, Any] | None = None
     download_dir: Location | None = None
+    language_model_only: Flag = False
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> "EngineConfig":

@@ -16,7 +16,7 @@ _RENAMED_VALUES: dict[str, dict[Any, Any]] = {
 _HARMLESS = [
     "async_scheduling", "calculate_kv_scales", "compilation_config", "cudagraph_capture_sizes",
     "disable_cascade_attn", "disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend",
-    "enable_chunked_prefill", "enable_expert_parallel", "enable_sleep_mode", "language_model_only",
+    "enable_chunked_prefill", "enable_expert_parallel", "enable_sleep_mode",
     "limit_mm_per_prompt", "max_logprobs", "max_seq_len_to_capture", "served_model_name", "swap_space",
     "use_tqdm_on_load", "enable_flashinfer_autotune", "max_cudagraph_capture_size", "optimization_level",
     "performance_mode", "stream_interval",
@@ -30,7 +30,7 @@ _MISSING: dict[str, tuple[Any, ...]] = {
     "enable_prompt_embeds": (False,), "generation_config": ("auto",), "guided_decoding_backend": ("auto",),
     "hf_token": (), "kv_cache_memory_bytes": (), "kv_transfer_config": (),
     "logits_processors": ([],), "lora_request": (), "max_cpu_loras": (), "max_lora_rank": (), "max_loras": (),
-    "mm_processor_kwargs": ({},), "model_impl": ("auto",), "override_generation_config": ({},),
+    "model_impl": ("auto",), "override_generation_config": ({},),
     "pipeline_parallel_size": (1,), "pooler_config": (), "priority": (), "rope_scaling": ({},),
     "rope_theta": (), "runner": ("auto", "generate", "pooling"), "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,), "structured_outputs_config": (),

@@ -26,8 +26,9 @@ from nanovllm.runtime.load import load_models
 from nanovllm.runtime.memory import GIB, CpuBudget, DryRun, GpuBudget, allocated_bytes, tensor_bytes
 from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
+from nanovllm.runtime.placing import Placer
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.sizing import Sizing, context_length, longest_request
+from nanovllm.runtime.sizing import Sizing, context_length, image_cap, longest_request
 from nanovllm.runtime.step_memory import estimate_step_bytes, trial_plans
 from nanovllm.runtime.transfer import on_stream, step_stream
 from nanovllm.step import MAX_PASS_ROWS, Limits, StepPlan
@@ -62,6 +63,11 @@ def build_runtime(
         needed += ", one step's activations and a KV cache"
         sizing = Sizing(config, CacheLayout(decoder, config.kv_cache_quant), smallest)
         limits = sizing.step_limits(context_length(config, decoder.config), room, device.type == "cuda")
+        if decoder.tower:
+            cap = image_cap(limits, room, device.type == "cuda")
+            limits = limits._replace(
+                max_image_tokens=min(decoder.tower.processor.limit(cap), limits.max_model_len)
+            )
         if isinstance(budget, GpuBudget) and dry:
             budget.planned += estimate_step_bytes(decoder, limits, has_graphs=not config.enforce_eager)
             room = budget.left()
@@ -111,7 +117,7 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
         own_cutter = replace(own_cutter, shares_kv=False)
         cutter = replace(cutter, has_head=layout.has_head, follower=None if layout.has_head else own_cutter)
     sampling = SamplingStates(limits.max_num_seqs, model.vocab_size)
-    requests = RequestStates(limits, sampling, cutter, device)
+    requests = RequestStates(limits, sampling, cutter, device, decoder.tower and Placer(decoder, limits))
     tables, processed = requests.device_block_tables, config.logprobs_mode == "processed_logprobs"
     sampler = LogitsProcessor(decoder, limits, sampling, tables, memory.token_ids, processed)
 
@@ -178,7 +184,7 @@ def _room_after_a_step(
     if _uses_graphs(config, decoder):
         _warm_up(config, decoder, ranks, limits)
     runner, launcher = new_runtime(config, decoder, ranks, limits)
-    for plan in trial_plans(limits):
+    for plan in trial_plans(decoder, limits):
         with on_stream(step_stream(decoder.embedding.device)):
             runner.forward(plan)
             runner.sample().result()

@@ -88,6 +88,8 @@ class StepGraphs:
 
     def forward(self, inputs: StepInputs, times: int = 1) -> StepInputs | None:
         """Upload the inputs and replay a graph. Returns them on the device, or None if no graph fits."""
+        if inputs.batch.images:
+            return None
         mixed = inputs.batch.tiles.is_mixed
         sizes = self._token_sizes if mixed else self._row_sizes
         shape = "forward", _round_up(len(inputs.token_ids), sizes), mixed
@@ -115,7 +117,7 @@ class StepGraphs:
             sampling=SamplingTensors._make(samples for _ in SamplingTensors._fields),
             token_ids=tokens,
             in_flight_from=tokens,
-            batch=cutter.capacity(tokens, limits.max_num_chunks, mixed),
+            batch=cutter.capacity(tokens, limits.max_num_chunks, mixed)._replace(rope_rows=tokens),
         )
 
 

@@ -39,13 +39,24 @@ class StepInputs(NamedTuple):
     batch: Batch
 
 
+class ImageInputs(Protocol):
+    def prepare(self, plan: StepPlan, inputs: StepInputs) -> StepInputs:
+        """Run the vision tower on the plan's new images, and add what the model needs of images."""
+
+
 class RequestStates:
     """What the runner remembers about each running request, indexed by its row."""
 
     def __init__(
-        self, limits: Limits, sampling: SamplingTable, cutter: WorkCutter, device: torch.device
+        self,
+        limits: Limits,
+        sampling: SamplingTable,
+        cutter: WorkCutter,
+        device: torch.device,
+        images: ImageInputs | None = None,
     ) -> None:
         self.block_size, self._sampling, self._cutter = limits.block_size, sampling, cutter
+        self._images = images
         # For each row, the index of its latest token among the samples of the step that sampled it.
         self._sample_index = np.zeros(limits.max_num_seqs, np.int32)
         # The host computes slots from its copy of the block tables, and attention reads the device's copy.
@@ -90,7 +101,8 @@ class RequestStates:
             batch=Batch(positions, slots, chunks, self.device_block_tables, *work),
         )
         self._sample_index[sampled_rows] = np.arange(len(plan.sampled))  # for the next step
-        return inputs
+        is_main = cutter is None or cutter is self._cutter  # a drafter sees no images
+        return self._images.prepare(plan, inputs) if self._images and is_main else inputs
 
     def _extend_block_tables(self, new_blocks: list[NewBlocks]) -> None:
         """Write the new entries to both copies of the tables. Only those entries are uploaded."""

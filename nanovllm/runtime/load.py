@@ -13,6 +13,7 @@ from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.loading.variants import loader_class
 from nanovllm.models.ranks import Ranks
+from nanovllm.models.vision.tower import load_tower
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.devices import choose_dtype, choose_ops
 from nanovllm.runtime.drafts.draft_checkpoint import check_head, load_head, naming_the_draft
@@ -55,6 +56,8 @@ def load_models(
         return loader, loader.decoder(ops, length)
 
     loader, decoder = load(config, checkpoint, ranks, entries)
+    if not isinstance(checkpoint.vision, str):
+        decoder = replace(decoder, tower=load_tower(checkpoint.vision, loader.table))
     own = head = None
     if settings.get("method") == "mtp":
         is_quick = isinstance(budget, GpuBudget) and (dry or decoder.ops.is_capturable)  # at 4-bit matmuls

@@ -18,6 +18,8 @@ from nanovllm.step import Limits
 # So on a GPU the defaults depend on the memory that is left after the weights, which is the key here.
 GPU_STEPS = {16 * GIB: (1024, 16_384), 2 * GIB: (256, 2048), 0: (64, 512)}
 CPU_STEPS = 64, 1024
+GPU_IMAGE_TOKENS = {16 * GIB: 16_384, 2 * GIB: 2048, 0: 512}  # likewise, the default cap on an image's tokens
+CPU_IMAGE_TOKENS = 2048
 LARGEST_STEPS = 4096, 65_536  # options are capped at this: more gains nothing, and takes memory
 MAX_DRAFTING_CHUNKS = 256  # a small max_num_seqs gets room for its drafts, up to this many chunks in a step
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
@@ -39,6 +41,16 @@ def longest_request(limits: Limits) -> int:
     groups = limits.window_groups  # each holds at most its tail, the block that is filling up, and the next
     blocks = max(limits.num_blocks - groups * (limits.window_tail + 2), limits.num_blocks // (1 + groups))
     return blocks * limits.block_size
+
+
+def image_cap(limits: Limits, room: int, is_gpu: bool) -> int:
+    """An image may take half of the context, so that a photograph leaves room for a question and a reply."""
+    cap = (
+        GPU_IMAGE_TOKENS[max(size for size in GPU_IMAGE_TOKENS if size <= room)]
+        if is_gpu
+        else CPU_IMAGE_TOKENS
+    )
+    return min(cap, limits.max_model_len // 2)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,17 @@ from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.runtime.graphs import graph_sizes
 from nanovllm.runtime.memory import MIB
 from nanovllm.runtime.outputs.logits import slice_rows
+from nanovllm.runtime.placing import estimate_image_bytes, largest_chunk
 from nanovllm.step import Admission, Limits, Readout, StepPlan
 
 SETUP_BYTES = 64 * MIB  # cuBLAS's workspaces
 
 
-def trial_plans(limits: Limits) -> list[StepPlan]:
+def trial_plans(decoder: Decoder, limits: Limits) -> list[StepPlan]:
     """Steps that together reach the peak memory use, and run every kind of sampling. They use block 0."""
     plain = _largest_plan(limits, SamplingParams(top_k=2))
+    if decoder.tower:
+        plain.image_chunks = [largest_chunk(decoder, limits, plain.counts[0])]
     processed = _largest_plan(limits, SamplingParams(top_k=2, presence_penalty=1, logprobs=20))
     processed.readouts = [
         Readout(0, [0] * min(len(processed.token_ids), 2 * slice_rows(limits.max_num_chunks)), 20)
@@ -53,6 +56,7 @@ def estimate_step_bytes(decoder: Decoder, limits: Limits, has_graphs: bool) -> i
     tables = limits.max_num_seqs * 4 * (limits.max_model_len // limits.block_size)
     masks = samples * model.vocab_size // 8
     total = limits.max_num_batched_tokens * hidden * itemsize + tables + masks
+    total += estimate_image_bytes(decoder, limits) if decoder.tower else 0
     total += peak(limits.max_num_batched_tokens) + SETUP_BYTES
     return total + (peak(graph_sizes(limits.max_num_batched_tokens, hidden)[-1]) if has_graphs else 0)
 

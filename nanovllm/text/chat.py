@@ -49,7 +49,9 @@ class Chat:
         options: ChatOptions,
         tool_call_parser: str = "auto",
         max_chars: float = math.inf,
+        is_remote: bool = False,
     ) -> None:
+        self.is_remote = is_remote  # the conversations come from a request's body
         self._tokenizer, self._options = tokenizer, options
         self._tool_call_parser, self._max_chars = tool_call_parser, max_chars
         self._kwargs: Json = {"add_generation_prompt": options.add_generation_prompt}

@@ -78,21 +78,48 @@ def plain_message(message: Any) -> Json:
     return plain
 
 
-def _plain_content(content: Any) -> str:
-    """The one place that reads a message's parts. Most templates take only a string."""
+def _plain_content(content: Any) -> str | list[Json]:
+    """Most templates take only a string, so the parts are kept only if one of them is an image."""
     if isinstance(content, list | tuple):
-        for part in content:
-            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
-                raise checks.refuse("a part of a message's content", "text", part)
-        return "\n".join(part["text"] for part in content)
+        parts = [_plain_part(part) for part in content]
+        return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
     if not isinstance(content, str):
         raise checks.refuse("a message's content", "text", content)
     return content
 
 
-def joined(first: str, second: str) -> str:
+def _plain_part(part: Any) -> Json:
+    """A data set gives every part all keys, with None for those that do not apply."""
+    fields = _without_nulls(part) if isinstance(part, Mapping) else {}
+    if (kind := str(fields.get("type"))).removeprefix("input_").startswith(("video", "audio")):
+        raise ValueError(f"a part of the type {kind[:80]!r} is not supported, only text and images")
+    if isinstance(fields.get("text"), str) and not kind.startswith("image"):
+        return {"type": "text", "text": fields["text"]}
+    keys = ("image", "image_url", "image_pil", "url", "path") if kind.startswith("image") else ()
+    image = next((fields[key] for key in keys if key in fields), None)
+    if (image := image.get("url") if isinstance(image, Mapping) else image) is None:
+        raise checks.refuse("a part of a message's content", "text or an image", part)
+    # A URL may come from anyone, so it is never taken for a path.
+    if kind == "image_url" and not (isinstance(image, str) and image[:5].lower() == "data:"):
+        raise checks.refuse("an image_url", "a data: URL, since nothing is fetched", image)
+    return {"type": "image", "image": image}
+
+
+def as_parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def images_in(conversation: list[Json]) -> list[Any]:
+    """Those of a plain conversation, in order."""
+    contents = (each["content"] for each in conversation if not isinstance(each["content"], str))
+    return [part["image"] for parts in contents for part in parts if "image" in part]
+
+
+def joined(first: Any, second: Any) -> Any:
     """The contents of two messages, as that of one."""
-    return f"{first}\n\n{second}"
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    return as_parts(first) + as_parts("\n\n") + as_parts(second)
 
 
 def short_id(call_id: Any) -> str:

@@ -3,6 +3,7 @@
 Templates differ in what they accept and in what they silently leave out. Small sample conversations show it.
 """
 
+import itertools
 import re
 import secrets
 from collections.abc import Collection, Mapping
@@ -10,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from nanovllm.text.messages import Json, joined, plain_conversation, short_id
+from nanovllm.text.messages import Json, as_parts, images_in, joined, plain_conversation, short_id
 from nanovllm.text.reasoning import markers_of
 from nanovllm.text.tools.dialects import DIALECTS, Dialect
 
@@ -38,6 +39,12 @@ class ChatTemplate:
         if not self._text:
             raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
         given = [{k: v for k, v in each.items() if k != "rollout"} for each in plain_conversation(messages)]
+        numbers = itertools.count()  # the template needs no image itself, only the place of each
+        for message in given:
+            if not isinstance(parts := message["content"], str):
+                message["content"] = [
+                    each | {"image": next(numbers)} if "image" in each else each for each in parts
+                ]
         try:
             conversation = self.escape(given)
             # Lists, such as tools and documents, are text for the model. A single string is a setting.
@@ -62,6 +69,10 @@ class ChatTemplate:
             kwargs["tools"] = [
                 {**each, "function": {"description": "", **each["function"]}} for each in tools
             ]
+        if count := next(numbers):
+            conversation = self._fit_images(conversation, kwargs, count)
+        if self._takes_only_parts:
+            conversation = [each | {"content": as_parts(each["content"])} for each in conversation]
         try:
             return self._apply(conversation, **kwargs)
         except Exception as error:  # a template may raise whatever it likes
@@ -139,6 +150,32 @@ class ChatTemplate:
         """Clients send OpenAI's levels, and a template may know only a few. Of two, the higher is taken."""
         wanted = EFFORTS.index(effort) + 0.1
         return min(self._efforts, key=lambda each: abs(EFFORTS.index(each) - wanted), default=effort)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates of vision models write nothing for a message whose content is a string."""
+        plain, parts = ([{"role": "user", "content": each}] for each in (SAMPLE, as_parts(SAMPLE)))
+        return SAMPLE not in self._sample(plain) and SAMPLE in self._sample(parts)
+
+    @cached_property
+    def _image_text(self) -> str:
+        """What it writes for an image in a user's message."""
+        parts = [*as_parts(SAMPLE), {"type": "image", "image": 0}, *as_parts(SAMPLE)]
+        return "".join(self._sample([{"role": "user", "content": parts}]).split(SAMPLE)[1:2])
+
+    def _fit_images(self, conversation: list[Json], kwargs: Json, count: int) -> list[Json]:
+        """Many templates write images only for a user. We write a tool's in the same way."""
+        if not self._image_text.strip():
+            raise ValueError("this model's chat template writes nothing for an image")
+        if images_in(conversation) != list(range(count)):
+            raise ValueError("results with images must come in the order of their calls")
+        if self._sample(conversation, **kwargs).count(self._image_text.strip()) == count:
+            return conversation
+        for message in conversation:
+            if message["role"] != "user":
+                texts = (part.get("text", self._image_text) for part in as_parts(message["content"]))
+                message["content"] = "".join(texts)
+        return conversation
 
     def _fit_calls(self, conversation: list[Json], dialect: Dialect) -> list[Json]:
         """Changes the messages in place, so that the template writes every earlier call."""

@@ -40,6 +40,8 @@ def load_tokenizer(folder: Path) -> Any:
             raise ValueError(f"cannot load the tokenizer in {folder}: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{type(tokenizer).__name__} is not supported: {folder} needs a tokenizer.json")
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():  # a processor's
+        tokenizer.chat_template = json.loads(path.read_bytes()).get("chat_template")
     tokenizer.name_or_path = str(folder)
     return tokenizer
 

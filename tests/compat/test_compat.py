@@ -145,5 +145,5 @@ def test_an_argument_that_we_lack_is_refused_by_name(llm):
         llm.generate("a", lora_request=object())
     with pytest.raises(TypeError, match="chat_template_content_format"):
         llm.chat([{"role": "user", "content": "a"}], chat_template_content_format="openai")
-    with pytest.raises(ValueError, match="multi_modal_data"):
+    with pytest.raises(ValueError, match="no vision tower"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})

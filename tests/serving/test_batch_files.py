@@ -14,7 +14,7 @@ import pytest
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_BODY_BYTES, Defaults
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_IMAGE_BODY_BYTES, Defaults
 from nanovllm.serving.batch import job as batch
 from nanovllm.serving.batch.output_file import OutputFile, failed
 from tests import support
@@ -135,7 +135,7 @@ BAD = {
     "max_model_len": json.dumps({"custom_id": "long", "prompt": "x" * 2000}).encode(),
     "surrogate": b'{"custom_id": "\\ud800", "prompt": "\\ud800"}',
     "nested": b"[" * 100_000,
-    "longer than": b" " * MAX_BODY_BYTES + b'{"prompt": "x"}',
+    "longer than": b" " * MAX_IMAGE_BODY_BYTES + b'{"prompt": "x"}',
 }
 
 

@@ -204,7 +204,7 @@ REFUSED = {
     "max_model_len": (COMPLETIONS, {"prompt": "x" * 1024}),
     "leave no room": (COMPLETIONS, {"prompt": "x" * 1024, "stream": True}),
     "characters": (CHAT, {"messages": [{"role": "user", "content": "x" * 300_000}], "stream": True}),
-    "must be text": (CHAT, {"messages": IMAGE}),
+    "takes only text": (CHAT, {"messages": IMAGE}),
     "surrogate": (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}),
     "messages": (CHAT, {}),
     "'prompt' is not supported at this URL": (CHAT, {"prompt": "x"}),

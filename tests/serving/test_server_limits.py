@@ -160,7 +160,7 @@ def test_json_in_pieces_is_the_same_json():
 
 
 def test_only_small_requests_are_taken_while_memory_is_full():
-    capacity = Capacity(8, 8, lambda: None)
+    capacity = Capacity(8, 8, 1 << 30, lambda: None)
     waiting, holder = Ticket(capacity), Ticket(capacity)
     holder.hold_bytes(MAX_HELD_BYTES + 1)
     waiting.expect_bytes(1000)

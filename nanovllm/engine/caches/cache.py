@@ -42,5 +42,9 @@ class Cache:
     def begin_step(self) -> None:
         """The scheduler starts a new plan."""
 
+    def take_failed(self) -> list[Request]:
+        """The requests that `fits` has given an `error`, as for a broken image. They must be ended."""
+        return []
+
     def clear(self) -> None:
         """Forget all prefixes. Running requests keep what they hold."""

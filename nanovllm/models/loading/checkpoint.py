@@ -16,6 +16,7 @@ from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, plain_name
 from nanovllm.models.loading.tensors import META, RandomTensors, StoredTensors, Tensors
 from nanovllm.models.pooling import Pooling, read_pooling
 from nanovllm.models.quantization import check_option
+from nanovllm.models.vision.processors import Vision, read_vision
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
@@ -33,6 +34,7 @@ class Checkpoint:
     generation_config: dict[str, Any]  # as it is in the file
     options: EngineConfig  # that it was opened with
     pooling: Pooling
+    vision: Vision | str  # a text says why it takes no images
     draft: "Checkpoint | None" = None  # speculative_config's model
 
     def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
@@ -91,7 +93,8 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         if any(map(adapter_files.has, TOKENIZER_FILES)):
             tokenizer_folder = adapter_files.folder
     also = ("mtp.",) if (config.speculative_config or {}).get("method") == "mtp" else ()
-    weight_files = files.require_weights(also) if with_weights and config.load_format != "dummy" else []
+    vision, has_files = read_vision(files, values, config), with_weights and config.load_format != "dummy"
+    weight_files = files.require_weights(also, isinstance(vision, Vision)) if has_files else []
     if weight_files and files.has("modules.json") and not model.tied_embeddings:  # an embedding model
         model = replace(model, has_lm_head=LM_HEAD in StoredTensors(weight_files, META))
     pooling = read_pooling(files, values, len(model.labels))
@@ -106,6 +109,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         generation,
         config,
         pooling,
+        vision,
     )
 
 

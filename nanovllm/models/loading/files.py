@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nanovllm.log import logger
-from nanovllm.models.loading.names import is_spare, plain_name
+from nanovllm.models.loading.names import is_spare, is_tower, plain_name
 from nanovllm.options import checks
 
 MAX_JSON_BYTES = 64 << 20
@@ -21,6 +21,7 @@ _SMALL_FILES = [
     "config.json", "generation_config.json", CONFIG_FILE, _INDEX, "*.jinja", *TOKENIZER_FILES,
     "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
     "modules.json", "?_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    "preprocessor_config.json", "processor_config.json", "chat_template.json",
 ]  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs."
 _QUIET_SECONDS = 2  # before a download shows its progress bar
@@ -62,13 +63,16 @@ class Files:
     def has_weights(self) -> bool:
         return self.has(_INDEX) or bool(self._model_weights())
 
-    def require_weights(self, also: tuple[str, ...] = ()) -> list[Path]:
+    def require_weights(self, also: tuple[str, ...] = (), with_tower: bool = False) -> list[Path]:
         """Files that hold only spare tensors are left out, unless their names begin with one of `also`."""
         if not (files := self._model_weights(also)):
             raise FileNotFoundError(
                 f"{self.folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, "
                 "since loading them can run code. For random weights, use load_format='dummy'."
             )
+        if with_tower and not self.has("model.safetensors") and (shards := self._shard_names(is_tower)):
+            self._download(shards)  # if one is still missing, the model runs on text alone
+            files += [path for path in map(self._path, filter(self.has, shards)) if path not in files]
         return files
 
     def adapter_weights(self) -> Path:
@@ -81,22 +85,22 @@ class Files:
         return self._path(WEIGHTS_FILE)
 
     def _model_weights(self, also: tuple[str, ...] = ()) -> list[Path]:
-        shards = self._shard_names(also)
+        shards = self._shard_names(lambda name: name.startswith(also) or not is_spare(name))
         self._download(shards or ["model*.safetensors"])
         if self.has("model.safetensors"):
-            shards = ["model.safetensors", *(set(shards) - set(self._shard_names(())))]
+            needed = self._shard_names(lambda name: not is_spare(name))
+            shards = ["model.safetensors", *(set(shards) - set(needed))]
         found = sorted(file.name for file in self.folder.glob("*.safetensors") if file.name != WEIGHTS_FILE)
         return [self._path(name) for name in shards or found]
 
-    def _shard_names(self, also: tuple[str, ...]) -> list[str]:
+    def _shard_names(self, is_wanted: Callable[[str], bool]) -> list[str]:
         if not self.has(_INDEX):
             return []
         name = f"{self.folder / _INDEX}: weight_map"
         weight_map = checks.parse(name, self.json(_INDEX).get("weight_map"), dict[str, str])
         if any(Path(file).name != file for file in weight_map.values()):
             raise ValueError(f"{name} must map each tensor to a file in the same folder")
-        names = {plain_name(name): file for name, file in weight_map.items()}
-        return sorted({file for name, file in names.items() if name.startswith(also) or not is_spare(name)})
+        return sorted({file for name, file in weight_map.items() if is_wanted(plain_name(name))})
 
     def _path(self, name: str) -> Path:
         """The path of a file that must exist and hold its content."""

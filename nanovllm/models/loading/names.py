@@ -10,14 +10,14 @@ _WRAPPERS = {
 }  # fmt: skip
 # Where other model classes keep what a ...ForCausalLM keeps under "model.". The bare model has no prefix.
 _BODY = re.compile(
-    r"^((model\.)?language_model\.(model\.)?|(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.))"
+    r"^((model\.)?(language|text)_model\.(model\.)?|(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.))"
 )
 # We compute RoPE frequencies and activation and KV scales ourselves. Megatron leaves `_extra_state`.
 _REDUNDANT = re.compile(
     r".*\.((original_)?inv_freq|(input|activation|prob|kv|[qkv])_(scale|zero_point)|_extra_state)"
 )
 # Parts that generating text does not need: a value head, a vision tower, a multi-token prediction head.
-_TOWERS = "visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector"
+_TOWERS = r"visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector|merger"
 _SPARE = re.compile(rf"(v_head|value_head|(model\.)?({_TOWERS})|mtp)\..*")
 
 
@@ -35,6 +35,10 @@ def is_redundant(name: str) -> bool:
 
 def is_spare(name: str) -> bool:
     return bool(_SPARE.fullmatch(name))
+
+
+def is_tower(name: str) -> bool:
+    return bool(re.match(rf"(model\.)?({_TOWERS})\.", name))
 
 
 def likely_cause(unknown: list[str]) -> str:

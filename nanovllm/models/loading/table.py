@@ -56,7 +56,7 @@ class Table:
         if padding:
             pieces.append(pieces[0].new_zeros(padding, *pieces[0].shape[1:]))
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        for part, rows in zip(parts, whole.split([len(piece) for piece in pieces])):
+        for part, rows in zip(parts, whole.split([len(piece) for piece in pieces]) if whole.ndim else pieces):
             self.entries.append(TensorEntry(part, rows, transform))
         return whole
 

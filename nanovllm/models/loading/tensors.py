@@ -104,7 +104,10 @@ class GivenTensors(Tensors):
     def read(self, name: str, shape: Shape, index: Index, dtype: torch.dtype) -> Tensor:
         if name not in self:
             raise ValueError(f"the checkpoint lacks the tensor {name}{self._closest_to(name)}")
-        if (whole := self._whole(name)).shape != shape:
+        whole = self._whole(name)
+        if ".experts." in name and whole.ndim == 3 and whole.shape != shape == whole.mT.shape:
+            whole = whole.mT  # as Qwen3-VL's were published
+        if whole.shape != shape:
             raise ValueError(f"the tensor {name} has shape {list(whole.shape)}, but must have {list(shape)}")
         if whole.dtype not in _READABLE.get(dtype, _FLOATS):
             if whole.dtype == torch.float8_e4m3fn:

@@ -49,9 +49,9 @@ class Writer:
                 self._write_matrix(entry, part, tensors)
             self.missing.pop(index, None)
 
-    def forget(self, names: Iterable[str] | None = None) -> None:
-        """Mark these weights as missing, or else all."""
-        for name in self._places if names is None else names:
+    def forget(self, names: Iterable[str]) -> None:
+        """Mark these weights as missing."""
+        for name in dict.fromkeys(names):
             self.missing.update((index, self.entries[index].part.name) for index, _ in self._places[name])
 
     def _write_matrix(self, entry: MatrixEntry, part: Part, tensors: Tensors) -> None:

@@ -26,6 +26,7 @@ def open_draft(
     with naming_the_draft():
         own = EngineConfig(
             settings.model,
+            language_model_only=True,
             revision=settings.revision,
             quantization=settings.quantization,
             **{name: getattr(config, name) for name in shared},

@@ -58,7 +58,7 @@ class ModelRounds(Rounds):
     def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
         own = batch.drafts.batch
         batch = batch._replace(tiles=own.tiles, segments=own.segments, windows=own.windows, wanted=None)
-        self._run(token_ids, self._trim(batch, self._own_cutter))
+        self._run(token_ids, self._trim(batch._replace(rope_rows=None, images=None), self._own_cutter))
 
     def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
         if plan.drafting:

@@ -39,7 +39,11 @@ class Rounds:
         self._rows = slot_ids.new_zeros(limits.max_num_chunks)  # the output of the op `accept`
 
     def place(self, inputs: StepInputs) -> Batch:
-        return self._place(inputs, self._cutter, lag=0)
+        if (planned := inputs.batch).rope_rows is None:
+            return self._place(inputs, self._cutter, lag=0)
+        shifts = planned.rope_rows - planned.positions  # they stay, while the positions are corrected
+        batch = self._place(inputs, self._cutter, lag=0)
+        return batch._replace(rope_rows=batch.positions + shifts)
 
     def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
         """N-grams have no cache."""

@@ -103,7 +103,7 @@ class Api:
 
     def _chat(self, body: ChatBody) -> Chat:
         parser = self._client.config.tool_call_parser
-        return Chat(self._tokenizer, body.chat_options(), parser, max_chars=self._max_chars)
+        return Chat(self._tokenizer, body.chat_options(), parser, self._max_chars, is_remote=True)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(check_length(text, self._max_chars), add_special_tokens)
@@ -116,8 +116,9 @@ class Api:
         wants_names = checks.flag("return_token_strs", fields.pop("return_token_strs", False))
         if "messages" in fields:
             chat = self._chat(chat_body := ChatBody.read(fields))
+            _, pictures = self._factory.without_images(chat_body.messages, is_remote=True)
             text, encode = chat.render(chat_body.messages)
-            ids = encode(text)
+            ids = self._factory.with_images(encode(text), pictures)[0].tolist() if pictures else encode(text)
         else:
             body = TokenizeBody.read(fields)
             ids = self._encode(body.prompt, body.add_special_tokens)

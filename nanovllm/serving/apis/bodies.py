@@ -17,6 +17,7 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong entries w
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES, EMBEDDINGS = "/v1/responses", "/v1/messages", "/v1/embeddings"
 MAX_BODY_BYTES = 8 << 20
+MAX_IMAGE_BODY_BYTES = 64 << 20  # if the model takes images, and for any line of a batch file
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 17  # arrays and objects. Each takes 3 bytes as JSON, and up to 200 once parsed
 

@@ -13,7 +13,14 @@ from typing import NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from nanovllm.options import checks
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, EMBEDDINGS, MAX_BODY_BYTES, Json, parse_object
+from nanovllm.serving.apis.bodies import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MAX_IMAGE_BODY_BYTES,
+    Json,
+    parse_object,
+)
 from nanovllm.serving.batch.fingerprints import request_fingerprints
 
 MAX_ID_LENGTH = 1024
@@ -44,18 +51,18 @@ def read_lines(path: Path, newline: str | None = "\n") -> Iterator[tuple[int, st
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.peek(4))  # as json.loads reads bytes
         with io.TextIOWrapper(file, encoding, errors="nanovllm.mark", newline=newline) as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_BODY_BYTES + 2), ""), 1):
+            for number, line in enumerate(iter(lambda: text.readline(MAX_IMAGE_BODY_BYTES + 2), ""), 1):
                 rest = line
                 while rest and not rest.endswith("\n"):
-                    rest = text.readline(MAX_BODY_BYTES)
+                    rest = text.readline(MAX_IMAGE_BODY_BYTES)
                 # Concatenated files may have a byte order mark (BOM) at the start of each part.
-                if line := line if len(line) > MAX_BODY_BYTES else line.lstrip("\ufeff").strip():
+                if line := line if len(line) > MAX_IMAGE_BODY_BYTES else line.lstrip("\ufeff").strip():
                     yield number, line
 
 
 def check_line(line: str) -> str:
-    if len(line) > MAX_BODY_BYTES:
-        raise ValueError(f"it is longer than {MAX_BODY_BYTES:,} characters")
+    if len(line) > MAX_IMAGE_BODY_BYTES:
+        raise ValueError(f"it is longer than {MAX_IMAGE_BODY_BYTES:,} characters")
     if _UNDECODABLE in line or "\0" in line:
         raise ValueError("it is not valid text: save the file as UTF-8")
     return line

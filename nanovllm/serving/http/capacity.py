@@ -17,6 +17,7 @@ class Capacity:
 
     max_queue: int
     max_requests: int
+    max_body_bytes: int
     after_large: Callable[[], None]
     num_bytes: int = 0
     num_choices: int = 0
@@ -41,6 +42,11 @@ class Ticket:
         self.hold_bytes(num_bytes)
         yield
         self.hold_bytes(-num_bytes)
+
+    def expect_body(self, size: int) -> None:
+        if size > self._all.max_body_bytes:
+            raise HTTPException(413, f"the body is larger than {self._all.max_body_bytes >> 20} MiB")
+        self.expect_bytes(size)
 
     def expect_bytes(self, total: int) -> None:
         """Refuse a request that will hold `total` bytes, if that is large and the server is full."""

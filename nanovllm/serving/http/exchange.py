@@ -9,7 +9,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nanovllm.serving.apis.bodies import MAX_BODY_BYTES
 from nanovllm.serving.http.capacity import Capacity, Ticket
 
 BODY_SECONDS = 60  # for a body to arrive
@@ -88,15 +87,10 @@ class Exchange(Response):
             gone.cancel()
 
     async def _receive_body(self) -> bytearray:
-        def check(size: int) -> None:
-            if size > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            self.ticket.expect_bytes(size)
-
         raw = bytearray()
-        check(int(self._http.headers.get("content-length", 0)))
+        self.ticket.expect_body(int(self._http.headers.get("content-length", 0)))
         async for part in self._http.stream():
-            check(len(raw) + len(part))
+            self.ticket.expect_body(len(raw) + len(part))
             self.ticket.hold_bytes(len(part))
             raw.extend(part)
         return raw

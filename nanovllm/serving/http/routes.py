@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from nanovllm.client.client import Client
 from nanovllm.serving.apis.api import Api
-from nanovllm.serving.apis.bodies import Json, parse_object, to_json
+from nanovllm.serving.apis.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Json, parse_object, to_json
 from nanovllm.serving.http.capacity import Capacity
 from nanovllm.serving.http.exchange import Exchange
 from nanovllm.serving.http.lanes import CheckCancelled, Lanes
@@ -45,7 +45,8 @@ class Service:
         self.exchanges: set[Exchange] = set()
         self._client, self._settings = client, settings
         self._api, self._metrics, self._lanes = Api(client, settings.model_name), Metrics(client), Lanes()
-        self._capacity = Capacity(settings.max_queue, max_requests, self._lanes.return_memory_soon)
+        max_body = MAX_IMAGE_BODY_BYTES if client.limits.max_image_tokens else MAX_BODY_BYTES
+        self._capacity = Capacity(settings.max_queue, max_requests, max_body, self._lanes.return_memory_soon)
         self._replier = Replier(client, self._lanes, self._metrics)
         self._start_time = int(time.time())
         self._routes: dict[str, tuple[str, Handler]] = {

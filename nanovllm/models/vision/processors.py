@@ -1,0 +1,218 @@
+"""For each family: the tokens that an image of some size becomes, and the inputs that its tower takes.
+
+A prompt's length is needed long before its pixels. So `shape` works from the size alone, by the same
+functions as transformers' image processor.
+"""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from nanovllm.models.loading.files import Files
+from nanovllm.options import checks
+from nanovllm.options.engine_config import EngineConfig
+
+Pixels = dict[str, np.ndarray]  # the tower's arguments. "pixel_values" is uint8
+_LONG_SIDE = 1 << 15  # a square of this side has as many tokens as a processor allows
+
+
+class Vision(NamedTuple):
+    """A checkpoint's settings for images."""
+
+    config: dict[str, Any]  # config.json
+    settings: dict[str, Any]  # of the image processor
+    overrides: dict[str, Any]  # mm_processor_kwargs
+
+
+class ImageShape(NamedTuple):
+    runs: tuple[int, ...]  # the length of each run of placeholders. Markers stand between two runs
+    grid: tuple[int, int] = (0, 0)  # rows and columns: of its tiles if it is cut up, or else of its tokens
+
+
+class ImageProcessor:
+    """Any thread may use it."""
+
+    transformers_class: ClassVar[str]
+    modules: ClassVar[tuple[str, ...]]  # those of transformers' model that make up the tower
+    inputs: ClassVar[Mapping[str, int]]  # the tower's arguments, and the axis along which images are joined
+    channel_axis: ClassVar[int] = 1  # the colour is the slowest index along this axis of "pixel_values"
+
+    attends_both_ways = False  # in the decoder's window layers, a token sees the later ones of its image
+
+    def __init__(self, vision: Vision) -> None:
+        import transformers
+
+        kind = getattr(transformers, self.transformers_class)
+        for name in vision.overrides:
+            checks.choice("each key of mm_processor_kwargs", name, sorted(kind.valid_kwargs.__annotations__))
+        self.vision, self.config = vision, vision.config
+        self.own = kind(**copy.deepcopy(self._settings()))
+        checks.choice("the image processor's do_resize", self.own.do_resize, (True,))
+        self.tower_options: dict[str, Any] = {}
+
+    def shape(self, width: int, height: int) -> ImageShape:
+        raise NotImplementedError
+
+    def text(self, shape: ImageShape, number: int, placeholder: str, tokenizer: Any) -> str:
+        """What stands in place of the placeholder that the template wrote for a prompt's image `number`."""
+        return placeholder * shape.runs[0]
+
+    def limit(self, cap: int) -> int:
+        """Apply the engine's default cap on an image's tokens. Returns those of a huge square image."""
+        return sum(self.shape(_LONG_SIDE, _LONG_SIDE).runs)
+
+    def pixels(self, image: Any) -> Pixels:
+        """They stay 8-bit, which takes a quarter of the memory. The device normalizes them."""
+        found = self.own([image], do_rescale=False, do_normalize=False, do_pad=False)
+        arrays = {name: np.asarray(found[name]) for name in self.inputs}
+        return arrays | {"pixel_values": arrays["pixel_values"].astype(np.uint8, copy=False)}
+
+    def _settings(self) -> dict[str, Any]:
+        return self.vision.settings | self.vision.overrides
+
+
+class Idefics3Tiles(ImageProcessor):
+    """SmolVLM: square tiles, row by row, and then the whole image as one more tile."""
+
+    transformers_class = "Idefics3ImageProcessorPil"
+    modules = "vision_model", "connector"
+    inputs = {"pixel_values": 1}
+    channel_axis = 2
+
+    def shape(self, width: int, height: int) -> ImageShape:
+        _, rows, columns = self.own.get_number_of_image_patches(height, width, {})
+        side = self.own.max_image_size["longest_edge"] // self.config["vision_config"].get("patch_size", 32)
+        per_tile = (side // self.config.get("scale_factor", 2)) ** 2
+        return ImageShape((per_tile,) * (rows * columns + 1), (rows, columns))
+
+    def text(self, shape: ImageShape, number: int, placeholder: str, tokenizer: Any) -> str:
+        (rows, columns), run, edge = shape.grid, placeholder * shape.runs[0], "<fake_token_around_image>"
+        lines = [
+            "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        return "".join(lines) + ("\n" if rows else "") + f"{edge}<global-img>{run}{edge}"
+
+
+class QwenGrid(ImageProcessor):
+    """The image keeps its size, so a photograph may take over 10,000 tokens."""
+
+    transformers_class = "Qwen2VLImageProcessorPil"
+    modules = ("visual",)
+    inputs = {"pixel_values": 0, "image_grid_thw": 0}
+
+    def shape(self, width: int, height: int) -> ImageShape:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        side, size = self.own.patch_size * self.own.merge_size, self.own.size
+        height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
+        return ImageShape((height * width // side**2,), (height // side, width // side))
+
+    def limit(self, cap: int) -> int:
+        size, area = self.own.size, (self.own.patch_size * self.own.merge_size) ** 2
+        if not self.vision.overrides.keys() & {"max_pixels", "size"}:
+            size.longest_edge = max(min(size.longest_edge, cap * area), size.shortest_edge)
+        return -(-size.longest_edge // area)
+
+    def _settings(self) -> dict[str, Any]:
+        """The file's max_pixels and min_pixels would win over a `size` that the user gives."""
+        stale = ("max_pixels", "min_pixels") if "size" in self.vision.overrides else ()
+        return {k: v for k, v in self.vision.settings.items() if k not in stale} | self.vision.overrides
+
+
+class MiniCPMSlices(ImageProcessor):
+    """A thumbnail, and then the slices of a large image, row by row."""
+
+    transformers_class = "MiniCPMV4_6ImageProcessorPil"
+    modules = "vision_tower", "merger"
+    inputs = {"pixel_values": -1, "target_sizes": 0}
+
+    def __init__(self, vision: Vision) -> None:
+        super().__init__(vision)
+        self.tower_options = {"downsample_mode": self.own.downsample_mode}
+        self._sizes = [self.own.scale_resolution, self.own.patch_size]
+        if "downsample_mode" in inspect.signature(self.own.find_best_resize).parameters:  # not in 5.17
+            self._sizes.append(self.own.downsample_mode)
+
+    def shape(self, width: int, height: int) -> ImageShape:
+        own, size = self.own, (height, width)
+        area = own.patch_size**2 * (4 if own.downsample_mode == "4x" else 16)  # of one token
+        grid = own.get_sliced_grid(size, own.max_slice_nums, own.scale_resolution) if own.slice_mode else None
+        height, width = own.find_best_resize(size, *self._sizes, allow_upscale=grid is None)
+        thumbnail = height * width // area
+        if grid is None:
+            return ImageShape((thumbnail,))
+        height, width = own.get_refine_size(size, grid, *self._sizes, allow_upscale=True)
+        count = grid[0] * grid[1]
+        return ImageShape((thumbnail, *[height * width // count // area] * count), (grid[0], grid[1]))
+
+    def text(self, shape: ImageShape, number: int, placeholder: str, tokenizer: Any) -> str:
+        def marked(kind: str, text: str) -> str:
+            return getattr(tokenizer, f"{kind}_start_token") + text + getattr(tokenizer, f"{kind}_end_token")
+
+        rows, columns = shape.grid
+        slices = "\n".join([marked("slice", placeholder * shape.runs[-1]) * columns] * rows)
+        label = marked("image_id", str(number)) if self.own.use_image_id else ""
+        return label + marked("image", placeholder * shape.runs[0]) + slices
+
+
+class GemmaGrid(ImageProcessor):
+    """The image is scaled, up or down, to at most `max_soft_tokens` squares."""
+
+    transformers_class = "Gemma4ImageProcessorPil"
+    modules = "vision_tower", "embed_vision"
+    inputs = {"pixel_values": 0, "image_position_ids": 0}
+
+    def __init__(self, vision: Vision) -> None:
+        super().__init__(vision)
+        # Its colours are interleaved, which `channel_axis` cannot say. They are all scaled alike.
+        checks.choice("the image processor's do_normalize", self.own.do_normalize, (False,))
+        text = self.config["text_config"]
+        if text.get("use_bidirectional_attention"):
+            checks.choice(
+                "'num_kv_shared_layers' with such attention", text.get("num_kv_shared_layers", 0), (0,)
+            )
+            self.attends_both_ways = True
+
+    def shape(self, width: int, height: int) -> ImageShape:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        patch, pooled = self.own.patch_size, self.own.pooling_kernel_size
+        patches = self.own.max_soft_tokens * pooled**2
+        height, width = get_aspect_ratio_preserving_size(height, width, patch, patches, pooled)
+        return ImageShape((height * width // (patch * pooled) ** 2,))
+
+    def text(self, shape: ImageShape, number: int, placeholder: str, tokenizer: Any) -> str:
+        ids = [self.config["boi_token_id"], self.config["eoi_token_id"]]
+        opening, closing = tokenizer.convert_ids_to_tokens(ids)
+        return opening + placeholder * shape.runs[0] + closing
+
+
+# By config.json's model_type.
+PROCESSORS: dict[str, type[ImageProcessor]] = {
+    "idefics3": Idefics3Tiles, "smolvlm": Idefics3Tiles, "minicpmv4_6": MiniCPMSlices, "gemma4": GemmaGrid,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"], QwenGrid),
+}  # fmt: skip
+
+
+def read_vision(files: Files, values: dict[str, Any], options: EngineConfig) -> Vision | str:
+    """A text says why the model takes no images. `values` is config.json."""
+    if not values.get("vision_config"):
+        return "it has no vision tower"
+    if options.language_model_only:
+        return "language_model_only is set"
+    if (kind := str(values.get("model_type"))) not in PROCESSORS:
+        return f"the vision tower of {kind} is not supported"
+    try:
+        combined = files.json("processor_config.json") if files.has("processor_config.json") else {}
+        settings = combined.get("image_processor") or files.json("preprocessor_config.json")
+    except (OSError, ValueError) as error:
+        return str(error)
+    return Vision(values, settings, options.mm_processor_kwargs or {})
+
+
+def new_processor(vision: Vision) -> ImageProcessor:
+    return PROCESSORS[vision.config["model_type"]](vision)

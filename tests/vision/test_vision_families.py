@@ -1,0 +1,126 @@
+"""Each family of vision models against transformers, with images that are not square."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw, ImageFont
+
+from nanovllm import SamplingParams
+from tests.models.test_families import edit_tensors
+from tests.support import engine, greedy
+from tests.vision.vision_models import (
+    FAMILIES,
+    IMAGE,
+    Seeing,
+    ask,
+    assert_sees,
+    count_encoded,
+    noise,
+    tiny_vision,
+)
+
+PARAMS = greedy(6, logit_bias={IMAGE: -100})  # transformers takes every placeholder for an image's
+WIDE, TALL, OTHER = noise(72, 40), noise(30, 61, 1), noise(72, 40, 2)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    model = tiny_vision(tmp_path_factory.mktemp("vision"), request.param)
+    if "moe" in request.param:  # as it was published
+
+        def transpose(tensors):
+            stacked = {name: each for name, each in model.oracle.state_dict().items() if ".experts." in name}
+            tensors.update({name: each.mT.contiguous() for name, each in stacked.items()})
+
+        edit_tensors(model.folder, transpose)
+    return model
+
+
+def chat(llm, conversations, params=PARAMS):
+    return llm.chat(conversations, params, use_tqdm=False)["outputs"]
+
+
+def test_an_image_is_known_by_its_content(model):
+    intro, question = "An introduction that fills two blocks. ", "What is in this picture, if anything?"
+    with engine(model.folder) as llm:
+        encoded = count_encoded(llm)
+        cases = [(WIDE, question), (OTHER, question), (WIDE.copy(), question), (WIDE, "And its colour?")]
+        outputs = [chat(llm, ask(intro, image, text))[0] for image, text in cases]
+    for output, (image, _) in zip(outputs, cases):
+        assert_sees(model, output, [image])
+    places = [i for i, id_ in enumerate(outputs[0]["prompt_token_ids"]) if id_ == IMAGE]
+    assert outputs[1]["num_cached_tokens"] <= places[0] and outputs[2]["num_cached_tokens"] > places[-1]
+    assert len(encoded) == 2
+
+
+def test_chunks_preemption_and_several_images(model):
+    images = [[WIDE, TALL], [TALL], [OTHER, WIDE], [TALL, TALL]]
+    conversations = [ask(f"{i}:", *each, "Compare.") for i, each in enumerate(images)]
+    both_ways = getattr(model.oracle.config.text_config, "use_bidirectional_attention", None)
+    sizes = {"kvcache_block_size": 4, "max_num_batched_tokens": 75 if both_ways else 13, "max_num_seqs": 4}
+    with engine(model.folder, **sizes) as llm:
+        deltas, outputs = llm.generate_iter(conversations, PARAMS), {}
+        for index, output in deltas:
+            outputs[index] = output
+            llm.sleep()  # it preempts the others, and forgets their images
+            llm.wake_up()
+        assert llm.stats()["preemptions"] > 0
+        together = chat(llm, [*conversations, [{"role": "user", "content": "No image."}]])
+    for index, each in enumerate(images):
+        assert_sees(model, outputs[index], each)
+        assert together[index]["logprobs"] == pytest.approx(outputs[index]["logprobs"], abs=1e-3)
+
+
+def test_the_tokens_follow_from_the_size_alone(model):
+    """The oracle is transformers' own text for the pixels that it has made."""
+    rng, family = random.Random(0), type(model.oracle).__name__
+    with engine(model.folder) as llm:
+        tokenizer = llm.tokenizer
+        for _ in range(25):
+            image = Image.new("RGB", [round(2 ** rng.uniform(2, 8)) for _ in range(2)])
+            if family.startswith("Idefics3"):
+                text = transformers.Idefics3Processor(model.processor, tokenizer, image_seq_len=4)
+                expected = text(text="<image>", images=[image])["input_ids"][0]
+            elif family.startswith("MiniCPM"):
+                own = transformers.MiniCPMV4_6Processor
+                names = {name: getattr(tokenizer, name) for name in tokenizer.special_tokens_map}
+                found = model.processor([image], return_tensors="pt")
+                text = own.replace_image_token(
+                    SimpleNamespace(**names, slice_mode=True, image_token_divisor=16),
+                    found,
+                    0,
+                    image_token_divisor=16,
+                )
+                expected = tokenizer.encode(f"<id>0</id>{text}")
+            elif family.startswith("Gemma"):
+                count = model.processor([image])["num_soft_tokens_per_image"][0]
+                expected = tokenizer.encode(f"<open>{'<image>' * count}<close>")
+            else:
+                expected = [IMAGE] * (model.processor([image])["image_grid_thw"].prod() // 4)
+            ids, _ = llm._factory.with_images({"prompt": "<image>", "multi_modal_data": {"image": image}})
+            assert ids.tolist() == expected, image.size
+
+
+def test_smolvlm_matches_transformers_and_reads_a_word(smolvlm):
+    image = Image.new("RGB", (400, 150), "white")
+    ImageDraw.Draw(image).text((30, 30), "TIGER", "black", ImageFont.load_default(90))
+    conversation = ask(image, "What word is written here?")
+    oracle = transformers.Idefics3ForConditionalGeneration.from_pretrained(smolvlm, dtype=torch.float32)
+    settings = {"do_image_splitting": False}  # a split image has 9 tiles, which take a CPU a minute
+    whole, split = (
+        transformers.Idefics3ImageProcessorPil.from_pretrained(smolvlm, **each) for each in (settings, {})
+    )
+    with engine(smolvlm, mm_processor_kwargs=settings) as llm:
+        (output,) = chat(llm, conversation, SamplingParams(temperature=0, max_tokens=10, logprobs=0))
+        tokenizer = llm.tokenizer
+    with engine(smolvlm) as llm:
+        (spec,) = llm._factory.chat_requests(conversation, PARAMS, llm._chat({}))
+    text = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+    for ids, images in (output["prompt_token_ids"], whole), (spec.prompt_ids.tolist(), split):
+        processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=64)
+        assert ids == processor(text=text, images=[image])["input_ids"][0]
+    assert "tiger" in output["text"].lower() and output["finish_reason"] == "stop"
+    assert_sees(Seeing(smolvlm, oracle, whole), output, [image])
