@@ -140,7 +140,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_alternation(self) -> bool:
-        return not self._sample([_ASK, _ASK])
+        return bool(self._sample([_ASK])) and not self._sample([_ASK, _ASK])
 
     @cached_property
     def _efforts(self) -> Collection[str]:
