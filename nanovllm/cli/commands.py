@@ -25,7 +25,9 @@ _SAMPLING_FLAGS = "temperature", "top_p", "max_tokens"
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    # vLLM's launch commands may spell a flag with underscores.
+    words = sys.argv[1:] if argv is None else argv
+    args = _parser().parse_args([re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), w) for w in words])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the terminal cannot show
     show_log_unless_configured()

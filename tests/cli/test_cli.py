@@ -110,7 +110,7 @@ def test_a_dry_run_allows_for_layers_that_keep_wide_keys(tmp_path, capsys):
 
 
 def test_vllm_s_flags_set_our_options(model, capsys):
-    flags = "--kv-cache-dtype fp8 --block-size 32 -tp 2 --trust-remote-code --enable-auto-tool-choice"
+    flags = "--kv-cache-dtype fp8 --block_size=32 -tp 2 --trust-remote-code --enable-auto-tool-choice"
     flags += " --reasoning-parser gemma4 --generation-config auto --swap-space 4 --no-enable-log-requests"
     assert main(["serve", model, "--dry-run", *CPU, *flags.split()]) == 0
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
