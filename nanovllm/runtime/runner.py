@@ -134,11 +134,11 @@ class Runner:
             # If that sample failed it is negative too. Then we use 0, until the host ends the request.
             in_flight = self._sampled.index_select(0, inputs.in_flight_from).clamp_(min=0)
             token_ids, batch = torch.where(inputs.token_ids < 0, in_flight, inputs.token_ids), inputs.batch
+        if batch.windows:
+            batch = batch.windows.locate(batch, self.limits.block_size)
         self.memory.token_ids[batch.slots] = token_ids
         hidden = self._hidden[: len(token_ids)]
         self.decoder.embed(token_ids, hidden)
-        if batch.windows:
-            batch = batch.windows.locate(batch, self.limits.block_size)
         self.decoder.forward(hidden, token_ids, batch, self.memory.layers)
         if self.drafts:
             self.drafts.follow(token_ids, hidden, batch)

@@ -147,7 +147,9 @@ def _by_block(shapes: Mapping[int, Any], groups: Mapping[int, int], device: torc
     def place(shape: Tensor | None) -> Any:
         if shape is None:
             return None
-        return blocks.narrow(1, starts[shape], shape[0].nbytes).view(shape.dtype).view(shape.shape)
+        # Unlike `view`, this keeps even a single block's stride, so the warm-up compiles the right kernels.
+        rows = blocks.narrow(1, starts[shape], shape[0].nbytes).view(shape.dtype)
+        return rows.as_strided(shape.shape, (rows.stride(0), *shape.stride()[1:]))
 
     return {i: KVCache(*map(place, cache))._replace(group=groups.get(i)) for i, cache in shapes.items()}
 
