@@ -153,7 +153,7 @@ def _attend_range(
         if window is not None:
             written &= positions >= window[1]
         offsets = head * BLOCK + (steps if ALIGNED else positions) % BLOCK  # if ALIGNED, never changes
-        places = blocks.to(tl.int64), offsets, written
+        places = blocks, offsets, written
         blocks = _load_blocks(table, first + STEP, end, BLOCK, STEP, ALIGNED)
 
         k = _load_vectors(keys_ptr, places, DIM, PADDED_DIM, VECTORS, PAGE)

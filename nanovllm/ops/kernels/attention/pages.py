@@ -18,7 +18,9 @@ def page_bytes(cache: KVCache) -> int:
 
 @triton.jit
 def block_starts(ptr, blocks, VECTORS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr):
-    """In elements from `ptr`. `blocks` is int64, and a block has VECTORS rows of WIDTH elements."""
-    return (
-        blocks * (PAGE * 8 // ptr.dtype.element_ty.primitive_bitwidth) if PAGE else blocks * VECTORS * WIDTH
-    )
+    """In elements from `ptr`, as int64. A block has VECTORS rows of WIDTH elements."""
+    if PAGE:
+        starts = blocks.to(tl.int64) * (PAGE * 8 // ptr.dtype.element_ty.primitive_bitwidth)
+    else:  # a layer has far fewer than 2**31 vectors. Widening first would spill registers on Triton 3.9
+        starts = (blocks * VECTORS).to(tl.int64) * WIDTH
+    return starts
