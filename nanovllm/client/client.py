@@ -80,7 +80,8 @@ class Client:
             )
 
         call = Call(self._driver, self._dispatcher, make_request, is_paced)
-        call.add(specs)
+        if specs:
+            call.add(specs)
         return call
 
     def check_open(self) -> None:

@@ -55,7 +55,8 @@ class Gather(Generic[T]):
 
     @contextmanager
     def _submitted(self, client: Client) -> Iterator[tuple[Call, Progress | None]]:
-        with client.submit([self._specs[index] for index in self._order]) as call:
+        with client.submit([]) as call:
+            call.add([self._specs[index] for index in self._order])  # inside, so that Ctrl-C cancels them
             progress = Progress(len(self._specs), client.peek_stats) if self.use_tqdm else None
             try:
                 yield call, progress

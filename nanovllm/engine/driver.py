@@ -4,6 +4,7 @@ Python raises Ctrl-C's KeyboardInterrupt in the main thread, between any two lin
 a step is never cut short: the interrupt only ends a caller's wait. An event loop is never blocked either.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -40,7 +41,7 @@ class Driver:
 
     def post(self, command: Callable[[], object]) -> None:
         """Run `command` between two steps. This never blocks, so an event loop or a finalizer may call it."""
-        if not (self._thread.is_alive() or self.is_closed):  # a forked child has none of its parent's threads
+        if self._pid != os.getpid() and not self.is_closed:  # a forked child lacks its parent's threads
             self._start()
         self._commands.put(command)
 
@@ -90,7 +91,7 @@ class Driver:
         if self.is_closed:
             return
         self.is_closed = True
-        if not self._thread.is_alive():
+        if self._pid != os.getpid():
             return stop()
         self._commands.put(stop)
         # The garbage collector may close a dropped LLM from any thread, even from this one inside a step.
@@ -98,6 +99,8 @@ class Driver:
             self._thread.join()
 
     def _start(self) -> None:
+        # Thread.is_alive() would not do: before Python 3.13, a Ctrl-C inside it marks the thread as ended.
+        self._pid = os.getpid()
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run_turns, name="nanovllm-engine", daemon=True)
         self._thread.start()

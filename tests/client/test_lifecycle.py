@@ -17,6 +17,7 @@ import torch
 from nanovllm import LLM
 from nanovllm.client.updates import Reporter
 from nanovllm.engine.caches.paged import BlockPool
+from nanovllm.engine.driver import Driver
 from nanovllm.engine.request import Request
 from nanovllm.engine.scheduler import Scheduler
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
@@ -93,6 +94,26 @@ def test_ctrl_c_cancels_its_call_and_spares_others(llm, qwen3, before_call, step
     deltas += stream
     assert [delta["token_ids"][0] for delta in deltas] == ids_of(run(llm, [5], greedy(20)))[0]
     assert_recovered(llm, qwen3)
+
+
+def test_ctrl_c_just_after_queueing_cancels_too(llm, qwen3, monkeypatch):
+    def add(self, requests, add=Driver.add):
+        add(self, requests)
+        if requests:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Driver, "add", add)
+        run(llm, PROMPTS, greedy(900))
+    assert_recovered(llm, qwen3)
+
+
+def test_there_is_one_engine_thread_even_if_ctrl_c_makes_it_look_dead(llm, monkeypatch):
+    threads = set(threading.enumerate())
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "is_alive", lambda _: False)
+        run(llm, [5], greedy())
+    assert set(threading.enumerate()) <= threads
 
 
 def test_a_callers_own_handler_may_use_the_llm_and_the_call_goes_on(llm, qwen3, before_call):
