@@ -20,6 +20,7 @@ from nanovllm.client.trace import Trace
 from nanovllm.client.updates import Update
 from nanovllm.client.vectors import Classified, Classifier, Embedder
 from nanovllm.log import show_log_unless_configured
+from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.retrieval.prompts import DEFAULT_TEMPLATE, OrderMemory, PromptBuilder, RetrievalPrompt
@@ -143,6 +144,8 @@ class LLM:
         start = time.perf_counter()
         tokenizer = self._client.tokenizer
         builder = PromptBuilder(tokenizer, system, template, annotate_order, chat_template_kwargs)
+        # With no prefix cache, another order could change an answer and would save nothing.
+        reorder = checks.flag("reorder", reorder) and self._client.config.enable_prefix_caching
         prompts, run_order = builder.build(questions, documents, titles, reorder, self._orders)
         samples = self._factory.for_batch(prompts, sampling_params, skip_invalid, RetrievalPrompt.token_ids)
         firsts = list(itertools.accumulate(map(len, samples), initial=0))

@@ -132,7 +132,7 @@ class Reporter:
             self._num_decoded += len(token_ids)
         if is_last:
             detokenizer.flush()
-        return detokenizer.take_with_tags()
+        return detokenizer.take()
 
     def _started(self) -> Detokenizer:
         if self._detokenizer is None:

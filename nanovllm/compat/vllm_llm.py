@@ -92,7 +92,6 @@ class LLM(llm.LLM):
     def generate(  # type: ignore[override]
         self, prompts: Any, sampling_params: llm.Params = None, use_tqdm: bool = True, **options: Any
     ) -> list[RequestOutput]:
-        self._client.check_open()
         if unknown := translate(options):
             raise TypeError(f"generate() has no argument {next(iter(unknown))!r}")
         prompts = [_unwrap(prompt) for prompt in as_prompts(prompts)]
@@ -103,7 +102,6 @@ class LLM(llm.LLM):
     def chat(  # type: ignore[override]
         self, messages: Any, sampling_params: llm.Params = None, use_tqdm: bool = True, **options: Any
     ) -> list[RequestOutput]:
-        self._client.check_open()
         chat = self._chat(translate(options))
         samples = self._factory.for_conversations(messages, self._or_default(sampling_params), False, chat)
         texts = [self._client.tokenizer.decode(each[0].prompt_ids) for each in samples]
@@ -151,11 +149,15 @@ class LLM(llm.LLM):
     def _or_default(self, params: llm.Params) -> llm.Params:
         return self.get_default_sampling_params() if params is None else params
 
+    def _gather(self, specs: list[RequestSpec], build: Callable[..., Any], use_tqdm: bool) -> Any:
+        """For each request in turn, its update and what `build` makes of it."""
+        self._client.check_open()
+        return Gather(specs, build, zip, bool(use_tqdm)).run(self._client)
+
     def _pool(
         self, specs: list[RequestSpec], read: Callable[[Update], Any], use_tqdm: bool
     ) -> list[PoolingRequestOutput]:
-        self._client.check_open()
-        finished = Gather(specs, lambda _, update: read(update), zip, bool(use_tqdm)).run(self._client)
+        finished = self._gather(specs, lambda _, update: read(update), use_tqdm)
         return [
             PoolingRequestOutput(str(number), outputs, spec.prompt_ids.tolist(), update.num_cached_tokens)
             for spec, (update, outputs), number in zip(specs, finished, self._request_ids)
@@ -165,29 +167,19 @@ class LLM(llm.LLM):
         self, samples: list[list[RequestSpec]], texts: Sequence[str | None], use_tqdm: bool
     ) -> list[RequestOutput]:
         build, arrival = partial(make_completion, self._spelling), (time.time(), time.perf_counter())
-        finished = Gather([spec for each in samples for spec in each], build, zip, bool(use_tqdm)).run(
-            self._client
-        )
+        finished = self._gather([spec for each in samples for spec in each], build, use_tqdm)
         results = []
         for specs, text in zip(samples, texts):
             updates, outputs = zip(*itertools.islice(finished, len(specs)))
             for index, output in enumerate(outputs):
                 output.index = index
-            ids, first = specs[0].prompt_ids.tolist(), updates[0]
-            request_id = str(next(self._request_ids))
-            result = RequestOutput(
-                request_id,
-                text,
-                ids,
-                None,
-                list(outputs),
-                first.num_cached_tokens,
-                make_metrics(updates, *arrival),
-            )
+            ids, first, scores = specs[0].prompt_ids.tolist(), updates[0], None
             if (count := specs[0].params.prompt_logprobs) is not None:
-                scores = make_logprobs(self._spelling, ids[1:], first.prompt_logprobs, count)
-                result.prompt_logprobs = [None, *scores]
-            results.append(result)
+                scores = [None, *make_logprobs(self._spelling, ids[1:], first.prompt_logprobs, count)]
+            id_, metrics = str(next(self._request_ids)), make_metrics(updates, *arrival)
+            results.append(
+                RequestOutput(id_, text, ids, scores, [*outputs], first.num_cached_tokens, metrics)
+            )
         return results
 
 

@@ -18,11 +18,8 @@ MAX_DEPTH = 100  # of objects and arrays in a schema
 _KINDS = "json", "json_object", "regex", "choice", "grammar"
 _WRAPPERS = (("name", "description", "strict"), "schema"), (("type",), "json_schema")
 # The keys of a dict, by their type.
-_KEYS = {
-    "int": r"^-?(0|[1-9]\d*)$",
-    "float": r"^-?\d+(\.\d+)?$",
-    "bool": "^(true|false)$",
-}
+_DECIMAL = r"^-?\d+(\.\d+)?$"
+_KEYS = {"int": r"^-?(0|[1-9]\d*)$", "float": _DECIMAL, "decimal": _DECIMAL, "bool": "^(true|false)$"}
 _Source = Annotated[Text, Field(max_length=MAX_CHARS)]
 _Choices = Annotated[list[Text], Field(min_length=1), AfterValidator(tuple)]
 
@@ -81,7 +78,7 @@ def _schema_text(schema: Any) -> str:
     try:
         if hasattr(schema, "model_json_schema") and not get_origin(schema):
             schema = schema.model_json_schema(schema_generator=_StrictSchemas)
-        elif isinstance(schema, type) or get_origin(schema):
+        elif callable(schema) or get_origin(schema) or hasattr(schema, "__value__"):  # a `type` alias
             schema = TypeAdapter(schema).json_schema(schema_generator=_StrictSchemas)
     except PydanticUserError as error:
         raise ValueError(f"json has a type with no JSON schema: {error.message}") from None
@@ -117,9 +114,8 @@ class _StrictSchemas(GenerateJsonSchema):
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         pattern = _KEYS.get(schema.get("keys_schema", {}).get("type"))
-        return _closed(super().dict_schema(schema)) | (
-            {"propertyNames": {"pattern": pattern}} if pattern else {}
-        )
+        names = {"propertyNames": {"pattern": pattern}} if pattern else {}
+        return _closed(super().dict_schema(schema)) | names
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         """Only the number, since pydantic's other option is any string."""
@@ -139,7 +135,11 @@ class _StrictSchemas(GenerateJsonSchema):
 
     def url_schema(self, schema: Any) -> dict[str, Any]:
         schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))
-        return super().url_schema(schema) | ({"pattern": f"^({schemes})://"} if schemes else {})
+        start = "^file:///" if schemes == "file" else f"^({schemes})://"  # a file's URL takes no port or user
+        return super().url_schema(schema) | ({"pattern": start} if schemes else {})
+
+    def multi_host_url_schema(self, schema: Any) -> dict[str, Any]:
+        return self.url_schema(schema)
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

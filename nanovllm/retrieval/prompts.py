@@ -70,7 +70,6 @@ class PromptBuilder:
         self, questions: Any, documents: Any, titles: Any, reorder: bool, memory: "OrderMemory"
     ) -> tuple[list[RetrievalPrompt], list[int]]:
         """The prompts, and the order in which to run them."""
-        checks.flag("reorder", reorder)
         if isinstance(questions, str):
             questions, documents, titles = [questions], [documents], None if titles is None else [titles]
         count = len(_list("questions", questions))

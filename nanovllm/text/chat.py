@@ -100,8 +100,10 @@ class Chat:
             return self._text_of(conversation), lambda text: tokenizer.encode_rendered(text, adds)
         # Encoding a reply again could give other ids, and a template may drop or rewrite earlier turns.
         index, (ids, was_cut) = rollouts[-1]
-        skipped = int(not was_cut and ids[-1] in tokenizer.tag_ids.values())  # the reply has ended its turn
-        after = self._text_after(conversation, index)
+        after, last = self._text_after(conversation, index), tokenizer.decode(ids[-1:])
+        # A reply that was stopped at a tag such as </tool_call> has not ended its turn.
+        is_inner = last in self._template.markers.markup + self._call_markup and not after.startswith(last)
+        skipped = int(not was_cut and last in tokenizer.tag_ids and not is_inner)
         return after, lambda text: ids + tokenizer.encode_cut([text])[0][skipped:]
 
     def before_answer(self, text: str) -> str:
@@ -119,6 +121,10 @@ class Chat:
         """Not before it is needed: a checkpoint with no tokenizer still takes plain prompts."""
         return self._tokenizer.template(self._kwargs.get("chat_template", self._options.chat_template))
 
+    @property
+    def _call_markup(self) -> str:
+        return dialect.markup if (dialect := self._template.dialect(self._tool_call_parser)) else ""
+
     def _text_of(self, conversation: Sequence[Json]) -> str:
         text = self._template.render(conversation, self._kwargs, self._tool_call_parser)
         return check_length(text, self._max_chars)
@@ -129,11 +135,12 @@ class Chat:
         That is the first added token after the reply's text, or after its calls.
         """
         stand_in: Json = {"role": "assistant", "content": SAMPLE}
-        markup, arguments = "", {"arguments": {"KEY": SAMPLE}}
         if calls := conversation[index].get("tool_calls"):
-            calls = [{**each, "function": each["function"] | arguments} for each in calls]
+            calls = [
+                {**each, "function": each["function"] | {"arguments": {"KEY": SAMPLE}}} for each in calls
+            ]
             stand_in |= {"content": "", "tool_calls": calls}
-            markup = dialect.markup if (dialect := self._template.dialect(self._tool_call_parser)) else ""
+        markup = self._call_markup if calls else ""
         text = self._text_of([*conversation[:index], stand_in, *conversation[index + 1 :]])
         endings = "|".join(re.escape(tag) for tag in self._tokenizer.tag_ids if tag not in markup)
         if SAMPLE not in text or not (end := re.compile(endings or "(?!)").search(text, text.rfind(SAMPLE))):
@@ -162,9 +169,8 @@ class Chat:
         if not tools:
             return answer
         is_strict = self._must_call or any(each.get("strict") for each in self._functions)
-        if not (
-            answer or is_strict or self._bars_some or (tools.dialect.allows_many and not tools.allows_many)
-        ):
+        bars_second = tools.dialect.allows_many and not tools.allows_many
+        if not (answer or is_strict or self._bars_some or bars_second):
             return None
         if answer not in self._grammars:
             self._grammars[answer] = self._write_grammar(tools, answer)

@@ -117,12 +117,11 @@ class Detokenizer:
             self.text += self._decode_pending()[self._num_pending_shown :]
             self._pending, self._num_pending_shown = [], 0
 
-    def take(self) -> str:
-        """Return the new text since the last call, holding back a suffix that may start a stop string."""
-        return self.take_with_tags()[0]
+    def take(self) -> tuple[str, str]:
+        """The new text since the last call, without its tags and with them.
 
-    def take_with_tags(self) -> tuple[str, str]:
-        """As `take`, but returns the new text twice: without its tags, and with them."""
+        It holds back a suffix that may start a stop string.
+        """
         end = min((start_of_unfinished(self.text, stop) for stop in self._stop), default=len(self.text))
         end = self._answer_start if self._tracker else max(end, self._num_taken, self._answer_start)
         start, self._num_taken = self._num_taken, end

@@ -25,9 +25,7 @@ class ReplyFormat(NamedTuple):
 
     tracker: Tracker  # where the prompt leaves the model
     tools: Tools | None
-    tags: Mapping[
-        int, str
-    ]  # the special tokens that the parser must see, even if the reply's text hides them
+    tags: Mapping[int, str]  # special tokens that the parser must see, even if the reply's text hides them
     is_new_text: bool = False  # the reply does not continue the prompt's text, so it is decoded by itself
     grammar: StructuredOutputsParams | None = None  # for the answer and its calls
 
@@ -39,11 +37,8 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object
 
     def as_json(self) -> Json:
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.name, "arguments": self.arguments},
-        }
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 class Parsed(NamedTuple):

@@ -42,8 +42,11 @@ class ChatTemplate:
         numbers = itertools.count()  # the template needs no image itself, only the place of each
         for message in given:
             if not isinstance(parts := message["content"], str):
+                # A template writes the parts side by side, so several could spell a special token together.
+                cut = CUT if self._special.search("".join(p.get("text", "").strip() for p in parts)) else ""
                 message["content"] = [
-                    each | {"image": next(numbers)} if "image" in each else each for each in parts
+                    each | ({"image": next(numbers)} if "image" in each else {"text": each["text"] + cut})
+                    for each in parts
                 ]
         try:
             conversation = self.escape(given)
@@ -57,10 +60,7 @@ class ChatTemplate:
             conversation[-1]["content"], kwargs["add_generation_prompt"] = given[-1]["content"], False
         if kwargs.get("reasoning_effort") in EFFORTS:
             kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
-        if any(each["role"] == "system" for each in conversation[1:]) and not self._writes_later_systems:
-            conversation = _with_one_system_message(conversation)
-        if self._needs_alternation:
-            conversation = _with_users_joined(conversation)
+        conversation = self._fit_roles(conversation)
         has_calls = any("tool_calls" in each for each in conversation)
         if has_calls and (dialect := self.dialect(tool_call_parser)):
             conversation = self._fit_calls(conversation, dialect)
@@ -177,6 +177,23 @@ class ChatTemplate:
                 message["content"] = "".join(texts)
         return conversation
 
+    def _fit_roles(self, conversation: list[Json]) -> list[Json]:
+        """Joins the messages that this template cannot take apart.
+
+        Leading system messages become one, and a later one stays in its place as a part of the user's turn.
+        Agents also often send several messages of the user in a row.
+        """
+        fitted = [conversation[0]]
+        for before, message in pairwise(conversation):
+            is_moved = "system" in (before["role"], message["role"]) and not self._writes_later_systems
+            is_later = is_moved and message["role"] == "system" and fitted[-1]["role"] != "system"
+            role = "user" if is_later else message["role"]
+            if role == fitted[-1]["role"] and (is_moved or (role == "user" and self._needs_alternation)):
+                fitted[-1] = {**fitted[-1], "content": joined(fitted[-1]["content"], message["content"])}
+            else:
+                fitted.append({**message, "role": role})
+        return fitted
+
     def _fit_calls(self, conversation: list[Json], dialect: Dialect) -> list[Json]:
         """Changes the messages in place, so that the template writes every earlier call."""
         for message in conversation:
@@ -208,28 +225,6 @@ class ChatTemplate:
 
 def is_tag(token: str) -> bool:
     return token.startswith("<") and token.endswith(">")
-
-
-def _with_one_system_message(conversation: list[Json]) -> list[Json]:
-    """The leading ones are joined. A later one stays in its place, as a part of the user's turn."""
-    fitted = [conversation[0]]
-    for before, message in pairwise(conversation):
-        role = "user" if message["role"] == "system" and fitted[-1]["role"] != "system" else message["role"]
-        if role == fitted[-1]["role"] and "system" in (before["role"], message["role"]):
-            fitted[-1] = {**fitted[-1], "content": joined(fitted[-1]["content"], message["content"])}
-        else:
-            fitted.append({**message, "role": role})
-    return fitted
-
-
-def _with_users_joined(conversation: list[Json]) -> list[Json]:
-    """Agents often send several messages of the user in a row."""
-    fitted = [conversation[0]]
-    for message in conversation[1:]:
-        if message["role"] == fitted[-1]["role"] == "user":
-            message = {**message, "content": joined(fitted.pop()["content"], message["content"])}
-        fitted.append(message)
-    return fitted
 
 
 def _with_one_call_each(conversation: list[Json]) -> list[Json]:

@@ -101,9 +101,8 @@ class Tokenizer:
         ids = self.encode(first, add_special_tokens)
         if is_cut:
             added = self.encode("", add_special_tokens)
-            end = (
-                len(ids) - len(added) + (added[:1] == self._bos != [])
-            )  # what is added is a BOS, or comes last
+            # What is added is a BOS, or comes last.
+            end = len(ids) - len(added) + (added[:1] == self._bos != [])
             ids[end:end] = self.encode_cut([rest])[0]
         # Some models expect a BOS although their template leaves it out.
         return self._bos + ids if self._chat_needs_bos and ids[:1] != self._bos else ids
@@ -161,10 +160,9 @@ class Tokenizer:
             reply.tracker if reply else None,
         )
 
-    def _require(self) -> Any:
+    def _require(self) -> None:
         if self.transformers is None:
             raise ValueError("this checkpoint has no tokenizer files, so prompts must be token ids")
-        return self.transformers
 
 
 def check_length(text: str, max_chars: float) -> str:

@@ -186,6 +186,11 @@ def test_a_later_call_follows_the_orders_that_are_still_cached(llm):
     assert order_after(lambda: run(llm, random_prompts(1020), greedy(1))) == [0, 1, 2, 3]  # evicts them
 
 
+def test_nothing_is_reordered_without_a_prefix_cache(model):
+    with engine(model.folder, enable_prefix_caching=False) as llm:
+        assert [each["document_order"] for each in ask(llm, ["q", "q"], [[A, B], [B, A]])] == [[0, 1]] * 2
+
+
 def test_only_so_many_orders_are_remembered(model, monkeypatch):
     monkeypatch.setattr(retrieval, "MAX_REMEMBERED", 1)
     with engine(model.folder) as llm:

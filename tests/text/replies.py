@@ -60,9 +60,9 @@ class Request:
         for id_ in self.tokenizer.encode(reply) if isinstance(reply, str) else reply:
             if detokenizer.push(id_):
                 break
-            pieces.append(parser.feed(detokenizer.take_with_tags()[1], None))
+            pieces.append(parser.feed(detokenizer.take()[1], None))
         detokenizer.flush()
-        reasoning, content, calls = zip(*pieces, parser.feed(detokenizer.take_with_tags()[1], "stop"))
+        reasoning, content, calls = zip(*pieces, parser.feed(detokenizer.take()[1], "stop"))
         return (
             "".join(reasoning),
             "".join(content),

@@ -247,6 +247,13 @@ def test_what_cannot_be_enforced_is_refused_by_name_and_read_without_a_grammar(f
     assert request.message(write_call(form, v="a"))[2] == [("f", {"v": "a"})]
 
 
+def test_a_mistake_in_a_schema_does_not_change_a_type():
+    properties = {"v": {"type": "string", "required": True}, "w": {"type": "string", "enum": None}}
+    schema = {"properties": properties | {"x": "string", "y": {"$ref": "#/absent"}}, "required": None}
+    request = Request("qwen3_xml", tools=[{"name": "f", "parameters": schema}])
+    assert request.message(write_call("qwen3_xml", v="1", w="2"))[2] == [("f", {"v": "1", "w": "2"})]
+
+
 def test_a_keyword_that_no_grammar_enforces_does_not_change_a_type():
     properties = {"v": {"type": "string", "not": {"const": "a"}}, "w": {"type": "string", "format": "regex"}}
     request = Request("qwen3_xml", tools=[{"name": "f", "parameters": {"properties": properties}}])

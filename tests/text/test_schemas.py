@@ -10,14 +10,14 @@ import uuid
 from decimal import Decimal
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NewType
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 
 from nanovllm import StructuredOutputsParams
 from nanovllm.text.constraints import string_ends
@@ -98,7 +98,11 @@ TYPES = [
     (pydantic.UUID4, "12345678-1234-4234-8234-123456789abc"),
     (pydantic.HttpUrl, "https://example.org:8080/a%20b?c=d#e"),
     (pydantic.AnyUrl, "mailto:a@example.org"),
-    (pydantic.Base64Bytes, "YQ=="),
+    (tuple[pydantic.FileUrl, pydantic.PostgresDsn], ["file:///a", "postgres://me@example.org:5432/db"]),
+    (tuple[pydantic.Base64Bytes, pydantic.Base64UrlBytes], ["YQ==", "-_8="]),
+    (dict[Decimal, bool], {"1.5": True}),
+    (TypeAliasType("Flags", list[bool]), [True]),
+    (NewType("Flag", bool), True),
     (dt.datetime, "2000-02-29T23:59:59.5+05:30"),
     (pydantic.NaiveDatetime, "2000-02-29T23:59:59"),
     (complex, "1.5-2j"),
@@ -225,6 +229,12 @@ def test_a_look_ahead_means_what_it_does_in_re(walker, pattern):
     for text in ("".join(chars) for length in range(4) for chars in product("ab-", repeat=length)):
         allowed = walker.allows(json.dumps(text), json={"type": "string", "pattern": pattern})
         assert allowed == bool(re.search(pattern, text)), text
+
+
+def test_several_look_aheads_with_a_length(walker):
+    rules = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!?])[A-Za-z\d!?]{8,}$"
+    for schema in {"pattern": rules, "maxLength": 64}, {"pattern": r"^(?=.*[A-Z])(?=.*\d).{8,128}$"}:
+        assert walker.allows('"Secret123!"', json=schema) and not walker.allows('"secret123!"', json=schema)
 
 
 def test_dates_are_those_of_the_calendar():

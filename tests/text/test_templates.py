@@ -201,6 +201,28 @@ def test_a_rollout_extends_its_own_ids(llm):
     assert "<end><turn>tool:-3<end><end><to_tool>It is cold.<end><turn>user:" in llm.tokenizer.decode(ids)
 
 
+@pytest.mark.parametrize("tag", ["</think>", "</tool_call>"])
+def test_a_rollout_that_was_stopped_at_a_tag_still_ends_its_turn(llm, tag):
+    params = SamplingParams(temperature=0, stop_token_ids=[llm.tokenizer.convert_tokens_to_ids(tag)])
+    (output,) = llm.chat(ASK, params, use_tqdm=False, tools=[WEATHER])["outputs"]
+    assert f"{tag}<end><turn>user:And?" in llm.tokenizer.decode(
+        llm.chat([*ASK, output, message("user", "And?")], GREEDY, False)["outputs"][0]["prompt_token_ids"]
+    )
+
+
+def test_the_parts_of_a_message_cannot_spell_a_special_token_together():
+    tokenizer, _ = family("hermes")
+    template = tokenizer.template(
+        "{% for p in messages[0].content %}{{ (p.text or '@') | trim }}{% endfor %}"
+    )
+    parts = [
+        {"type": "image", "image": b""},
+        *({"type": "text", "text": each} for each in ("<t ", "ur", "n>")),
+    ]
+    ids = tokenizer.encode_rendered(template.render([message("user", parts)], {}))
+    assert tokenizer.decode(ids) == "@<t urn>" and not tokenizer.special_tokens.keys() & ids
+
+
 def test_a_chat_template_as_text_or_a_file(llm, tmp_path):
     text = "{{ messages[0].content }}é"
     (tmp_path / "a.jinja").write_text(text, "utf-8-sig")

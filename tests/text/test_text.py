@@ -214,7 +214,7 @@ def test_random_bytes_decode_as_the_tokenizer_decodes_them(smollm):
         at_once.push_all(token_ids)
         one_by_one.flush()
         at_once.flush()
-        assert one_by_one.take() == at_once.text == decode(token_ids)
+        assert one_by_one.take()[0] == at_once.text == decode(token_ids)
 
 
 def test_a_run_of_broken_bytes_is_decoded_a_few_at_a_time():

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from nanovllm import StructuredOutputsParams
 from nanovllm.text.constraints.grammar import GrammarCompiler
+from nanovllm.text.constraints.matcher import Matcher
 
 
 class Walker:
@@ -29,7 +30,7 @@ class Walker:
         return np.flatnonzero(np.unpackbits(self._masks.view(np.uint8), bitorder="little").view(bool))
 
     def start(self, **form):
-        return self._compiler.compile(StructuredOutputsParams(**form)).matcher()
+        return Matcher(self._compiler.compile(StructuredOutputsParams(**form)))
 
     def reply(self, seed, max_tokens=400, **form):
         """None if it does not end in time."""

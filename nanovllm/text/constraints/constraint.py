@@ -5,15 +5,13 @@ A *mask* has one bit for each token of the vocabulary, packed into int32 words. 
 
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from nanovllm.text.constraints.matcher import Grammar, Matcher
 from nanovllm.text.constraints.thinking import Thinking
 from nanovllm.text.reasoning import Phase
-
-if TYPE_CHECKING:
-    from nanovllm.text.constraints.matcher import Grammar, Matcher  # they import llguidance
 
 QUICK_ROLLBACK = 64  # to take back more tokens than this, a Guide reads the whole reply again
 
@@ -25,7 +23,7 @@ class Rules(NamedTuple):
     allows_all: bool  # whether that mask has every bit set
     # The other bad words: {length of a prefix: {prefix: the tokens that would complete a word}}.
     bad_endings: Mapping[int, Mapping[tuple[int, ...], Sequence[int]]]
-    grammar: "Grammar | None" = None
+    grammar: Grammar | None = None
     thinking: Thinking | None = None  # the state at the prompt's end; None if the answer starts there
 
 
@@ -69,14 +67,13 @@ class Guide:
             return []
         matchers = [guide._read() for guide in constraints]
         bits = np.empty((len(constraints), len(constraints[0]._rules.allowed)), np.int32)
-        if jobs := [(matcher, i) for i, matcher in enumerate(matchers) if matcher]:
-            jobs[0][0].fill(jobs, bits)
+        Matcher.fill([(matcher, i) for i, matcher in enumerate(matchers) if matcher], bits)
         return [guide._narrow(mask, each) or mask for guide, each, mask in zip(constraints, matchers, bits)]
 
-    def _read(self) -> "Matcher | None":
+    def _read(self) -> Matcher | None:
         """Catch up with the tokens. Returns the matcher, if a grammar binds the next token."""
         if self._matcher is None and self._rules.grammar:
-            self._matcher = self._rules.grammar.matcher()
+            self._matcher = Matcher(self._rules.grammar)
         for token_id in self._ids[self._num_read :]:
             self._before.append(self._thinking)
             if self._thinking:
@@ -87,7 +84,7 @@ class Guide:
         del self._before[:-QUICK_ROLLBACK]
         return None if self._thinking and self._thinking.tracker.phase is Phase.REASONING else self._matcher
 
-    def _narrow(self, mask: np.ndarray, matcher: "Matcher | None") -> str | None:
+    def _narrow(self, mask: np.ndarray, matcher: Matcher | None) -> str | None:
         """Apply the other rules to `mask`, which is the matcher's. Returns the cause if no token is left."""
         rules, stop_ids = self._rules, self._stop_ids
         offered, is_forced = self._thinking.offer() if self._thinking else ((), False)

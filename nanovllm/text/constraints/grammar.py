@@ -34,8 +34,11 @@ _ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 # Starts a grammar that was written from schemas alone. It is random, so that a request cannot claim that.
 FROM_SCHEMAS = f"// {secrets.token_hex(16)}\n"
 _NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
-# The default counts end a reply midway if an object has some hundred optional properties.
-_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+# The default counts end a reply midway if an object has some hundred optional properties, or if a string has
+# several look-aheads and a maxLength.
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
 
 
 class GrammarCompiler:

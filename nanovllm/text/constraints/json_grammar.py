@@ -177,7 +177,7 @@ def array_items(lark: Lark, schema: Schema, value: Callable[[Schema], str], comm
     """One or more items, or "" if an array may have none. `value` writes an item's rule."""
     first, item = schema.get("prefixItems", []), schema.get("items", {})
     least = schema.get("minItems", 0)
-    most = min(schema.get("maxItems", math.inf), len(first) if item == NEVER else math.inf)
+    most: Any = min(schema.get("maxItems", math.inf), len(first) if item == NEVER else math.inf)
     if least > most:
         raise ValueError("no array has minItems valid items")
     rest = _repeat(value(item), comma, least - len(first), most - len(first)) if most > len(first) else ""

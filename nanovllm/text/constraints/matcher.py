@@ -27,9 +27,6 @@ class Grammar(NamedTuple):
     uniqueness: Uniqueness | None
     string_ends: StringEnds | None
 
-    def matcher(self) -> "Matcher":
-        return Matcher(self)
-
 
 class Matcher:
     def __init__(self, grammar: Grammar) -> None:
@@ -62,8 +59,7 @@ class Matcher:
     def fill(jobs: Sequence[tuple["Matcher", int]], masks: np.ndarray) -> None:
         """Write each matcher's mask to its row of `masks`, on several cores and without the GIL."""
         rooms = [matcher._fill_string() for matcher, _ in jobs]
-        others = [job for job in jobs if not job[0]._fill_timed(masks, job[1])]
-        if others:
+        if others := [job for job in jobs if not job[0]._fill_timed(masks, job[1])]:
             # A thread takes neighbouring jobs, and copies of one matcher cannot run at the same time.
             others.sort(key=lambda job: id(job[0]._grammar.start))
             threads, start = others[0][0]._grammar.threads, time.perf_counter()

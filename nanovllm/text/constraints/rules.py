@@ -5,7 +5,6 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,14 +12,12 @@ from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.constraints.constraint import Rules
+from nanovllm.text.constraints.grammar import GrammarCompiler
+from nanovllm.text.constraints.matcher import Grammar
 from nanovllm.text.constraints.thinking import Thinking
 from nanovllm.text.parser import ReplyFormat
 from nanovllm.text.reasoning import Tracker
 from nanovllm.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from nanovllm.text.constraints.grammar import GrammarCompiler
-    from nanovllm.text.constraints.matcher import Grammar
 
 
 class RuleFactory:
@@ -59,13 +56,11 @@ class RuleFactory:
             rules = rules._replace(thinking=thinking)
         return rules
 
-    def _grammar(self, form: StructuredOutputsParams) -> "Grammar":
+    def _grammar(self, form: StructuredOutputsParams) -> Grammar:
         if not self._eos_ids:
             raise ValueError("structured_outputs needs an EOS token, and this checkpoint names none")
         with self._lock:
             if self._compiler is None:
-                from nanovllm.text.constraints.grammar import GrammarCompiler
-
                 tokenizer_json = self._tokenizer.backend.to_str()
                 self._compiler = GrammarCompiler(tokenizer_json, self._vocab_size, self._eos_ids)
         return self._compiler.compile(form)

@@ -109,10 +109,21 @@ class Document:
 
     def _read(self, source: Any, base: Schema) -> Schema:
         """`base` is the nearest enclosing schema that has an id. A JSON pointer starts there."""
+        try:
+            return self._read_strictly(source, base)
+        except INVALID:
+            if self._is_enforced:
+                raise
+            # A mistake in one argument's schema must not change how the other arguments are read.
+            return {"type": source["type"]} if isinstance(source, dict) and "type" in source else {}
+
+    def _read_strictly(self, source: Any, base: Schema) -> Schema:
         if isinstance(source, bool):
             return {} if source else NEVER
         if not isinstance(source, dict):
             raise ValueError(f"a schema must be an object or a boolean, not {source!r:.80}")
+        # Clients that serialise a class write null for each keyword that is not set.
+        source = {key: value for key, value in source.items() if value is not None or key == "const"}
         if source.get("not") in ({}, True):
             return NEVER
         if self._is_enforced and (unenforced := sorted(_UNENFORCED & source.keys())):

@@ -50,6 +50,7 @@ FORMATS = {
     "name-email": f"{_EMAIL}|[a-zA-Z]+( [a-zA-Z]+)* <{_EMAIL}>", "ipvanyaddress": f"{_IPV4}|{_IPV6}",
     "ipv4interface": _IPV4_NET, "ipv6interface": _IPV6_NET, "ipvanyinterface": f"{_IPV4_NET}|{_IPV6_NET}",
     "base64": "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}[a-zA-Z0-9+/=]=)?", "fraction": r"-?\d+(/[1-9]\d*|\.\d+)?",
+    "base64url": r"([\w-]{4})*([\w-]{2}[\w=-]=)?",
 }  # fmt: skip
 # Formats that validators check, and that have no pattern here.
 _UNENFORCED = {

@@ -31,9 +31,7 @@ class Dialect:
     closing: str = ""
     values: JsonValues | XmlValues | GemmaValues = JsonValues()  # noqa: RUF009 (it is immutable)
     arguments_key: str = ""  # if set, a call is one JSON object, with "name" and this key
-    variants: str = (
-        ""  # a regex for all that comes before the values, if models have several ways to write it
-    )
+    variants: str = ""  # a regex for all that comes before the values, if models write it in several ways
     separator: str = ""  # if set, one block holds all of a reply's calls, with this between them
     allows_many: bool = True  # whether the family makes several calls in one message
     has_short_ids: bool = False  # whether the template insists on ids of nine letters and digits
