@@ -27,9 +27,7 @@ ORDERED = {"allOf", "enum", "patternProperties", "minProperties", "maxProperties
 def json_rule(schema: Schema, spaces: bool = True) -> str:
     """A Lark expression that needs no other rule. `spaces` allows white space between JSON's tokens."""
     try:
-        document, lark = Document(schema), Lark({})
-        start = JsonGrammar(lark, document).expression(document.root, spaces)
-        return start if start.startswith("%json") else f"%lark {{\n{lark.source(start)}\n}}"
+        return JsonGrammar(Lark({}), Document(schema)).standalone(spaces)
     except RecursionError:
         raise ValueError("the schema refers to itself without end, or is nested too deeply") from None
     except (TypeError, AttributeError, LookupError) as error:
@@ -43,13 +41,17 @@ class JsonGrammar:
         self._lark, self._document, self._in_any_order = lark, document, in_any_order
         self._space = lark.terminal(f"/{SPACE}/") + "?"
 
-    def value(self, schema: Schema, spaces: bool = True) -> str:
-        return self._lark.once((self, _compact(schema), spaces), lambda: [self.expression(schema, spaces)])
+    def standalone(self, spaces: bool) -> str:
+        """The whole document, as an expression that needs no other rule."""
+        if not self._needs_rules(root := self._document.root):
+            return self._json(root, spaces)
+        return f"%lark {{\n{self._lark.source(self.value(root, spaces))}\n}}"
 
-    def expression(self, schema: Schema, spaces: bool) -> str:
+    def value(self, schema: Schema, spaces: bool = True) -> str:
         if not self._needs_rules(schema):
-            return self._json(schema, spaces)
-        return self._lark.rule(*(self._typed(each, spaces) for each in self._document.alternatives(schema)))
+            return self._lark.rule(self._json(schema, spaces))
+        options = (self._typed(each, spaces) for each in self._document.alternatives(schema))
+        return self._lark.once((self, _compact(schema), spaces), lambda: options)
 
     def _needs_rules(self, schema: Schema) -> bool:
         reorders = self._in_any_order and not any(
