@@ -20,10 +20,12 @@ def get_weather(city: str) -> dict[str, object]:
 
 
 TOOLS = {tool.__name__: tool for tool in [get_weather]}
+# Without this, a small model such as SmolLM3 goes on calling after it has the answer.
+INSTRUCTION = "Call tools only for facts that you lack. Once you have their results, answer in plain words."
 
 
 def answer(llm: LLM, question: str, thinking: bool = True, max_turns: int = 8) -> str:
-    messages = [{"role": "user", "content": question}]
+    messages = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": question}]
     params = llm.default_sampling_params(max_tokens=8192)
     tools, kwargs = list(TOOLS.values()), {"enable_thinking": thinking}
     for _ in range(max_turns):
