@@ -37,6 +37,7 @@ class Drafter:
     max_drafts: int  # tokens in a draft
     decoder: Decoder | None = None  # the draft model, or the head's layer with the main model's embeddings
     head: Head | None = None
+    ngram_lengths: tuple[int, int] | None = None  # of the shortest and the longest match
 
     def follow_update(self, main: Decoder) -> None:
         """If the head drafts from a 4-bit copy of the main model's `lm_head`, make that copy again."""

@@ -51,13 +51,12 @@ class Segments(NamedTuple):
     """
 
     sources: Array  # [chunks]: the state that each chunk starts from, which is its row's or a copy
-    decode: Array  # [n, 4]: the chunks of one token
+    # [n, 5]: (chunk, count, kept, copy, position). Each is a *run*: a row's `count` one-token chunks, from
+    # `chunk` on, which are one unless it has a draft. Only the first `kept`, 0 or 1, change its matrices.
+    # If the run or its replay has a token at `position`, the state before that token is stored as `copy`.
+    decode: Array
     prefill: Array  # [n, 4]: the longer chunks, each as consecutive segments
     scans: Array  # [n, 2]: for each longer chunk, the index of its first segment, and how many it has
-    # [n, 5], in place of `decode` in an engine that drafts: (chunk, count, kept, copy, position). A *run* is
-    # `count` one-token chunks of a row, from `chunk` on. Only the first `kept` of them, 0 or 1, change its
-    # matrices. If the run or its replay has a token at `position`, the state before it is stored as `copy`.
-    runs: Array
 
 
 def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, batch: Batch) -> Tensor:
@@ -69,7 +68,7 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
 
     assert batch.segments
     chunks, sources = batch.chunks.tolist(), batch.segments.sources.tolist()
-    for chunk, offset, count, copy in batch.segments.decode.tolist() + batch.segments.prefill.tolist():
+    for chunk, offset, count, copy in batch.segments.prefill.tolist():
         if count == 0:  # padding
             continue
         row, first, chunk_count, length = chunks[chunk]
@@ -80,7 +79,7 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
         inputs = torch.cat([past, qkvz[tokens, :channels]])
         out[tokens], state = _advance(state, inputs, gates[tokens], rule)
         _store(states, row, start + count, state, inputs[-taps:])
-    for chunk, count, *saves in batch.segments.runs.tolist():
+    for chunk, count, *saves in batch.segments.decode.tolist():
         if count:
             row, first, _, length = chunks[chunk]
             tokens = slice(first, first + count)
@@ -96,15 +95,15 @@ def _replay_and_run(
     source: int, row: int, start: int, kept: int, copy: int, copy_at: int,
 ) -> Tensor:  # fmt: skip
     """The outputs of a run that begins at position `start`."""
-    assert states.gates is not None and states.lengths is not None
-    taps, ring, end = rule.conv.shape[1], states.history.shape[1], start + len(inputs)
-    seen = int(states.lengths[row, 0]) if source == row and start else start
-    seen = min(max(seen, start - ring, 0), start)  # a trial step at start-up finds any number there
+    taps, ring, seen, end = rule.conv.shape[1], states.history.shape[1], start, start + len(inputs)
+    if states.lengths is not None and source == row:  # a new row has any number there
+        seen = min(max(int(states.lengths[row, 0]), start - ring, 0), start)
     state, past = _load(states, source, seen, start, taps)
-    places = torch.arange(seen, end, device=inputs.device) % ring
-    states.history[row, places[start - seen :]], states.gates[row, places[start - seen :]] = inputs, gates
-    # Both now begin with the replayed tokens, and `inputs` with the convolution's inputs before those.
-    inputs, gates, outputs = torch.cat([past, inputs]), states.gates[row, places], []
+    if states.gates is not None:
+        places = torch.arange(seen, end, device=inputs.device) % ring
+        states.history[row, places[start - seen :]], states.gates[row, places[start - seen :]] = inputs, gates
+        gates = states.gates[row, places]
+    inputs, outputs = torch.cat([past, inputs]), []  # it begins taps - 1 tokens before the replayed ones
     edges = {seen, start + kept, end, copy_at if copy and seen < copy_at < end else end}
     for left, right in pairwise(sorted(edges)):
         window = inputs[left - seen : right - seen + taps - 1]

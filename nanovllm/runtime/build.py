@@ -17,8 +17,8 @@ from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from nanovllm.runtime.caches.rings import Rings
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.drafts.passes import HeadRounds, ModelRounds, PassParts
-from nanovllm.runtime.drafts.rounds import NgramRounds, Rounds
+from nanovllm.runtime.drafts.passes import HeadRounds, ModelRounds
+from nanovllm.runtime.drafts.rounds import Rounds
 from nanovllm.runtime.graphs import StepGraphs, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates
 from nanovllm.runtime.launcher import Launcher
@@ -125,20 +125,15 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
         like = partial(requests.prepare, StepPlan(), cutter)
         return Launcher(device, lambda: StepGraphs(limits, model.hidden_size, cutter, like(), device))
 
-    launcher, common = new_launcher(limits, cutter), (decoder.ops, limits, memory.token_ids, cutter)
-    rounds: Rounds | None = None
+    launcher = new_launcher(limits, cutter)
+    common = (decoder, limits, memory.token_ids, cutter, requests, sampler)
+    rounds = Rounds(*common) if decoder.drafter and not layout.drafter else None
     if layout.drafter:
-        rows = min(limits.max_num_seqs, MAX_PASS_ROWS)  # a budget of 1 token leaves only graphs that decode
-        passes = new_launcher(
-            limits._replace(max_num_seqs=rows, max_num_batched_tokens=1, spare_chunks=0), own_cutter
-        )
-        parts = PassParts(decoder, ranks, memory.drafter_layers, own_cutter, requests, sampler, passes)
-        rounds = (HeadRounds if layout.has_head else ModelRounds)(*common, parts=parts)
-        launcher.passes = passes, rounds.run_pass
-    elif settings := config.speculative_config:
-        lengths = settings["prompt_lookup_min"], settings["prompt_lookup_max"]
-        rounds = NgramRounds(*common, block_tables=tables, lengths=lengths)
-    sampler.true_lengths = rounds.table.samples[2] if rounds else None
+        few = limits._replace(max_num_seqs=min(limits.max_num_seqs, MAX_PASS_ROWS), spare_chunks=0)
+        passes = new_launcher(few._replace(max_num_batched_tokens=1), own_cutter)  # no graph has prefill
+        kind = HeadRounds if layout.has_head else ModelRounds
+        rounds = own = kind(*common, ranks, memory.drafter_layers, own_cutter, passes)
+        launcher.passes = passes, own.run_pass
     return Runtime(Runner(decoder, limits, memory, requests, sampler, launcher, rounds), launcher)
 
 
@@ -146,6 +141,7 @@ def _cutter(
     config: EngineConfig, layout: CacheLayout, ranks: Ranks, limits: Limits, device: torch.device
 ) -> CacheWork:
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    shares_prefixes = config.shared_prefix_attention and config.enable_prefix_caching
 
     def tiler(spec: KVSpec | None) -> Tiler:
         assert spec, "every model has attention"
@@ -154,15 +150,12 @@ def _cutter(
             group_size=spec.num_heads // spec.num_kv_heads,
             block_size=config.kvcache_block_size,
             num_sms=ranks.smallest(num_sms, device),  # all ranks must pick the same graph
-            share_prefixes=config.shared_prefix_attention
-            and config.enable_prefix_caching
-            and not spec.window,
+            share_prefixes=shares_prefixes and not spec.window,
             quantized_cache=config.kv_cache_quant is not None,
             uses_flash=config.attention_backend == "flash_attn",
             verifies_drafts=limits.max_drafts > 0,
             window=spec.window,
-            slack=3
-            * limits.max_drafts,  # a pass is planned beyond the draft in flight, this one and the next
+            slack=3 * limits.max_drafts,  # the draft in flight, the one that is verified, and the next
         )
 
     rings = layout.window_spec and Rings(tiler(layout.window_spec), limits, device)

@@ -67,8 +67,7 @@ def load_models(
         with naming_the_draft():
             loader, own = load(checkpoint.draft.options, checkpoint.draft, Ranks(), [])
             loader.table.tensors.check_all_read()
-    return (
-        replace(decoder, drafter=Drafter(settings["num_speculative_tokens"], own, head))
-        if settings
-        else decoder
-    )
+    if not settings:
+        return decoder
+    lengths = None if own else (settings["prompt_lookup_min"], settings["prompt_lookup_max"])
+    return replace(decoder, drafter=Drafter(settings["num_speculative_tokens"], own, head, lengths))

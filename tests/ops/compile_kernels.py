@@ -164,7 +164,7 @@ def hybrid(dtype):
     states, batch = deltanet_cases.empty_states(2, rule, dtype), deltanet_cases.batch([(0, 5, 1), (1, 0, 9)])
     out = kernels.gated_delta_rule(qkvz, ba, rule, states, batch)
     states = deltanet_cases.empty_states(2, rule, dtype, drafts=3)
-    kernels.gated_delta_rule(qkvz, ba, rule, states, deltanet_cases.batch([(0, 5, 1), (1, 0, 9)], drafts=3))
+    kernels.gated_delta_rule(qkvz, ba, rule, states, deltanet_cases.batch([(0, 5, 1), (1, 0, 9)]))
     kernels.sigmoid_gate(out, out)
     if dtype == BF16:
         attention(BF16, BF16, 16, 2, 256)

@@ -35,16 +35,15 @@ def empty_states(count, rule, dtype, drafts=0):
     return states if drafts else States(*states[:2])
 
 
-def batch(chunks, restored=(), saved=(), padding=2, drafts=0):
+def batch(chunks, restored=(), saved=(), padding=2):
     """`chunks` lists (row, start, count). The next two are as in a StepPlan."""
     rows, starts, counts = np.array(chunks, np.int32).T
     array = np.array([rows, counts.cumsum() - counts, counts, starts + counts]).T
     plan = StepPlan(*map(list, zip(*chunks)), restored_states=restored, saved_states=saved)
-    segments = cut_segments(plan, array, drafts > 0)
-    unused = segments.decode if drafts else segments.runs
+    segments = cut_segments(plan, array)
 
     def padded(array):
-        widths = [(0, 0 if array is unused else padding)] + [(0, 0)] * (array.ndim - 1)
+        widths = [(0, padding)] + [(0, 0)] * (array.ndim - 1)
         return torch.tensor(np.ascontiguousarray(np.pad(array, widths), np.int32), device=DEVICE)
 
     return Batch(None, None, padded(array), None, None, segments._make(map(padded, segments)))

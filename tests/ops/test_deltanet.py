@@ -69,8 +69,8 @@ def test_drafts_that_come_and_go_change_no_output(ops, dtype):
         tokens = [(row, start + i, i < good) for row, start, good, bad in runs for i in range(good + bad)]
         inputs = torch.stack([(right if is_right else wrong)[position] for _, position, is_right in tokens])
         chunks = [runs[0][:3]] if kept == PREFILL else [(row, position, 1) for row, position, _ in tokens]
-        batch = deltanet.batch(chunks, restored, saved, drafts=3)
-        batch.segments.runs[:, 2] = kept
+        batch = deltanet.batch(chunks, restored, saved)
+        batch.segments.decode[:, 2] = kept
         out = ops.gated_delta_rule(*inputs.split([qkvz.shape[1], ba.shape[1]], 1), rule, states, batch)
         if checked := [i for i, (_, _, is_right) in enumerate(tokens) if is_right]:
             assert_near(out[checked], expected[[tokens[i][1] for i in checked]], dtype, slack=3)

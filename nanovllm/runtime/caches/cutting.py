@@ -36,7 +36,7 @@ class CacheWork:
             windows = self.rings.cut(chunks, block_tables)
         if self.shares_kv:
             wanted = self._wanted(plan, chunks, block_tables) if tiles.is_mixed else self._none_wanted
-        segments = cut_segments(plan, chunks, self.tiler.verifies_drafts) if "state" in self.kinds else None
+        segments = cut_segments(plan, chunks) if "state" in self.kinds else None
         if not self.tiler.verifies_drafts:
             return tiles, segments, windows, wanted
         links = link_tokens(plan, chunks) if self.has_head else None
@@ -48,7 +48,7 @@ class CacheWork:
     def capacity(self, num_tokens: int, max_num_chunks: int, mixed: bool) -> Batch:
         """The length of each array of a `Batch` in a CUDA graph. The block tables stay on the device."""
         shape, chunks = (num_tokens, max_num_chunks, mixed), min(num_tokens, max_num_chunks)
-        segments = segment_capacity(*shape, self.tiler.verifies_drafts) if "state" in self.kinds else None
+        segments = segment_capacity(*shape) if "state" in self.kinds else None
         windows, wanted = self.rings and self.rings.capacity(*shape), None
         if self.shares_kv and mixed:  # a step with readouts may want more tokens, and then runs eagerly
             few = chunks, max_num_chunks, mixed

@@ -6,28 +6,28 @@ from nanovllm.ops.deltanet import SEGMENT, Segments
 from nanovllm.step import StepPlan
 
 
-def cut_segments(plan: StepPlan, chunks: np.ndarray, has_drafts: bool = False) -> Segments:
-    """`chunks` is as in `Batch`, with no padding. `has_drafts` is the same in all of an engine's steps."""
+def cut_segments(plan: StepPlan, chunks: np.ndarray) -> Segments:
+    """`chunks` is as in `Batch`, with no padding."""
     rows, counts = chunks[:, 0], chunks[:, 2]
     sources, chunk_of = rows.copy(), {}  # each row's first chunk
     if plan.restored_states or plan.saved_states:
         chunk_of = dict(zip(reversed(plan.rows), reversed(range(len(chunks)))))
     for row, copy in plan.restored_states:
         sources[chunk_of[row]] = copy
-    whole = np.zeros((len(chunks), 5), np.int32)  # each chunk as one segment, and its copy's position
-    whole[:, 0], whole[:, 2] = np.arange(len(chunks)), counts
+    runs = np.zeros((len(chunks), 5), np.int32)  # each chunk as a run of its own
+    runs[:, 0], runs[:, 1:3] = np.arange(len(chunks)), 1
     # For each longer chunk, the offsets at which a segment must start, and their copies.
     cuts = {chunk: {0: 0} for chunk in np.flatnonzero(counts > 1).tolist()}
     for row, position, copy in plan.saved_states:
         if (chunk := chunk_of[row]) in cuts:
             cuts[chunk][position - plan.starts[chunk]] = copy
         else:
-            whole[chunk, 3:] = copy, position
-    decode, runs = whole[counts == 1, :4], whole[:0]
-    if has_drafts:  # a row's further chunks join its first
-        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-        whole[firsts, 1] = np.diff(firsts, append=len(rows))
-        decode, runs = decode[:0], whole[firsts[counts[firsts] == 1]]
+            runs[chunk, 3:] = copy, position
+    is_decode = counts == 1
+    if np.count_nonzero(is_drafted := rows[1:] == rows[:-1]):  # those join their row's first chunk
+        is_decode[1:] &= ~is_drafted
+        firsts = np.flatnonzero(np.append(True, ~is_drafted))
+        runs[firsts, 1] = np.diff(firsts, append=len(rows))
 
     prefill: list[tuple[int, int, int, int]] = []
     scans = []
@@ -39,17 +39,16 @@ def cut_segments(plan: StepPlan, chunks: np.ndarray, has_drafts: bool = False) -
         scans.append((first, len(prefill) - first))
     return Segments(
         sources,
-        decode=decode,
+        decode=runs[is_decode],
         prefill=np.array(prefill, np.int32).reshape(-1, 4),
         scans=np.array(scans, np.int32).reshape(-1, 2),
-        runs=runs,
     )
 
 
-def segment_capacity(num_tokens: int, max_num_chunks: int, mixed: bool, has_drafts: bool) -> Segments:
+def segment_capacity(num_tokens: int, max_num_chunks: int, mixed: bool) -> Segments:
     """The length of each array in a CUDA graph. A rare step that needs more runs eagerly."""
     chunks = min(num_tokens, max_num_chunks)
     scans = min(chunks, 8 + num_tokens // 32) if mixed else 0
     # A chunk's last segment is short, and each copy cuts one more. A lone prompt has up to a dozen copies.
     prefill = min(num_tokens // SEGMENT + 2 * scans + 12, num_tokens) if mixed else 0
-    return Segments(chunks, 0 if has_drafts else chunks, prefill, scans, runs=chunks if has_drafts else 0)
+    return Segments(sources=chunks, decode=chunks, prefill=prefill, scans=scans)

@@ -8,28 +8,40 @@ Each line is a CUDA graph, and the last is replayed several times. Nothing in a 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from nanovllm.models.decoder import Decoder
 from nanovllm.ops import drafts
 from nanovllm.ops.drafts import DraftTable
-from nanovllm.ops.types import Batch, Ops
+from nanovllm.ops.types import Batch
 from nanovllm.runtime.caches.cutting import CacheWork
-from nanovllm.runtime.inputs import StepInputs
+from nanovllm.runtime.inputs import RequestStates, StepInputs
+from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.step import Limits, StepPlan
 
 
+@dataclass(eq=False)
 class Rounds:
-    """It drafts nothing itself. A subclass does, in `accept` or in `draft`."""
+    """It drafts by n-gram lookup, if the engine has no model that drafts."""
 
-    def __init__(self, ops: Ops, limits: Limits, slot_ids: Tensor, cutter: CacheWork) -> None:
+    main: Decoder
+    limits: Limits
+    slot_ids: Tensor  # the token in each slot
+    cutter: CacheWork
+    requests: RequestStates
+    sampler: LogitsProcessor
+
+    def __post_init__(self) -> None:
+        limits, slot_ids = self.limits, self.slot_ids
         self._ops: Any = drafts
-        if ops.is_capturable:
+        if self.main.ops.is_capturable:
             from nanovllm.ops.kernels import drafting
 
             self._ops = drafting
-        self._block_size, self._cutter, rows = limits.block_size, cutter, 1 + limits.max_num_seqs
+        self._block_size, rows = limits.block_size, 1 + limits.max_num_seqs
         self.table = DraftTable(
             ids=slot_ids.new_zeros(rows, 1 + limits.max_drafts),
             positions=slot_ids.new_zeros(rows),
@@ -37,19 +49,22 @@ class Rounds:
             slot_ids=slot_ids.view(-1, limits.block_size),
         )
         self._rows = slot_ids.new_zeros(limits.max_num_chunks)  # the output of the op `accept`
+        self.sampler.true_lengths = self.table.samples[2]
 
     def place(self, inputs: StepInputs) -> Batch:
         if (planned := inputs.batch).rope_rows is None:
-            return self._place(inputs, self._cutter, lag=0)
+            return self._place(inputs, self.cutter, lag=0)
         shifts = planned.rope_rows - planned.positions  # they stay, while the positions are corrected
-        batch = self._place(inputs, self._cutter, lag=0)
+        batch = self._place(inputs, self.cutter, lag=0)
         return batch._replace(rope_rows=batch.positions + shifts)
 
     def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
         """N-grams have no cache."""
 
     def accept(self, sampled: Tensor, hidden: Tensor) -> None:
-        self._ops.accept(self.table, sampled, self._rows[: len(hidden)])
+        self._ops.accept(self.table, sampled, rows := self._rows[: len(hidden)])
+        if lengths := self.main.drafter.ngram_lengths:
+            self._ops.look_up_ngrams(self.table, rows, self.requests.device_block_tables, *lengths)
 
     def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
         if not plan.drafting:
@@ -67,11 +82,8 @@ class Rounds:
         """The batch, with all that depends on its positions brought in line with them."""
 
         def trim(tiles: Any, window: int | None) -> Any:
-            if not len(tiles.decode):
-                return tiles
-            return tiles._replace(
-                decode=self._ops.trim_tiles(tiles, batch.positions, window, self._block_size)
-            )
+            own = tiles, batch.positions, window, self._block_size
+            return tiles._replace(decode=self._ops.trim_tiles(*own)) if len(tiles.decode) else tiles
 
         windows, wanted = batch.windows, batch.wanted
         if cutter.rings:
@@ -81,14 +93,3 @@ class Rounds:
             few.chunks[:, 3] = batch.chunks[:, 3]
             wanted = wanted._replace(batch=self._trim(few, cutter))
         return batch._replace(tiles=trim(batch.tiles, None), windows=windows, wanted=wanted)
-
-
-class NgramRounds(Rounds):
-    def __init__(self, *common: Any, block_tables: Tensor, lengths: tuple[int, int]) -> None:
-        """`lengths` are those of the shortest and the longest match."""
-        super().__init__(*common)
-        self._block_tables, self._lengths = block_tables, lengths
-
-    def accept(self, sampled: Tensor, hidden: Tensor) -> None:
-        super().accept(sampled, hidden)
-        self._ops.look_up_ngrams(self.table, self._rows[: len(hidden)], self._block_tables, *self._lengths)

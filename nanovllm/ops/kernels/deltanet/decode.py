@@ -1,7 +1,8 @@
 """Gated DeltaNet. ops/deltanet.py describes the tensors, and does the same in PyTorch.
 
-A decode token needs one kernel, `_step`, whose time is that of reading and writing the state.
-Longer chunks are in prefill.py, and drafts in replay.py. Keys and values have the same size here.
+A decode needs one kernel, `_step`, whose time is that of reading and writing the state. With drafts, the
+state stays in registers while it takes the last draft's accepted tokens, the request's own and the new draft.
+The kernels for longer chunks are in prefill.py. Keys and values have the same size here.
 """
 
 import triton
@@ -11,15 +12,15 @@ from torch import Tensor
 from nanovllm.ops.deltanet import DeltaRule, States
 from nanovllm.ops.kernels.deltanet.parts import (
     gated_norm,
+    load_chunk,
     load_gates,
-    load_segment,
+    load_inputs,
     load_taps,
     silu,
     store_history,
     unit_length,
 )
 from nanovllm.ops.kernels.deltanet.prefill import prefill
-from nanovllm.ops.kernels.deltanet.replay import replay_and_run
 from nanovllm.ops.kernels.launch import await_inputs, launch
 from nanovllm.ops.types import Batch
 
@@ -27,19 +28,17 @@ from nanovllm.ops.types import Batch
 def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, batch: Batch) -> Tensor:
     """The rows of `qkvz` and of `ba` may have any stride."""
     _, heads, dim, _ = states.matrices.shape
-    channels, taps = rule.conv.shape
+    (channels, taps), ring = rule.conv.shape, states.history.shape[1]
     out, segments = qkvz.new_empty(len(qkvz), heads * dim), batch.segments
     assert segments
     if segments.prefill.shape[0]:
         prefill(out, qkvz, ba, rule, states, batch.chunks, segments)
-    if segments.runs.shape[0]:
-        replay_and_run(out, qkvz, ba, rule, states, batch.chunks, segments)
     if segments.decode.shape[0]:
         launch(
             _step, (segments.decode.shape[0] * heads,),
-            qkvz, ba, out, rule.conv, rule.log_rate, rule.rate_bias, *rule.norm,
-            states.matrices, states.history, segments.decode, batch.chunks, segments.sources,
-            qkvz.stride(0), ba.stride(0), (channels // dim - heads) // 2, heads, dim, taps,
+            qkvz, ba, out, rule.conv, rule.log_rate, rule.rate_bias, *rule.norm, *states,
+            segments.decode, batch.chunks, segments.sources,
+            qkvz.stride(0), ba.stride(0), (channels // dim - heads) // 2, heads, dim, taps, ring,
         )  # fmt: skip
     return out
 
@@ -47,79 +46,124 @@ def gated_delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: States, 
 @triton.jit
 def _step(
     qkvz_ptr, ba_ptr, out_ptr, conv_ptr, log_rate_ptr, rate_bias_ptr, norm_ptr, eps,
-    matrices_ptr, history_ptr, segments_ptr, chunks_ptr, sources_ptr,
+    matrices_ptr, history_ptr, gates_ptr, lengths_ptr, runs_ptr, chunks_ptr, sources_ptr,
     STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, TAPS: tl.constexpr, SM: tl.constexpr,
+    DIM: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """The convolution, the recurrent form and the gated norm, for one token and one value head."""
+    """The convolution, the recurrent form and the gated norm, for one run and one value head.
+
+    Token `at` is at position start + at, so a replayed one has at < 0. In an engine without drafts the loop
+    has one iteration, which the compiler knows.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     head, dims = tl.program_id(0) % HEADS, tl.arange(0, DIM)
-    chunk, _, count, copy = load_segment(segments_ptr, tl.program_id(0) // HEADS)
-    if count == 0:
+    run_ptr = runs_ptr + tl.program_id(0) // HEADS * 5
+    chunk, copy = tl.load(run_ptr), tl.load(run_ptr + 3).to(tl.int64)
+    if tl.load(run_ptr + 1) == 0:
         await_inputs(SM)
         return
-    row, token = (
-        tl.load(chunks_ptr + 4 * chunk).to(tl.int64),
-        tl.load(chunks_ptr + 4 * chunk + 1).to(tl.int64),
-    )
-    position, source = tl.load(chunks_ptr + 4 * chunk + 3) - 1, tl.load(sources_ptr + chunk).to(tl.int64)
-    key_head = head // (HEADS // KEY_HEADS)
+    row, first, _, start = load_chunk(chunks_ptr, chunk)
+    source, key_head = tl.load(sources_ptr + chunk).to(tl.int64), head // (HEADS // KEY_HEADS)
     channels = key_head * DIM + dims, (KEY_HEADS + key_head) * DIM + dims, (2 * KEY_HEADS + head) * DIM + dims
+    qkvz_ptr, ba_ptr = qkvz_ptr + first * STRIDE, ba_ptr + first * BA_STRIDE
+    count, kept, copy_at, seen = 1, 1, start, start
+    if lengths_ptr is not None:
+        count, kept, copy_at = tl.load(run_ptr + 1), tl.load(run_ptr + 2), tl.load(run_ptr + 4)
+        seen = tl.where(source == row, tl.load(lengths_ptr + row * HEADS + head), start)
+        seen = tl.minimum(tl.maximum(seen, tl.maximum(start - RING, 0)), start)  # a new row has any number
+        gates_ptr += (row * RING * HEADS + head) * 2
 
     # Only an earlier step has written this state, so it can load while the input matmul still runs.
     matrix, size = head * DIM * DIM + dims[:, None] * DIM + dims[None, :], HEADS * DIM * DIM
-    has_state = tl.full((1, DIM), position, tl.int32) > 0
-    state = tl.load(matrices_ptr + source * size + matrix, has_state, 0.0)
-    histories, weights = (), ()
+    state = tl.load(matrices_ptr + source * size + matrix, tl.full((1, DIM), seen, tl.int32) > 0, 0.0)
+    pasts, weights = (), ()
     for i in tl.static_range(3):  # the query, the key and the value
-        histories += (_load_history(history_ptr, source, position, channels[i], CHANNELS, TAPS),)
+        pasts += (_load_past(history_ptr, source, seen, channels[i], CHANNELS, TAPS, RING),)
         weights += (load_taps(conv_ptr, channels[i], TAPS),)
     norm_weight = tl.load(norm_ptr + dims)
     await_inputs(SM)
+    if source != row:
+        _store_pasts(pasts, history_ptr, row, start, channels, CHANNELS, TAPS, RING)
 
-    beta, g = load_gates(ba_ptr + token * BA_STRIDE, count > 0, log_rate_ptr, rate_bias_ptr, head, HEADS)
-    z = tl.load(qkvz_ptr + token * STRIDE + CHANNELS + head * DIM + dims)
-    windows, mixed = (), ()
-    for i in tl.static_range(3):
-        window, total = histories[i] + (tl.load(qkvz_ptr + token * STRIDE + channels[i]),), 0.0
-        for tap in tl.static_range(TAPS):
-            total += window[tap].to(tl.float32) * weights[i][tap]
-        windows += (window,)
-        mixed += (silu(total),)
-    q, k, v = unit_length(mixed[0]), unit_length(mixed[1]), mixed[2]
-    # The value heads of one key head all store the same history for it. They change only the oldest
-    # input, which none of them reads.
-    _store_windows(windows, history_ptr, row, position, channels, CHANNELS, TAPS)
-    if copy:
-        tl.store(matrices_ptr + copy * size + matrix, state)
-        _store_windows(windows, history_ptr, copy, position, channels, CHANNELS, TAPS)
+    # Each iteration loads the next one's token, which hides the wait for it.
+    pointers = qkvz_ptr, ba_ptr, history_ptr, log_rate_ptr, rate_bias_ptr
+    run = source, start, count, head, channels
+    upcoming = _load_token(pointers, gates_ptr, run, seen - start, STRIDE, BA_STRIDE, CHANNELS, HEADS, RING)
+    for done in range(start - seen + count):
+        at = seen - start + done
+        inputs, z, beta, g = upcoming
+        upcoming = _load_token(pointers, gates_ptr, run, at + 1, STRIDE, BA_STRIDE, CHANNELS, HEADS, RING)
+        mixed, next_pasts = (), ()
+        for i in tl.static_range(3):
+            window, total, shifted = pasts[i] + (inputs[i],), 0.0, ()
+            for tap in tl.static_range(TAPS):
+                total += window[tap].to(tl.float32) * weights[i][tap]
+                if tap > 0:
+                    shifted += (window[tap],)
+            mixed += (silu(total),)
+            next_pasts += (shifted,)
+        q, k, v = unit_length(mixed[0]), unit_length(mixed[1]), mixed[2]
+        if (copy > 0) & (start + at == copy_at):
+            tl.store(matrices_ptr + copy * size + matrix, state)
+            _store_pasts(pasts, history_ptr, copy, copy_at, channels, CHANNELS, TAPS, RING)
+        pasts = next_pasts
 
-    state *= tl.exp(g)
-    state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-    tl.store(matrices_ptr + row * size + matrix, state)
-    result = tl.sum(q[:, None] * state, 0) * DIM**-0.5
-    tl.store(out_ptr + (token * HEADS + head) * DIM + dims, gated_norm(result, z, norm_weight, eps))
+        state *= tl.exp(g)
+        state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+        if at >= 0:
+            if at < kept:
+                tl.store(matrices_ptr + row * size + matrix, state)
+            for i in tl.static_range(3):  # a key head's value heads store the same, where none of them reads
+                store_history(inputs[i], history_ptr, row, start + at, channels[i], CHANNELS, RING)
+            if lengths_ptr is not None:
+                tl.store(lengths_ptr + row * HEADS + head, start + 1, at < kept)
+                tl.store(gates_ptr + (start + at) % RING * (HEADS * 2), beta)
+                tl.store(gates_ptr + (start + at) % RING * (HEADS * 2) + 1, g)
+            result = gated_norm(tl.sum(q[:, None] * state, 0) * DIM**-0.5, z, norm_weight, eps)
+            tl.store(out_ptr + ((first + at) * HEADS + head) * DIM + dims, result)
 
 
 @triton.jit
-def _load_history(history_ptr, source, position, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
-    """The convolution's inputs before `position`, oldest first.
+def _load_token(
+    pointers, gates_ptr, run, at, STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr, HEADS: tl.constexpr, RING: tl.constexpr,
+):  # fmt: skip
+    """The convolution's three inputs, z, beta and g. A replayed token has no z."""
+    qkvz_ptr, ba_ptr, history_ptr, log_rate_ptr, rate_bias_ptr = pointers
+    source, start, count, head, channels = run
+    inputs, ats, is_new = (), tl.full(channels[0].shape, at, tl.int32), (at >= 0) & (at < count)
+    for i in tl.static_range(3):
+        x = load_inputs(qkvz_ptr, history_ptr, source, start, ats, count, channels[i], STRIDE, CHANNELS, RING)
+        inputs += (x,)
+    z_ptrs = qkvz_ptr + at * STRIDE + channels[2] + HEADS * ats.shape[0]  # the gates follow the values
+    beta, g = load_gates(ba_ptr + at * BA_STRIDE, is_new, log_rate_ptr, rate_bias_ptr, head, HEADS)
+    if gates_ptr is not None:
+        old_ptr = gates_ptr + (start + at) % RING * (HEADS * 2)
+        beta, g = beta + tl.load(old_ptr, at < 0, 0.0), g + tl.load(old_ptr + 1, at < 0, 0.0)
+    return inputs, tl.load(z_ptrs, (ats >= 0) & (ats < count), 0.0), beta, g
+
+
+@triton.jit
+def _load_past(
+    history_ptr, source, end, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr
+):
+    """The convolution's inputs before position `end`, oldest first.
 
     They are separate vectors. As rows of one block, they would impose that block's layout on the state.
     """
     inputs = ()
     for tap in tl.static_range(1, TAPS):
-        ptrs = history_ptr + (source * TAPS + (position + tap) % TAPS) * CHANNELS + channels
-        inputs += (tl.load(ptrs, tl.full(channels.shape, position + tap, tl.int32) >= TAPS, 0.0),)
+        ptrs = history_ptr + (source * RING + (end + tap + RING - TAPS) % RING) * CHANNELS + channels
+        inputs += (tl.load(ptrs, tl.full(channels.shape, end + tap, tl.int32) >= TAPS, 0.0),)
     return inputs
 
 
 @triton.jit
-def _store_windows(
-    windows, history_ptr, state, position, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+def _store_pasts(
+    pasts, history_ptr, state, end, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr
 ):
     for i in tl.static_range(3):
-        for tap in tl.static_range(TAPS):
+        for tap in tl.static_range(1, TAPS):
             store_history(
-                windows[i][tap], history_ptr, state, position + tap + 1, channels[i], CHANNELS, TAPS
+                pasts[i][tap - 1], history_ptr, state, end - TAPS + tap, channels[i], CHANNELS, RING
             )
