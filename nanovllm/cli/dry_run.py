@@ -10,11 +10,9 @@ from nanovllm.models.gemma import PerLayerEmbeddings
 from nanovllm.models.loading.outliers import worst_case
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.storage import CacheLayout
-from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory, weight_bytes
-from nanovllm.runtime.sizing import describe_windows
+from nanovllm.runtime.memory import GIB, DryRun, NotEnoughMemory, tensor_bytes, weight_bytes
+from nanovllm.runtime.sizing import USEFUL_CONTEXT, describe_windows
 from nanovllm.start import Started, start
-
-USEFUL_CONTEXT = 2048  # a remedy must leave room for this many tokens, or for the model's whole context
 
 
 def dry_run(config: EngineConfig, card_gib: float | None, settings: dict[str, Any]) -> bool:
@@ -56,6 +54,10 @@ def _plan(started: Started, card_gib: float | None) -> dict[str, Any]:
     if states := executor.describe_states():
         rows["num_state_copies"] = limits.cache_sizes["state"] - limits.max_num_seqs
         rows["recurrent states"] = states + each
+    if tower := control.decoder.tower:
+        rows["images"] = (
+            f"about {limits.max_image_tokens:,} tokens at most; {tensor_bytes(tower):,} bytes of the weights"
+        )
     if limits.window_groups:
         rows["sliding windows"] = describe_windows(control.layout, limits)
     if isinstance(embeddings := control.decoder.per_layer, PerLayerEmbeddings):

@@ -70,14 +70,14 @@ class Attention:
     def add(self, ops: Ops, x: Residual, norm: Norm, cache: KVCache, batch: Batch) -> None:
         if window := self.cache_spec.window:  # such a layer has its own slots, block tables and tiles
             batch = batch.windows.select(batch, cache.group)
-        qkv = ops.norm_linear(x, norm, self.qkv)
-        if self.is_gated:
-            qkv, gate = qkv.tensor_split([-self.out.shape[1]], 1)
         rotary, places = self.rotary, batch
         if batch.rope_rows is not None:
             places = batch._replace(positions=batch.rope_rows)
             if batch.images:
                 rotary, places = batch.images.rotations(rotary, places)
+        qkv = ops.norm_linear(x, norm, self.qkv)
+        if self.is_gated:
+            qkv, gate = qkv.tensor_split([-self.out.shape[1]], 1)
         q = ops.rope_and_store(qkv, rotary, cache, places)  # all chunks are stored before any attends
         attended = ops.attention(q, cache, batch, window, self.sinks)
         if window and batch.images:

@@ -28,7 +28,7 @@ from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
 from nanovllm.runtime.placing import Placer
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.sizing import Sizing, context_length, image_cap, longest_request
+from nanovllm.runtime.sizing import USEFUL_CONTEXT, Sizing, context_length, image_cap, longest_request
 from nanovllm.runtime.step_memory import estimate_step_bytes, trial_plans
 from nanovllm.runtime.transfer import on_stream, step_stream
 from nanovllm.step import MAX_PASS_ROWS, Limits, StepPlan
@@ -74,7 +74,9 @@ def build_runtime(
         elif isinstance(budget, GpuBudget):
             room = _room_after_a_step(config, decoder, ranks, limits, budget) + sizing.cache_bytes(limits)
         limits = sizing.with_caches(limits, room)
-        if not longest_request(limits):
+        # The tower is optional, so it must not take the memory that a useful context needs.
+        is_optional = decoder.tower and not (config.num_kvcache_blocks or config.mm_processor_kwargs)
+        if longest_request(limits) < (min(USEFUL_CONTEXT, limits.max_model_len) if is_optional else 1):
             raise budget.exceeded(needed)
 
         needed += f" of {limits.num_blocks} blocks (num_kvcache_blocks)"

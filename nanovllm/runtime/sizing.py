@@ -25,6 +25,7 @@ MAX_DRAFTING_CHUNKS = 256  # a small max_num_seqs gets room for its drafts, up t
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
 COPY_SHARE = 0.25  # of the memory for copies of states and for blocks
 MAX_DEFAULT_COPIES = 1024
+USEFUL_CONTEXT = 2048  # tokens. With a KV cache of fewer, a model is of little use
 TYPICAL_LENGTH = 2048  # by default there are as many states for rows as requests of this many tokens fit
 
 

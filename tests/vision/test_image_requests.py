@@ -13,6 +13,10 @@ from nanovllm import LLM, SamplingParams, compat
 from nanovllm.cli import main
 from nanovllm.client import gathering
 from nanovllm.models.vision.processors import ImageProcessor
+from nanovllm.options.engine_config import EngineConfig
+from nanovllm.runtime.memory import DryRun
+from nanovllm.runtime.step_memory import trial_plans
+from nanovllm.start import start
 from tests.models.test_families import edit_tensors
 from tests.runtime.test_graphs import graphed
 from tests.serving.processes import CPU, ROOT, read_records, serving, write_lines
@@ -297,3 +301,16 @@ def test_a_model_drafts_behind_an_image(method, tmp_path):
         assert llm.stats()["drafted_tokens"]
     for output, image in zip(outputs, (WIDE, TALL)):
         assert_sees(model, output, [image])
+
+
+def test_the_tower_is_in_the_memory_plan_and_yields_to_the_context(model):
+    config = EngineConfig(model.folder, hf_overrides={"vision_config": {"intermediate_size": 1 << 18}})
+    roomy, tight = (start(config, DryRun(gib)).executor for gib in (24, 1.5))
+    assert roomy.limits.max_image_tokens == 64 and roomy.weight_bytes > 1 << 26
+    assert tight.limits.max_image_tokens == 0 and tight.limits.max_model_len == 1024
+
+
+def test_the_trial_steps_run_the_tower(llm):
+    control, encoded = llm._client.executor.control, count_encoded(llm)
+    control.forward(trial_plans(control.decoder, control.limits._replace(max_model_len=32))[0])
+    assert len(encoded) >= 2

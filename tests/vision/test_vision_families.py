@@ -9,7 +9,7 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 from nanovllm import SamplingParams
-from tests.models.test_families import edit_tensors
+from tests.models.test_families import edit_config, edit_tensors
 from tests.support import engine, greedy
 from tests.vision.vision_models import (
     FAMILIES,
@@ -36,6 +36,8 @@ def model(request, tmp_path_factory):
             tensors.update({name: each.mT.contiguous() for name, each in stacked.items()})
 
         edit_tensors(model.folder, transpose)
+    if request.param == "gemma4-small":  # as the published ones, it also names an audio tower
+        edit_config(model.folder, audio_config={"model_type": "gemma4_audio"})
     return model
 
 

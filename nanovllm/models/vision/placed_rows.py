@@ -48,7 +48,10 @@ class PlacedRows(NamedTuple):
             out[first : first + count] = attended[0].transpose(0, 1).flatten(1)
 
     def rotations(self, rotary: Rotary, batch: Batch) -> tuple[Rotary, Batch]:
-        """A RoPE table with a row for each token of the step, so that the ops need only one position."""
+        """A RoPE table with a row for each token of the step, so that the ops need only one position.
+
+        Call it before the QKV matmul: the RoPE kernel reads its table while the kernel before it still runs.
+        """
         positions = batch.positions[:, None] + self.offsets[:, self.axes]
         table = rotary.table.gather(0, positions.long())
         rows = torch.arange(len(table), dtype=torch.int32, device=table.device)

@@ -61,7 +61,9 @@ def _load(vision: Vision, table: Table) -> Tower:
 
     processor, device = new_processor(vision), table.tensors.device
     processor.shape(640, 480)  # a wrong setting shows now, and not in the first request
-    values = {key: value for key, value in copy.deepcopy(vision.config).items() if "quantization" not in key}
+    values = copy.deepcopy(vision.config)
+    for unused in "quantization_config", "audio_config":
+        values.pop(unused, None)
     config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     with META:  # so its decoder, which is dropped, takes no memory
         model = transformers.AutoModel.from_config(config, attn_implementation="sdpa").eval()
