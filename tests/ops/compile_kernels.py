@@ -149,9 +149,7 @@ def windowed(heads, kv_heads, dim, window):
     kernels.attention(cases.randn(21, heads, dim, dtype=BF16), cache, batch, window, cases.randn(heads))
 
 
-def gemma_and_gpt_oss():
-    windowed(16, 2, 512, None)
-    windowed(64, 8, 64, 128)
+def gemma():
     x, norm = cases.randn(2, 1024, dtype=BF16), cases.norm(1024)
     kernels.add_normalized(stream := Residual(x), Residual(x), norm, norm.weight)
     kernels.flush(stream)
@@ -191,7 +189,6 @@ def hot_kernels():
     matmuls(BF16, True, [1, 8])
     real_mlp()
     real_int4()
-    real_mxfp4()
 
 
 def drafts():
@@ -222,7 +219,7 @@ def every_kernel():
     quantized(cases.w8a8_weight, [64, 200], by_row=False)
     hybrid(BF16)
     hybrid(torch.float32)
-    gemma_and_gpt_oss()
+    gemma()
     invariant()
     sampler()
 
@@ -245,10 +242,14 @@ def costs(kernel):
 
 
 if __name__ == "__main__":
-    pretend(int(sys.argv[1]))
+    pretend(sm := int(sys.argv[1]))
     only_compile(hot_kernels)
+    if is_typical := sm in (86, 90):  # for MXFP4, windows and wide heads, the other cards get SM86's tiles
+        only_compile(real_mxfp4)
     hot = {kernel.hash for kernel in compiled()}
     only_compile(every_kernel)
+    if is_typical:
+        only_compile(lambda: (windowed(16, 2, 512, None), windowed(64, 8, 64, 128)))
     for kernel in compiled():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared}
         print(json.dumps(facts | (costs(kernel) if kernel.hash in hot else {})))

@@ -58,14 +58,14 @@ def check_attention(chunks, heads, head_dim, shape, window=None, has_sinks=True,
 )  # fmt: skip
 def test_windows_sinks_and_wide_heads(heads, head_dim, shape, window, has_sinks, dtype):
     chunks = [(0, 1), (0, 37), (127, 1), (290, 1), (251, 21)]
-    tiles = check_attention(chunks, heads, head_dim, shape, window, has_sinks, dtype)
+    tiles = check_attention(chunks, heads, head_dim, shape, window, has_sinks, dtype, padding=1)
     assert tiles.merges.any() == (not window or window >= 100)
 
 
 def test_a_sink_counts_once_with_a_shared_prefix(monkeypatch):
     monkeypatch.setattr("nanovllm.runtime.caches.shared_prefixes.MIN_SAVED_TOKENS", 0)
     chunks = [(128 + i, 1) for i in range(4)]
-    tiles = check_attention(chunks, 12, 512, (INT8, 1, 16), shared=[(range(3), 128)], num_sms=0)
+    tiles = check_attention(chunks, 12, 512, (INT8, 1, 16), shared=[(range(3), 128)], num_sms=0, padding=0)
     assert tiles.shared[:, 4].max() == 3
 
 
