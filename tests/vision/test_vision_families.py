@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from nanovllm import SamplingParams
 from tests.models.test_families import edit_config, edit_tensors
@@ -112,9 +113,7 @@ def test_smolvlm_matches_transformers_and_reads_a_word(smolvlm):
     conversation = ask(image, "What word is written here?")
     oracle = transformers.Idefics3ForConditionalGeneration.from_pretrained(smolvlm, dtype=torch.float32)
     settings = {"do_image_splitting": False}  # a split image has 9 tiles, which take a CPU a minute
-    whole, split = (
-        transformers.Idefics3ImageProcessorPil.from_pretrained(smolvlm, **each) for each in (settings, {})
-    )
+    whole, split = (Idefics3ImageProcessorPil.from_pretrained(smolvlm, **each) for each in (settings, {}))
     with engine(smolvlm, mm_processor_kwargs=settings) as llm:
         (output,) = chat(llm, conversation, SamplingParams(temperature=0, max_tokens=10, logprobs=0))
         tokenizer = llm.tokenizer

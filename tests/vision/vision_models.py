@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.models.hybrid_models import EXPERTS, HYBRID
 from tests.models.window_models import MODELS
@@ -117,7 +118,12 @@ def tiny_vision(folder, name, seed=0):
                 0, 1.2 * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1, generator=generator
             )
     model.save_pretrained(folder)
-    images = getattr(transformers, f"{processor}ImageProcessorPil")(**settings)
+    kind = (
+        Idefics3ImageProcessorPil
+        if name == "smolvlm"
+        else getattr(transformers, f"{processor}ImageProcessorPil")
+    )
+    images = kind(**settings)
     images.save_pretrained(folder)
 
     tokenizer = Tokenizer(models.BPE(ID, []))

@@ -5,8 +5,8 @@ functions as transformers' image processor.
 """
 
 import copy
-import inspect
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class ImageShape(NamedTuple):
 class ImageProcessor:
     """Any thread may use it."""
 
-    transformers_class: ClassVar[str]
+    transformers_class: ClassVar[tuple[str, str]]  # its model's folder, and its name
     modules: ClassVar[tuple[str, ...]]  # those of transformers' model that make up the tower
     inputs: ClassVar[Mapping[str, int]]  # the tower's arguments, and the axis along which images are joined
     channel_axis: ClassVar[int] = 1  # the colour is the slowest index along this axis of "pixel_values"
@@ -43,9 +43,11 @@ class ImageProcessor:
     attends_both_ways = False  # in the decoder's window layers, a token sees the later ones of its image
 
     def __init__(self, vision: Vision) -> None:
-        import transformers
-
-        kind = getattr(transformers, self.transformers_class)
+        # From its own module: in transformers 5.17, the top-level name may ask for torchvision.
+        folder, class_name = self.transformers_class
+        kind = getattr(
+            import_module(f"transformers.models.{folder}.image_processing_pil_{folder}"), class_name
+        )
         for name in vision.overrides:
             checks.choice("each key of mm_processor_kwargs", name, sorted(kind.valid_kwargs.__annotations__))
         self.vision, self.config = vision, vision.config
@@ -77,7 +79,7 @@ class ImageProcessor:
 class Idefics3Tiles(ImageProcessor):
     """SmolVLM: square tiles, row by row, and then the whole image as one more tile."""
 
-    transformers_class = "Idefics3ImageProcessorPil"
+    transformers_class = "idefics3", "Idefics3ImageProcessorPil"
     modules = "vision_model", "connector"
     inputs = {"pixel_values": 1}
     channel_axis = 2
@@ -100,7 +102,7 @@ class Idefics3Tiles(ImageProcessor):
 class QwenGrid(ImageProcessor):
     """The image keeps its size, so a photograph may take over 10,000 tokens."""
 
-    transformers_class = "Qwen2VLImageProcessorPil"
+    transformers_class = "qwen2_vl", "Qwen2VLImageProcessorPil"
     modules = ("visual",)
     inputs = {"pixel_values": 0, "image_grid_thw": 0}
 
@@ -126,16 +128,19 @@ class QwenGrid(ImageProcessor):
 class MiniCPMSlices(ImageProcessor):
     """A thumbnail, and then the slices of a large image, row by row."""
 
-    transformers_class = "MiniCPMV4_6ImageProcessorPil"
+    transformers_class = "minicpmv4_6", "MiniCPMV4_6ImageProcessorPil"
     modules = "vision_tower", "merger"
     inputs = {"pixel_values": -1, "target_sizes": 0}
 
     def __init__(self, vision: Vision) -> None:
+        from transformers import __version__ as version
+
+        # An older tower takes all slices to have the first one's shape, and silently gives wrong rows.
+        if tuple(map(int, version.split(".")[:2])) < (5, 27):
+            raise ValueError(f"MiniCPM-V's images need transformers 5.27 or later, and this is {version}")
         super().__init__(vision)
         self.tower_options = {"downsample_mode": self.own.downsample_mode}
-        self._sizes = [self.own.scale_resolution, self.own.patch_size]
-        if "downsample_mode" in inspect.signature(self.own.find_best_resize).parameters:  # not in 5.17
-            self._sizes.append(self.own.downsample_mode)
+        self._sizes = self.own.scale_resolution, self.own.patch_size, self.own.downsample_mode
 
     def shape(self, width: int, height: int) -> ImageShape:
         own, size = self.own, (height, width)
@@ -162,7 +167,7 @@ class MiniCPMSlices(ImageProcessor):
 class GemmaGrid(ImageProcessor):
     """The image is scaled, up or down, to at most `max_soft_tokens` squares."""
 
-    transformers_class = "Gemma4ImageProcessorPil"
+    transformers_class = "gemma4", "Gemma4ImageProcessorPil"
     modules = "vision_tower", "embed_vision"
     inputs = {"pixel_values": 0, "image_position_ids": 0}
 
