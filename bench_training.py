@@ -57,7 +57,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", help=MODEL_HELP)
     parser.add_argument("--runs", type=int, default=20, metavar="N", help="rounds at each level; default: 20")
     parser.add_argument("--lora-rank", type=int, metavar="N", help="a LoRA on every linear layer")
-    parser.set_defaults(size="full")  # Setup asks for one, though no workload runs
+    parser.set_defaults(size="full", trace=None)  # Setup asks for these, though no workload runs
     add_engine_flags(parser)
     args = parser.parse_args(argv)
     setup = Setup.from_args(args)

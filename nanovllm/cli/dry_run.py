@@ -1,5 +1,6 @@
 """What `serve` would do, worked out from config.json alone, by the real start-up on torch's meta device."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,7 +23,9 @@ def dry_run(config: EngineConfig, card_gib: float | None, settings: dict[str, An
         started = start(config, dry)
     except NotEnoughMemory as error:
         _print({**settings, **asdict(config), "memory": error})
+        logging.disable(logging.INFO)  # what those starts log is not about the user's options
         remedies = list(_remedies(config, dry))
+        logging.disable(logging.NOTSET)
         print("The model does not fit." + (" It would with:" if remedies else ""), *remedies, sep="\n  ")
         return False
     _print({**settings, **asdict(config), **_plan(started, card_gib)})

@@ -349,7 +349,8 @@ def assert_matches_both_ways(model, llm):
 @pytest.mark.gpu
 def test_two_ranks_on_one_card_over_gloo(qwen3, monkeypatch, started):
     monkeypatch.setattr(executor, "rank_devices", lambda first, size: [first] * size)
-    with LLM(qwen3.folder, tensor_parallel_size=2, enforce_eager=True, **SMALL_GPU_ENGINE) as llm:
+    options = {"dtype": "float32", "num_kvcache_blocks": 256, "enforce_eager": True, **SMALL_GPU_ENGINE}
+    with LLM(qwen3.folder, tensor_parallel_size=2, **options) as llm:
         assert_matches_both_ways(qwen3, llm)
         assert_ctrl_c_escapes(llm, started[0])
 
