@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from nanovllm.models.drafter import Drafter, in_4_bits
 from nanovllm.ops.types import Weight
 from tests.engine.test_speculation import assert_same
 from tests.models.head_models import sentences, tiny_with_head, trained_with_head
+from tests.models.packing import pack_folder
 from tests.runtime.test_graphs import graphed, poison
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
 
@@ -60,7 +62,8 @@ def test_the_heads_logits_equal_transformers(dense, moe, tmp_path, monkeypatch):
         cached = [run(llm, [each], greedy(7, **TWO_TOKENS))[0]["num_cached_tokens"] for each in others]
         assert cached[0] == 24 and cached[1] >= 44
         assert 0 < llm.stats()["accepted_tokens"] < llm.stats()["drafted_tokens"]
-    checked = [each for each in passes if len(each[0]) not in (37, 53, 61)]  # a request's last slot is shared
+    # Passes that would go beyond a request's `max_tokens` all run at its last position, and mean nothing.
+    checked = [each for each in passes if len(each[0]) not in (33 + 20, 30 + 7, 54 + 7)]
     assert len(checked) > 25
     for ids, depth, logits in checked[:: 1 + moe]:
         torch.testing.assert_close(logits, model.draft_logits(ids, depth), atol=2e-3, rtol=0)
@@ -120,6 +123,17 @@ def test_an_update_and_a_deep_sleep_leave_the_head(trained):
         llm.wake_up()
         llm.update_weights(trained.oracle)
         assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] == 2 * accepted > 20
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the packer needs Python 3.11")
+@pytest.mark.parametrize("skip", [(), ("mtp.",)], ids=["packed", "left in 16 bits"])
+def test_the_head_of_a_4_bit_checkpoint(trained, skip, tmp_path):
+    """Its config does not say that the head was left out. The tensors decide."""
+    pack_folder(trained.folder, tmp_path, "awq", skip=skip)
+    prompts = sentences(2, 9, torch.Generator().manual_seed(5)).tolist()
+    with engine(tmp_path) as plain, engine(tmp_path, speculative_config=MTP) as llm:
+        assert_same(run(llm, prompts, greedy(12)), run(plain, prompts, greedy(12)))
+        assert llm.stats()["accepted_tokens"] > 10
 
 
 def test_the_cheap_copy_of_lm_head_follows_an_update(dense):
