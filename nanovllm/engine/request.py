@@ -49,6 +49,7 @@ class Request:
       steps have run.
 
     The scheduler still has to plan `num_tokens - num_planned` tokens: the prompt at first, then one a step.
+    Both count a draft in flight as accepted, and shrink again when the host sees how much of it was.
     """
 
     token_ids: "array[int]"  # the prompt, then the generated tokens

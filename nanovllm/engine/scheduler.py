@@ -267,6 +267,7 @@ class Scheduler:
             if request.num_tokens == request.max_length:
                 continue  # its last token is in flight
             start = request.num_planned
+            # Inside a block, with only its own token in flight.
             if start % size and start == len(request.token_ids) and request not in drafts:
                 request.num_planned = request.num_tokens
                 request.num_tokens += 1

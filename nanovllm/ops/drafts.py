@@ -102,6 +102,5 @@ def look_up_ngrams(
         grams = pad(ids, (longest - 1, 0), value=-2).unfold(0, longest, 1).flip(1)  # each ends at a position
         lengths = (grams[:-1] == grams[-1]).cumprod(1).sum(1)
         follows = newest - lengths.flip(0).argmax()
-        table.ids[row, 1:] = (
-            ids[follows + steps % (newest + 1 - follows)] if lengths.max() >= shortest else -1
-        )
+        draft = ids[follows + steps % (newest + 1 - follows)]
+        table.ids[row, 1:] = draft if lengths.max() >= shortest else -1

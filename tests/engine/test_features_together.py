@@ -69,7 +69,8 @@ class Call:
     [
         ("dense", "ngram"),
         ("dense", "model"),
-        ("recurrent", "model"),
+        ("recurrent", None),
+        ("recurrent", "ngram"),
         pytest.param(
             "4-bit", "ngram", marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="packing")
         ),

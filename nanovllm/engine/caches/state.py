@@ -30,9 +30,8 @@ class _Progress:
     saves: dict[int, bool]  # the depths at which its prompt saves a copy, and whether each is a guess
     next_depth: int  # the first at which its reply may save a copy: its state has not passed that edge
     latest: bytes | None = None  # the pinned copy at the last full block of its reply
-    unnamed: bytes | None = (
-        None  # stands for the hash of the pinned copy at `depth`, which will follow `latest`
-    )
+    # The pinned copy that will take its place, under a name that stands for its hash, and its depth.
+    unnamed: bytes | None = None
     depth: int = 0
     is_saved: bool = False  # a planned step fills that copy
 
@@ -156,9 +155,8 @@ class StateCache(Cache):
             if copies.num_pinned - bool(progress.latest) < copies.size // 2 and copies.write(name, pin=True):
                 progress.unnamed, progress.depth, progress.is_saved = name, progress.next_depth, False
         if progress.unnamed and not progress.is_saved:
-            plan.saved_states.append(
-                (request.row, progress.depth * size, copies.write_again(progress.unnamed))
-            )
+            copy = copies.write_again(progress.unnamed)
+            plan.saved_states.append((request.row, progress.depth * size, copy))
             progress.is_saved = progress.depth * size <= min(start, len(request.token_ids))
             self._name_reply(request, progress)
 

@@ -58,9 +58,8 @@ class Speculation(Cache):
         if self._num_steps < self._next_look:
             return self._asked
         requests = [each for each in scheduler.running if each.num_tokens < each.max_length]
-        if not requests or any(
-            each.num_planned < max(each.prompt_length, each.num_tokens - 1) for each in requests
-        ):
+        are_decodes = (each.prompt_length <= each.num_planned == each.num_tokens - 1 for each in requests)
+        if not requests or not all(are_decodes):
             return self._asked
         limits, is_free = scheduler.limits, self.policy.pass_cost is None
         # Drafts leave a chunk for each request that could be admitted.
@@ -73,9 +72,8 @@ class Speculation(Cache):
                 ready = len(draft.token_ids) if draft.is_known else draft.size
                 # A free draft is always made whole, and the policy says how much of it is verified. A model
                 # drafts only as much as the policy says, and all of that is verified.
-                verified = min(
-                    count if is_free else ready, ready, room, request.max_length - request.num_tokens - 1
-                )
+                most = min(ready, room, request.max_length - request.num_tokens - 1)
+                verified = min(count, most) if is_free else most
                 self._asked[request] = verified, 1 if is_free else count
                 room -= verified
         if not any(counts):
@@ -100,11 +98,9 @@ class Speculation(Cache):
         by_row, next_drafts = {request.row: request for request in self._asked}, []
         for row, _ in plan.drafting:
             request = by_row[row]
-            draft = self._drafts[request] = Draft(
-                self._asked[request][1] if policy.pass_cost else policy.max_count
-            )
-            plan.num_passes = max(plan.num_passes, draft.size)
-            next_drafts.append((request, draft))
+            size = self._asked[request][1] if policy.pass_cost else policy.max_count
+            self._drafts[request], plan.num_passes = Draft(size), max(plan.num_passes, size)
+            next_drafts.append((request, self._drafts[request]))
         count_valid = partial(self._count_valid, scheduler)
         self._latest = Verification(
             plan, step.sampled, step.scored, checks=checks, next_drafts=next_drafts, count_valid=count_valid
@@ -139,9 +135,8 @@ class Speculation(Cache):
         request.num_tokens -= count - num_accepted
         if num_compared := min(draft.size, len(samples)):
             self.policy.acceptance.observe(streak, num_compared, num_right)
-            self._streaks[request] = (
-                self._streaks.get(request, 0) + num_right if num_right == num_compared else 0
-            )
+            longer = self._streaks.get(request, 0) + num_right
+            self._streaks[request] = longer if num_right == num_compared else 0
         return num_accepted + 1
 
     def _start_again(self, scheduler: Scheduler, request: Request) -> None:

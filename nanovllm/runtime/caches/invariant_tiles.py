@@ -17,10 +17,8 @@ class InvariantTiler(Tiler):
     def tiles(self, chunks: np.ndarray, tables: np.ndarray) -> Tiles:
         is_prefill = chunks[:, 2] > 1
         rows, firsts, counts, ends = chunks[~is_prefill].T
-        prefill, decode = (
-            self._prefill(*chunks[is_prefill].T),
-            self._prefill(rows, firsts, counts, ends, self.slack),
-        )
+        prefill = self._prefill(*chunks[is_prefill].T)
+        decode = self._prefill(rows, firsts, counts, ends, self.slack)
         return super().tiles(chunks[:0], tables)._replace(prefill=prefill, decode=decode)
 
     def capacity(self, num_tokens: int, max_num_seqs: int, mixed: bool) -> Tiles:

@@ -33,9 +33,8 @@ class CacheLayout:
         drafter = decoder.drafter
         self.max_drafts: int = drafter.max_drafts if drafter else max_drafts
         # A draft model or a head has memory of its own for each block and each state.
-        self.drafter = (
-            CacheLayout(drafter.decoder, quant, self.max_drafts) if drafter and drafter.decoder else None
-        )
+        own = drafter and drafter.decoder
+        self.drafter = CacheLayout(own, quant, self.max_drafts) if own else None
         self.has_head = bool(drafter and drafter.head)
         self.specs: list[KVSpec | StateSpec] = [layer.mixer.cache_spec for layer in decoder.layers]
         self.kinds = [KINDS[type(spec)] for spec in self.specs]
