@@ -18,6 +18,7 @@ from nanovllm.client.outputs import Chosen, Delta, Output, Result, Score
 from nanovllm.options.engine_config import EngineConfig
 from tests.serving.processes import serving, talking_model
 from tests.support import engine
+from tests.vision.vision_models import tiny_vision
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(str(page.relative_to(ROOT)) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -39,8 +40,8 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
-def test_examples_run(page, smollm, smolvlm, llama, tmp_path, monkeypatch):
-    """A page's blocks run in order and share their names. SmolLM2 stands in for any text model they name."""
+def test_examples_run(page, smollm, llama, tmp_path, monkeypatch):
+    """A page's blocks run in order and share their names. Small models stand in for those that they name."""
     blocks = examples(page)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("nanovllm.models.families.FAMILIES", dict(nanovllm.models.families.FAMILIES))
@@ -49,9 +50,8 @@ def test_examples_run(page, smollm, smolvlm, llama, tmp_path, monkeypatch):
         def small_llm(kind, model, **options):
             is_split = options.get("tensor_parallel_size", 1) > 1  # SmolLM2's nine heads do not divide
             options = {**options, "device": "cpu", "num_kvcache_blocks": 512, "max_model_len": 128}
-            return stack.enter_context(
-                kind(llama.folder if is_split else smolvlm if "VLM" in model else smollm, **options)
-            )
+            folder = tiny_vision(tmp_path / "vision", "smolvlm").folder if "VLM" in model else smollm
+            return stack.enter_context(kind(llama.folder if is_split else folder, **options))
 
         for module in nanovllm, nanovllm.compat:
             monkeypatch.setitem(vars(module), "LLM", partial(small_llm, module.LLM))
