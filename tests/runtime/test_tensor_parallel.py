@@ -121,7 +121,7 @@ def test_weights_quantised_at_load_and_an_int8_cache_with_a_huge_bias_on_one_ran
 def test_a_rank_short_of_memory_sets_the_cache_size_for_all(qwen3, tmp_path, monkeypatch):
     with engine(qwen3.folder, load_format="dummy") as llm:
         expected, block_bytes = run(llm, PROMPTS, greedy()), 16 * llm.stats()["kv_bytes_per_token"]
-    short = f"from nanovllm.runtime import memory; memory.cpu_cache_bytes = lambda: {block_bytes * 9 // 2}"
+    short = f"from nanovllm.runtime import memory; memory.CPU_CACHE_BYTES = {block_bytes * 9 // 2}"
     (tmp_path / "sitecustomize.py").write_text(short)  # which only a new process runs
     monkeypatch.syspath_prepend(tmp_path)
     with engine(qwen3.folder, load_format="dummy", tensor_parallel_size=2, num_kvcache_blocks=None) as llm:
