@@ -200,13 +200,14 @@ def test_ctrl_c_is_survived_but_an_exception_in_a_step_stops_the_ranks(qwen3, mo
 
 
 @contextmanager
-def ctrl_c_until_the_end():
+def ctrl_c_until_the_end(is_ready=lambda: True):
     """It is pressed once the block has had time to begin waiting."""
     ended, main = threading.Event(), threading.get_ident()
 
     def press():
         while not ended.wait(0.2):
-            signal.pthread_kill(main, signal.SIGINT)
+            if is_ready():
+                signal.pthread_kill(main, signal.SIGINT)
 
     def interrupt_once(*_):
         if not ended.is_set():
@@ -223,11 +224,17 @@ def ctrl_c_until_the_end():
 
 def assert_ctrl_c_escapes(llm, worker):
     worker.send_signal(signal.SIGSTOP)
-    with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
+    ranks, began, may_clean_up = llm._client.executor._workers, threading.Event(), threading.Event()
+    call, stop = ranks.call, ranks._stop
+    ranks.call = lambda *args: began.set() or call(*args)
+    ranks._stop = lambda reason: may_clean_up.wait(60) and stop(reason)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end(began.is_set):
         run(llm, PROMPTS, greedy(logprobs=None))
     with pytest.raises(KeyboardInterrupt), ctrl_c_until_the_end():
         llm.close()  # it waits for the step
-    assert worker.wait(30) is not None
+    # The program may exit now, before the engine's thread has cleaned up.
+    assert not Path(worker.args[-1]).exists() and worker.wait(30) == -signal.SIGKILL
+    may_clean_up.set()
 
 
 def test_ctrl_c_escapes_a_stopped_worker(qwen3, started):

@@ -249,11 +249,15 @@ class Workers:
         return f"{name} died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
 
     def fail(self, reason: str) -> None:
-        """The part of _stop() that any thread may do: it waits for nothing."""
+        """The part of _stop() that any thread may do: it waits for nothing.
+
+        It leaves no process and no file, since the program may exit before the rest of _stop() has run.
+        """
         self._failure = self._failure or reason
         self._stopped.set()
         for process in self._processes.values():
             process.kill()  # workers hold nothing worth saving, and may be stuck in a collective
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _stop(self, reason: str) -> None:
         self.fail(reason)
@@ -266,7 +270,7 @@ class Workers:
             self._ranks = Ranks()
             for pipe in self._processes:
                 pipe.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)  # a worker may have written there as it was killed
 
 
 def _listen(pipes: list[Any]) -> dict[Connection, Report]:
