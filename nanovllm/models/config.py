@@ -107,6 +107,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     chat_needs_bos: bool = False  # the model expects a BOS that its chat template does not write
+    suppressed_ids: frozenset[int] = frozenset()  # generation_config.json bars these tokens from sampling
     rope_axes: tuple[int, ...] = ()  # for M-RoPE: whether each frequency follows time (0), y (1) or x (2)
     labels: tuple[str, ...] = ()  # of a classifier
     has_lm_head: bool = True  # without one it cannot generate, and the embedding stands in for it at start-up

@@ -1,12 +1,22 @@
 """Reads the fields of an untrusted JSON object, and checks their types and ranges."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from nanovllm.options import checks
 
 MAX_SIZE = 1 << 24
 FACTOR_RANGE = 1e-20, 1e20  # within it, nothing that we derive overflows fp32
+
+
+@contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Put `subject`, such as a file, in front of the message of any ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from None
 
 
 class Fields:

@@ -118,7 +118,7 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
         own_cutter = _cutter(plain, layout.drafter, ranks, limits._replace(window_groups=0), device)
         own_cutter = replace(own_cutter, shares_kv=False)
         cutter = replace(cutter, has_head=layout.has_head, follower=None if layout.has_head else own_cutter)
-    sampling = SamplingStates(limits.max_num_seqs, model.vocab_size)
+    sampling = SamplingStates(limits.max_num_seqs, model.vocab_size, model.suppressed_ids)
     requests = RequestStates(limits, sampling, cutter, device, decoder.tower and Placer(decoder, limits))
     tables, processed = requests.device_block_tables, config.logprobs_mode == "processed_logprobs"
     sampler = LogitsProcessor(decoder, limits, sampling, tables, memory.token_ids, processed)

@@ -26,7 +26,18 @@ from tests.models.test_families import (
     edit_tensors,
     scaled,
 )
-from tests.support import SMOLLM, TINY, Tiny, engine, greedy, random_prompts, run, tiny_model
+from tests.support import (
+    SMOLLM,
+    TINY,
+    Tiny,
+    engine,
+    greedy,
+    ids_of,
+    oracle_logprobs,
+    random_prompts,
+    run,
+    tiny_model,
+)
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 BLOCKS = {
@@ -195,6 +206,22 @@ def test_tensors_that_follow_from_the_config_are_ignored(qwen3, folder):
     extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}
     edit_tensors(folder, lambda tensors: tensors.update(extra))
     check(qwen3._replace(folder=folder))
+
+
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}])
+def test_suppressed_tokens_are_not_sampled(qwen3, folder, caplog, drafts):
+    prompt, barred = random_prompts(9)[0] * 2, [*range(3, 280), 5000]
+    settings = {"suppress_tokens": barred, "begin_suppress_tokens": [3]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    expected = qwen3.oracle.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=None, **settings)
+    with engine(folder, speculative_config=drafts and drafts | {"num_speculative_tokens": 3}) as llm:
+        params = [greedy(12), greedy(12, logit_bias={7: 100}), greedy(2, allowed_token_ids=[7])]
+        *outputs, hot = run(llm, [prompt] * 4, [*params, greedy(40, temperature=5.0, top_p=0.99)])
+    ids = expected[0, len(prompt) :].tolist()
+    assert ids_of(outputs) == [ids, ids, [7, 7]] and not set(hot["token_ids"]) & set(barred)
+    own = oracle_logprobs(qwen3.oracle, prompt)[-1, ids[0]].item()  # the model's own, as with any other bias
+    assert outputs[0]["logprobs"][0] == pytest.approx(own, abs=2e-3)
+    assert "begin_suppress_tokens" in caplog.text
 
 
 def test_missing_and_broken_weight_files(qwen3, folder):

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.families import check_overrides, read_model_config, with_overrides
+from nanovllm.models.fields import Fields, naming
 from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
@@ -20,6 +22,9 @@ from nanovllm.models.vision.processors import Vision, read_vision
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.sampling_params import SamplingParams
+
+# In transformers these bar or force tokens too.
+_UNAPPLIED = "bad_words_ids", "begin_suppress_tokens", "no_repeat_ngram_size", "sequence_bias", "stop_strings"
 
 
 @dataclass(frozen=True)
@@ -64,20 +69,17 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
     If `config.model` is only an adapter, it goes onto `base`, or else onto the model that it names.
     """
     files, adapter_files = _find_files(config, base)
-    values = with_overrides(files.json("config.json"), config.hf_overrides or {})
-    generation = files.json("generation_config.json") if files.has("generation_config.json") else {}
-    try:
+    stored, generation = files.json("config.json"), files.json("generation_config.json", is_optional=True)
+    with naming(f"{files.folder / 'config.json'}{' with hf_overrides' if config.hf_overrides else ''}"):
+        values = with_overrides(stored, config.hf_overrides or {})
         model = read_model_config(values, config.max_model_len)
-        if config.hf_overrides:
-            check_overrides(files.json("config.json"), config.hf_overrides, config.max_model_len)
-    except ValueError as error:
-        overridden = " with hf_overrides" if config.hf_overrides else ""
-        raise ValueError(f"{files.folder / 'config.json'}{overridden}: {error}") from None
+        check_overrides(stored, config.hf_overrides or {}, config.max_model_len)
+        eos_ids = _token_ids(values) | _token_ids(Fields(values).section("text_config").values)
+    with naming(files.folder / "generation_config.json"):
+        eos_ids, defaults = eos_ids | _token_ids(generation), _sampling_defaults(generation)
+        suppressed = (id_ for id_ in _token_ids(generation, "suppress_tokens") if id_ < model.vocab_size)
+        model = replace(model, suppressed_ids=frozenset(suppressed))
     check_option(config.quantization, model.quantization)
-    eos_ids = _eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json")
-    if isinstance(text_config := values.get("text_config"), dict):
-        eos_ids |= _eos_ids(text_config, "config.json")
-    defaults = _sampling_defaults(generation)
 
     adapter, tokenizer_folder = None, files.folder
     if adapter_files:
@@ -141,11 +143,12 @@ def _find_files(config: EngineConfig, base: Path | None) -> tuple[Files, Files |
     return named, files
 
 
-def _eos_ids(values: dict[str, Any], file: str) -> frozenset[int]:
-    if (given := values.get("eos_token_id")) is None:
-        return frozenset()
-    ids = given if isinstance(given, list) else [given]
-    return frozenset(checks.integer(f"{file}: 'eos_token_id'", id_, 0) for id_ in ids)
+def _token_ids(values: dict[str, Any], key: str = "eos_token_id") -> frozenset[int]:
+    """The key may hold one id, or a list of them."""
+    given = Fields(values).get(key, [])
+    return frozenset(
+        checks.integer(repr(key), id_, 0) for id_ in (given if isinstance(given, list) else [given])
+    )
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
@@ -153,8 +156,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     values = {name: generation[name] for name in names if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         values["temperature"] = 0.0
-    try:
-        SamplingParams(**values)
-    except ValueError as error:
-        raise ValueError(f"generation_config.json: {error}") from None
+    SamplingParams(**values)  # it checks them
+    if ignored := [name for name in _UNAPPLIED if generation.get(name)]:
+        logger.warning("generation_config.json sets %s, which the engine does not apply", ", ".join(ignored))
     return values

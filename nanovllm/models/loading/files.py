@@ -50,7 +50,9 @@ class Files:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def json(self, name: str, kind: Any = dict) -> Any:
+    def json(self, name: str, kind: Any = dict, is_optional: bool = False) -> Any:
+        if is_optional and not self.has(name):
+            return {}
         path = self._path(name)
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB")

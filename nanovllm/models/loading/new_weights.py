@@ -19,7 +19,7 @@ from nanovllm.models.loading.writer import Writer
 from nanovllm.options import checks
 
 # The fields of ModelConfig that may differ between the engine and a folder of new weights.
-_FREE_FIELDS = {"dtype", "quantization", "max_positions", "limited_by", "tied_embeddings"}
+_FREE_FIELDS = {"dtype", "quantization", "max_positions", "limited_by", "tied_embeddings", "suppressed_ids"}
 
 
 class WeightGroup(NamedTuple):

@@ -76,7 +76,7 @@ class LogitsProcessor:
         self._inputs = ints(1 + len(Edits._fields), rows).zero_()
         self._device_columns, self._edits = self._inputs[0], _as_edits(self._inputs[1:], torch.float32)
         self._tables = EditTables(
-            biases=ints(rows * MAX_BIASES, 2),
+            biases=ints(rows * (MAX_BIASES + len(states.common_biases)), 2),
             masks=ints(rows, -(-self._vocab_size // 32)),
             block_tables=block_tables,
             token_ids=slot_token_ids.view(-1, limits.block_size),

@@ -29,6 +29,7 @@ _PARAMS = np.dtype([
     ("logprobs", "i4"),  # how many alternatives to report, or -1 for no log-probabilities at all
 ], align=True)  # fmt: skip
 _LARGE = 1e20  # parameters are clamped to this: a larger one has the same effect, and could overflow fp32
+_SUPPRESSED = -1e30  # as a bias. It is finite, so a request that allows no other token can still sample
 _MAX_LENGTH = 2**31 - 1
 
 
@@ -62,8 +63,8 @@ class SamplingStates:
 
     selected: SampleRows  # those of the latest step
 
-    def __init__(self, max_num_seqs: int, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+    def __init__(self, max_num_seqs: int, vocab_size: int, suppressed_ids: frozenset[int]) -> None:
+        self._vocab_size, self.common_biases = vocab_size, dict.fromkeys(suppressed_ids, _SUPPRESSED)
         self.params = np.zeros(max_num_seqs, _PARAMS)
         self.biases: dict[int, np.ndarray] = {}  # as in EditTables
         self.stop_ids: dict[int, frozenset[int]] = {}
@@ -81,7 +82,7 @@ class SamplingStates:
         penalized = penalties != (0, 0, 1)
         min_length = min(prompt_length + params.min_tokens, _MAX_LENGTH) if stop_ids else 0
         logprobs = -1 if params.logprobs is None else min(params.logprobs, self._vocab_size)
-        biases = params.logit_bias or {}
+        biases = {**params.logit_bias, **self.common_biases} if params.logit_bias else self.common_biases
         needs = Needs.FILTERS * filtered | Needs.EDITS * bool(penalized or biases)
         if logprobs >= 0:
             needs |= Needs.MANY_LOGPROBS if logprobs > GRAPH_ALTERNATIVES else Needs.LOGPROBS
