@@ -1,4 +1,4 @@
-"""Throughput and latency on seeded workloads, for this engine or an installed vLLM.
+"""Throughput and latency on seeded workloads, for this engine or an installed vLLM or SGLang.
 
 python bench.py
 python bench.py offline single short --model Qwen/Qwen3-8B --load-format dummy
@@ -8,19 +8,21 @@ python bench.py --suite
 For `rag`, this engine plans the order of the documents, and that is timed too.
 """
 
+import json
 import sys
+from functools import partial
 
+from benchmarks.peers import Sglang, Vllm
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.suite import run as suite
 from benchmarks.tables import Column, table
 from benchmarks.timing import as_given, as_planned, measure
-from benchmarks.vllm_engine import Vllm
 from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM
 from nanovllm.options import checks
 
-ENGINES = {"nanovllm": LLM, "vllm": Vllm}
+PEERS = {"vllm": Vllm, "sglang": Sglang}
 COLUMNS = [
     Column("workload", "workload"),
     Column("requests", "requests", ","),
@@ -45,21 +47,31 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--suite", action="store_true", help="the whole speed table; see --suite --help")
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: offline")
-    parser.add_argument("--engine", choices=ENGINES, default="nanovllm")
+    parser.add_argument("--engine", choices=["nanovllm", *PEERS], default="nanovllm")
+    parser.add_argument(
+        "--peer-options",
+        type=json.loads,
+        default={},
+        metavar="JSON",
+        help="passed to that engine as they are",
+    )
     args = parser.parse_intermixed_args(argv)
     if args.suite:
         parser.error("write --suite in full")
+    if not isinstance(args.peer_options, dict) or (args.peer_options and args.engine not in PEERS):
+        raise ValueError("--peer-options takes a JSON object, and needs --engine vllm or sglang")
+    engine = partial(PEERS[args.engine], args.peer_options) if args.engine in PEERS else LLM
     names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads or ["offline"]]
     setup = Setup.from_args(args)
-    report = Report("bench", setup, args.json, engine=args.engine)
+    report = Report("bench", setup, args.json, engine=args.engine, peer_options=args.peer_options)
 
     workloads = {name: make_workload(name, setup.size) for name in names}
     for needs in dict.fromkeys(each.needs for each in workloads.values()):
         options = setup.options_for(*needs)
-        with setup.engine(options, ENGINES[args.engine]) as llm:
+        with setup.engine(options, engine) as llm:
             for name, workload in workloads.items():
                 if workload.needs == needs:
-                    planned = workload.retrieval is not None and isinstance(llm, LLM)  # vLLM has no planner
+                    planned = workload.retrieval is not None and isinstance(llm, LLM)  # a peer has no planner
                     row = measure(llm, workload, setup.runs, as_planned if planned else as_given)
                     memory = setup.memory(llm) if isinstance(llm, LLM) else {}
                     report.add({"workload": name, "options": options, "planned": planned, **row, **memory})

@@ -19,7 +19,7 @@ from benchmarks.tables import Column, Row
 
 # People keep these files. Keys may be added; renaming one, or changing what it means, takes a new version.
 FORMAT_VERSION = 1
-LIBRARIES = "nanovllm", "torch", "triton", "transformers", "vllm"
+LIBRARIES = "nanovllm", "torch", "triton", "transformers", "vllm", "sglang"
 
 
 class Report:

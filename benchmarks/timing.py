@@ -64,7 +64,7 @@ def restored(result: Any, order: Sequence[int], planning: float) -> Any:
 
 
 def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
-    """`llm` is an LLM or a Vllm. The clock is ours, so checking prompts and building outputs count too."""
+    """`llm` is an LLM or a peer. The clock is ours, so checking prompts and building outputs count too."""
     make_params = getattr(llm, "sampling_params", SamplingParams)
     params = [
         make_params(

@@ -1,11 +1,14 @@
-"""The rows of the speed table, and how saved measurements of them compare with vLLM and the floor."""
+"""The rows of the speed table, and how saved measurements of them compare with peers and the floor."""
 
+import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers import PEER_NAMES
 from benchmarks.report import FORMAT_VERSION
 from benchmarks.tables import Column, Row, table
 from benchmarks.timing import LEAST_NOISE
@@ -19,7 +22,9 @@ _NOTE = Column("note", "note")
 SPEED_COLUMNS = [
     *_COMMON,
     Column("vllm", "vLLM"),
-    Column("ratio", "speed-up", ".2f"),
+    Column("vllm_ratio", "speed-up", ".2f"),
+    Column("sglang", "SGLang"),
+    Column("sglang_ratio", "speed-up", ".2f"),
     Column("floor_share", "share of floor", ".0%"),
     _NOTE,
 ]
@@ -38,10 +43,11 @@ class Case:
     sampling: dict[str, Any] = field(default_factory=dict)
     text: bool = False
     flash: bool = False
-    vllm_kv: str | None = None
+    vllm_kv: str | None = None  # this and the next are the options of the peers' rows
     vllm_quantization: str | None = None
     floor: float | None = None
     is_cost: bool = False  # it is compared with the plain row of its model and workload, not with vLLM
+    is_main: bool = False  # it runs by default
     label: str | None = None  # its name in the chart; a row without one is only in the table
 
     @property
@@ -79,18 +85,19 @@ def machine(report: Row) -> tuple[str | None, str, str]:
     return report["hardware"]["gpu"], report["hardware"]["cpu"], report["size"]
 
 
-def check_same_machine(vllm_reports: Sequence[Row], reports: Sequence[Row]) -> None:
-    for theirs in vllm_reports:
+def check_same_machine(peers: Sequence[Row], reports: Sequence[Row]) -> None:
+    for theirs in peers:
         if machine(theirs) not in map(machine, reports):
             raise ValueError(
-                f"--vllm-json needs a run on the same GPU and CPU, at the same size: "
+                f"--{theirs['engine']}-json needs a run on the same GPU and CPU, at the same size: "
                 f"it has {machine(theirs)}, and ours {machine(reports[-1])}"
             )
 
 
-def compare(reports: Sequence[Row], vllm_reports: Sequence[Row] = ()) -> list[Row]:
+def compare(reports: Sequence[Row], peers: Sequence[Row] = ()) -> list[Row]:
     """A line for each case that the reports hold. A later report's row replaces an earlier one's."""
-    vllm_reports = [*(theirs for report in reports for theirs in report["vllm_reports"]), *vllm_reports]
+    saved = (report.get(f"{peer}_reports", []) for report in reports for peer in PEER_NAMES)
+    peers = [*itertools.chain(*saved), *peers]
     latest: dict[str, tuple[Row, Row]] = {}
     for report in reports:
         for row in report["rows"]:
@@ -104,11 +111,7 @@ def compare(reports: Sequence[Row], vllm_reports: Sequence[Row] = ()) -> list[Ro
         line: Row = {"name": case.name, "case": case, "runs": row.get("runs"), "machine": machine(report)}
         line |= {"note": row.get("status"), "error": row.get("error")}
         if ours and not case.is_cost:
-            if measured := _measured_by_vllm(case, report, vllm_reports):
-                theirs, version = measured
-                line |= {"vllm": case.show(theirs), "version": version, "ratio": case.speed_up(ours, theirs)}
-                if abs(line["ratio"] - 1) <= LEAST_NOISE:
-                    line["note"] = "a tie, within noise"
+            line |= _against_peers(case, ours, [each for each in peers if machine(each) == machine(report)])
             if case.floor and report["size"] == "full" and FACTS["floor_gpu"] in (gpu or ""):
                 line["floor_share"] = case.speed_up(ours, case.floor)
         elif ours:
@@ -121,18 +124,21 @@ def compare(reports: Sequence[Row], vllm_reports: Sequence[Row] = ()) -> list[Ro
     return lines
 
 
-def _measured_by_vllm(case: Case, ours: Row, vllm_reports: Sequence[Row]) -> tuple[float, str] | None:
-    """vLLM's figure for this case on the same machine, and vLLM's version."""
-    for report in reversed(vllm_reports):
-        if machine(report) == machine(ours) and report["model"]["name"].split("/")[-1] == case.model:
-            for row in report["rows"]:
-                config = EngineConfig(case.model, **row["options"])
-                storage = config.kv_cache_quant, config.quantization
-                wanted = case.vllm_kv, case.vllm_quantization
-                if row["workload"] == case.workload and storage == wanted:
-                    version = report.get("software", {}).get("vllm") or "of unknown version"
-                    return (row[case.figure], version) if row.get(case.figure) else None
-    return None
+def _against_peers(case: Case, ours: float, reports: Sequence[Row]) -> Row:
+    """Each peer's figure for this case, with our speed-up and its version. Its latest report counts."""
+    cells: Row = {}
+    wanted = case.workload, case.vllm_kv, case.vllm_quantization
+    for report in (each for each in reports if each["model"]["name"].split("/")[-1] == case.model):
+        for row in report["rows"]:
+            config, peer = EngineConfig(case.model, **row["options"]), report["engine"]
+            work = row["workload"], config.kv_cache_quant, config.quantization
+            if work == wanted and (theirs := row.get(case.figure)):
+                cells[peer], cells[f"{peer}_ratio"] = case.show(theirs), case.speed_up(ours, theirs)
+                cells[f"{peer}_version"] = report.get("software", {}).get(peer) or "of unknown version"
+    least = min((cells[f"{peer}_ratio"] for peer in PEER_NAMES if peer in cells), default=math.inf)
+    if least <= 1 + LEAST_NOISE:
+        cells["note"] = "a tie, within noise" if least >= 1 - LEAST_NOISE else "we are slower"
+    return cells
 
 
 def title(lines: Sequence[Row]) -> str:
@@ -148,15 +154,16 @@ def markdown(lines: Sequence[Row]) -> str:
     if costs := [line for line in lines if line["case"].is_cost]:
         parts.append(table(costs, COST_COLUMNS))
     notes = [f"{line['name']} failed: {line['error']}" for line in lines if line["error"]]
-    if versions := _versions(lines):
-        notes.append(f"vLLM {versions} ran on the same machine.")
+    for peer, name in PEER_NAMES.items():
+        if versions := _versions(lines, peer):
+            notes.append(f"{name} {versions} ran on the same machine.")
     if any("floor_share" in line for line in lines):
         notes.append(f"Floor: {FACTS['floor']}.")
     return "\n\n".join([*parts, "\n".join(f"- {note}" for note in notes)]).rstrip() + "\n"
 
 
-def _versions(lines: Sequence[Row]) -> str:
-    return " and ".join(dict.fromkeys(line["version"] for line in lines if "version" in line))
+def _versions(lines: Sequence[Row], peer: str) -> str:
+    return " and ".join(dict.fromkeys(line[f"{peer}_version"] for line in lines if peer in line))
 
 
 def draw_chart(path: Path, lines: Sequence[Row]) -> None:
@@ -167,7 +174,7 @@ def draw_chart(path: Path, lines: Sequence[Row]) -> None:
     names = [
         f"{case.label}, {case.model}" if case.label else case.name for case in (x["case"] for x in lines)
     ]
-    ratios = [line["ratio"] for line in lines]
+    ratios = [line["vllm_ratio"] for line in lines]
     figure = Figure((8.5, 1.3 + 0.38 * len(lines)), layout="constrained")
     panel = figure.subplots()
     bars = panel.barh(names, ratios, 0.66, color="#2b6cb0")
@@ -178,7 +185,7 @@ def draw_chart(path: Path, lines: Sequence[Row]) -> None:
         color="white",
     )
     panel.axvline(1, color="#dd6b20", linewidth=1.5)
-    panel.set_xticks([1], [f"vLLM {_versions(lines)}"])
+    panel.set_xticks([1], [f"vLLM {_versions(lines, 'vllm')}"])
     panel.set_xlim(0, max(1, *ratios) * 1.02)
     panel.invert_yaxis()
     panel.tick_params(left=False)

@@ -1,4 +1,4 @@
-"""The whole speed table: this engine beside vLLM and the hardware's floor, on random weights.
+"""The speed table: this engine beside its peers and the hardware's floor, on random weights.
 
 python bench.py --suite
 python bench.py --suite --only '0.6B offline$' top_p --vllm-json vllm.json
@@ -27,6 +27,7 @@ import torch
 import nanovllm
 from benchmarks.charts import try_chart
 from benchmarks.inputs.word_tokenizer import as_text
+from benchmarks.peers import PEER_NAMES
 from benchmarks.report import Report
 from benchmarks.script import Setup
 from benchmarks.suite import comparison
@@ -66,7 +67,13 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--models", type=Path, metavar="DIR", help=f"holds the folders {', '.join(HUB_IDS)}; default: the hub"
     )
-    add("--only", nargs="+", action="extend", metavar="PATTERN", help="regular expressions for rows' names")
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="PATTERN",
+        help="regular expressions for rows' names; a dot gives all rows; default: the main ones",
+    )
     add("--size", choices=SIZES, help="default: full on a GPU, small on a CPU")
     add(
         "--runs",
@@ -78,11 +85,12 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--chart", type=Path, metavar="FILE", help="default: beside the JSON; the table goes beside the chart"
     )
-    add(
-        "--vllm-json",
-        **files,
-        help="from bench.py --engine vllm on this machine; a row that it lacks gets no speed-up",
-    )
+    for peer in PEER_NAMES:
+        add(
+            f"--{peer}-json",
+            **files,
+            help=f"from bench.py --engine {peer} on this machine; a row that it lacks gets no speed-up",
+        )
     add(
         "--from-json",
         **files,
@@ -94,18 +102,18 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> None:
     args = make_parser().parse_args(argv)
-    cases = select(args.only)
-    vllm_reports = [comparison.read_report(path, "vllm") for path in args.vllm_json]
+    cases = select(args.only) if args.only else [case for case in CASES if case.is_main or args.from_json]
+    peers = [comparison.read_report(path, peer) for peer in PEER_NAMES for path in vars(args)[f"{peer}_json"]]
     if args.from_json:
         path, reports = args.from_json[-1], [comparison.read_report(path) for path in args.from_json]
-        comparison.check_same_machine(vllm_reports, reports)
+        comparison.check_same_machine(peers, reports)
     else:
         with TemporaryDirectory() as scratch:
-            report = run(cases, args, vllm_reports, Path(scratch))
+            report = run(cases, args, peers, Path(scratch))
         path, reports = report.path, [report.data]
         print(f"Wrote {path}")
     names = {case.name for case in cases}
-    lines = [line for line in comparison.compare(reports, vllm_reports) if line["name"] in names]
+    lines = [line for line in comparison.compare(reports, peers) if line["name"] in names]
     if not lines:
         raise ValueError("the reports hold none of these rows")
     show(lines, (args.chart or path.with_suffix(".png")).expanduser())
@@ -113,9 +121,9 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(1)
 
 
-def select(patterns: list[str] | None) -> list[Case]:
+def select(patterns: list[str]) -> list[Case]:
     chosen: set[str] = set()
-    for pattern in patterns or [""]:
+    for pattern in patterns:
         try:
             found = {case.name for case in CASES if re.search(pattern, case.name, re.IGNORECASE)}
         except re.error as error:
@@ -134,11 +142,11 @@ def show(lines: list[Row], chart: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     print(f"Wrote {path}")
-    if compared := [line for line in lines if "ratio" in line]:
+    if compared := [line for line in lines if "vllm" in line]:
         try_chart(comparison.draw_chart, chart, compared)
 
 
-def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], scratch: Path) -> Report:
+def run(cases: list[Case], args: argparse.Namespace, peers: list[Row], scratch: Path) -> Report:
     setups, digests = {}, {}
     for model in dict.fromkeys(case.model for case in cases):
         folder = config_only(model, args.models, scratch)
@@ -147,9 +155,10 @@ def run(cases: list[Case], args: argparse.Namespace, vllm_reports: list[Row], sc
         )
         digests[model] = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
         args.size = setup.size
-    report = Report("suite", setup, args.json, config_sha256=digests, vllm_reports=vllm_reports)
+    saved = {f"{peer}_reports": [each for each in peers if each["engine"] == peer] for peer in PEER_NAMES}
+    report = Report("suite", setup, args.json, config_sha256=digests, **saved)
     del report.data["model"]  # there are several
-    comparison.check_same_machine(vllm_reports, [report.data])
+    comparison.check_same_machine(peers, [report.data])
 
     workloads = {name: make_workload(name, setup.size) for name in {c.workload for c in cases} - {START_UP}}
     groups: dict[str, list[Case]] = {}  # the cases of a group share an engine

@@ -211,6 +211,7 @@ def test_a_published_report_is_replaced_by_one_with_all_its_keys(run, name, modu
         (bench, "--json .", "cannot write"),
         (bench, "--json mine.jsonl", "would overwrite mine.jsonl"),
         (bench, "--engine vllm --device auto", "pip install vllm"),
+        (bench, "--peer-options [1] --engine vllm", "takes a JSON object"),
         (bench_kv_quant, "--questions mine.jsonl", "need real weights"),
     ],
 )
@@ -254,6 +255,35 @@ def test_vllm_is_given_the_same_work(run, monkeypatch, config_only):
     for flag in "--kv-cache-quant int8", "--no-cache-aware", "--device cpu":
         with pytest.raises(ValueError, match="no counterpart"):
             run(bench, f"{flags} {flag}")
+
+
+def test_sglang_is_given_the_same_work(run, monkeypatch, config_only):
+    def generate(input_ids, sampling_params, **logprobs):
+        counts = [each["max_new_tokens"] for each in sampling_params]
+        return [
+            {"output_ids": [0] * n, "meta_info": {"completion_tokens": n, "cached_tokens": 1}} for n in counts
+        ]
+
+    sglang = Mock()
+    engine = sglang.Engine.return_value
+    engine.generate.side_effect = generate
+    monkeypatch.setitem(sys.modules, "sglang", sglang)
+
+    report = run(bench, 'classify --engine sglang --device auto --size small --peer-options {"page_size":4}')
+    options = sglang.Engine.call_args.kwargs
+    assert options.pop("context_length") == report["rows"][0]["options"]["max_model_len"]
+    assert options == {
+        "model_path": str(config_only), "load_format": "dummy", "skip_tokenizer_init": True, "page_size": 4,
+    }  # fmt: skip
+    work = make_workload("classify", "small")
+    assert engine.generate.call_args.kwargs == {
+        "input_ids": work.prompts,
+        "sampling_params": [{"temperature": 0, "max_new_tokens": 1, "ignore_eos": True}] * len(work.prompts),
+        "return_logprob": True,
+        "top_logprobs_num": 20,
+    }
+    engine.shutdown.assert_called_once()
+    assert report["peer_options"] == {"page_size": 4}
 
 
 def test_bench_cache_aware_shows_what_the_order_saves(run):

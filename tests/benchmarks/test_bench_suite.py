@@ -41,9 +41,9 @@ def save(path, rows, gpu="NVIDIA H200", **fields):
     return str(path)
 
 
-def save_vllm(path, rows, **fields):
-    about = {"model": {"name": "Qwen/Qwen3-0.6B"}, "software": {"vllm": "0.1.2"}}
-    return save(path, rows, benchmark="bench", engine="vllm", **about, **fields)
+def save_peer(path, rows, engine="vllm", **fields):
+    about = {"model": {"name": "Qwen/Qwen3-0.6B"}, "software": {"vllm": "0.1.2", "sglang": "3.4"}}
+    return save(path, rows, benchmark="bench", engine=engine, **about, **fields)
 
 
 def cells(text):
@@ -59,7 +59,7 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
         LLM, "generate", lambda *a, **k: calls.append((a[1][0], a[2][0])) or generate(*a, **k)
     )
     monkeypatch.setattr(suite, "time_start_up", lambda setup, options, cache: caches.append(cache) or 1.0)
-    rows = run()
+    rows = run("--only", ".")
     assert len(rows) == len(CASES)
     for case in CASES:
         row = rows[case.name]
@@ -76,6 +76,15 @@ def test_every_row_runs_and_rows_share_engines(run, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert rows.keys() <= cells(printed).keys()
     assert "speed-up" not in printed  # there is no ratio without a run of vLLM
+
+
+def test_the_main_rows_run_by_default_and_each_cost_has_its_plain_row(run, monkeypatch):
+    monkeypatch.setattr(
+        suite, "run_group", lambda _, cases, *rest: [(case, {"seconds": 1}) for case in cases]
+    )
+    rows = run()
+    assert rows.keys() == {case.name for case in CASES if case.is_main} and len(rows) < len(CASES)
+    assert {f"{case.model} {case.workload}" for case in CASES if case.is_main and case.is_cost} <= rows.keys()
 
 
 def test_start_up_is_timed_in_a_new_process(run):
@@ -125,7 +134,7 @@ def test_saved_figures_become_a_table_and_a_chart(tmp_path, capsys):
         {"name": "Qwen3-0.6B prefill, flash-attn", "status": "not installed"},
     ]
     files = save(tmp_path / "a.json", first), save(tmp_path / "b.json", second)
-    vllm = save_vllm(tmp_path / "v.json", [{"workload": "offline", "options": {}, "seconds": 7.5}])
+    vllm = save_peer(tmp_path / "v.json", [{"workload": "offline", "options": {}, "seconds": 7.5}])
     bench.main(["--suite", "--from-json", *files, "--vllm-json", vllm])
     text = (tmp_path / "b.table.md").read_text()
     assert text in capsys.readouterr().out and "vLLM 0.1.2" in text
@@ -163,13 +172,32 @@ def test_published_and_older_reports_still_give_their_table(ours, theirs, model,
         assert table[name][3] == f"{speed_up:.2f}"
 
 
+def test_a_row_says_when_either_peer_is_as_fast_or_faster(tmp_path, capsys):
+    workloads = "offline", "short", "prefill"
+    ours = save(
+        tmp_path / "a.json", [{"name": f"Qwen3-0.6B {name}", "seconds": 4} for name in workloads], "A"
+    )
+    flags = []
+    for peer, times in ("vllm", (6, 4.1, 6)), ("sglang", (5, 8, 3)):
+        rows = [{"workload": name, "options": {}, "seconds": each} for name, each in zip(workloads, times)]
+        flags += [f"--{peer}-json", save_peer(tmp_path / f"{peer}.json", rows, peer, gpu="A")]
+    bench.main(["--suite", "--from-json", ours, *flags])
+    printed = capsys.readouterr().out
+    assert [cells(printed)[f"Qwen3-0.6B {name}"] for name in workloads] == [
+        ["4.00 s", "6.00 s", "1.50", "5.00 s", "1.25", "-"],
+        ["4.00 s", "4.10 s", "1.02", "8.00 s", "2.00", "a tie, within noise"],
+        ["4.00 s", "6.00 s", "1.50", "3.00 s", "0.75", "we are slower"],
+    ]
+    assert "SGLang 3.4 ran" in printed
+
+
 def test_another_card_is_not_passed_off_as_the_same(tmp_path, capsys):
     ours = save(tmp_path / "a.json", [{"name": "Qwen3-0.6B offline", "seconds": 5}], gpu="NVIDIA H100")
     bench.main(["--suite", "--from-json", ours])
     printed = capsys.readouterr().out
     assert "speed-up" not in printed and "floor" not in printed
     with pytest.raises(ValueError, match="same GPU"):
-        bench.main(["--suite", "--from-json", ours, "--vllm-json", save_vllm(tmp_path / "v.json", [])])
+        bench.main(["--suite", "--from-json", ours, "--vllm-json", save_peer(tmp_path / "v.json", [])])
 
 
 def test_bad_input_is_named_before_anything_runs(run, tmp_path):

@@ -1,0 +1,138 @@
+"""An installed vLLM or SGLang, at its own defaults, behind as much of LLM's interface as timing needs.
+
+Neither gives times of single requests: they keep those only with their statistics on, at a cost.
+"""
+
+import gc
+import importlib
+import os
+from types import ModuleType
+from typing import Any
+
+from nanovllm import SamplingParams
+from nanovllm.options.engine_config import EngineConfig
+
+PEER_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+_SAME_NAME = (
+    "dtype", "revision", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+    "gpu_memory_utilization", "enable_prefix_caching", "quantization", "enforce_eager", "seed",
+    "tensor_parallel_size",
+)  # fmt: skip
+_OPTION_NAMES = {
+    "vllm": {
+        **{name: name for name in _SAME_NAME},
+        "kv_cache_quant": "kv_cache_dtype",
+        "kvcache_block_size": "block_size",
+        "num_kvcache_blocks": "num_gpu_blocks_override",
+    },
+    "sglang": {
+        **{name: name for name in ("dtype", "revision", "load_format", "quantization")},
+        "max_model_len": "context_length",
+        "max_num_seqs": "max_running_requests",
+        "tensor_parallel_size": "tp_size",
+    },
+}
+_CACHE_TYPES = {None: "auto", "fp8_e4m3fn": "fp8", "fp8_e5m2": "fp8_e5m2"}
+
+
+def _arguments(peer: str, model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Our options under the peer's names. One that it lacks is refused, lest it skew the comparison."""
+    config, names = EngineConfig(model, **options), _OPTION_NAMES[peer]
+    arguments = {}
+    for name in options:
+        value = getattr(config, name)
+        if name == "device" and value in ("auto", "cuda"):
+            continue  # that is where it runs anyway
+        if name not in names or (name == "kv_cache_quant" and value not in _CACHE_TYPES):
+            raise ValueError(f"--engine {peer} has no counterpart of {name}={value!r}")
+        arguments[names[name]] = _CACHE_TYPES[value] if name == "kv_cache_quant" else value
+    if config.load_format == "dummy":
+        arguments["skip_tokenizer_init"] = True
+    return arguments
+
+
+def _installed(peer: str) -> ModuleType:
+    try:
+        return importlib.import_module(peer)
+    except ImportError as error:
+        raise ValueError(f"--engine {peer} needs {PEER_NAMES[peer]} (pip install {peer}): {error}") from None
+
+
+class Vllm:
+    def __init__(self, own_options: dict[str, Any], model: str, **options: Any) -> None:
+        arguments = _arguments("vllm", model, options) | own_options
+        is_dummy = arguments.get("load_format") == "dummy"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # CUDA does not survive a fork
+        if is_dummy:  # apply_model sends our function to vLLM's own process, which takes this consent
+            os.environ.setdefault("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+        vllm = _installed("vllm")
+        self.sampling_params = vllm.SamplingParams
+        self._llm = vllm.LLM(model, **arguments)
+        if is_dummy:
+            self._llm.apply_model(_draw_weights_like_ours)
+
+    def generate(self, prompts: list[list[int]], params: list[Any], use_tqdm: bool) -> dict[str, Any]:
+        results = self._llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=use_tqdm
+        )
+        return {
+            "outputs": [
+                {"token_ids": each.outputs[0].token_ids, "num_cached_tokens": each.num_cached_tokens or 0}
+                for each in results
+            ]
+        }
+
+    def reset_prefix_cache(self) -> None:
+        self._llm.reset_prefix_cache()
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+        del self._llm
+        gc.collect()
+
+
+def _draw_weights_like_ours(model: Any) -> None:
+    """With vLLM's dummy weights, which are all near zero, a router would pick the same experts every time."""
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.element_size() == 2:
+            if weight.dim() == 1:
+                weight.data.fill_(1)
+            else:
+                weight.data.normal_(std=0.02)
+
+
+class Sglang:
+    """Its dummy weights stay near zero, so with those only a dense model gives a fair time."""
+
+    def __init__(self, own_options: dict[str, Any], model: str, **options: Any) -> None:
+        arguments = _arguments("sglang", model, options) | own_options
+        self._engine = _installed("sglang").Engine(model_path=model, **arguments)
+
+    def generate(
+        self, prompts: list[list[int]], params: list[SamplingParams], use_tqdm: bool
+    ) -> dict[str, Any]:
+        results = self._engine.generate(
+            input_ids=prompts,
+            sampling_params=[
+                {"temperature": each.temperature, "max_new_tokens": each.max_tokens, "ignore_eos": True}
+                for each in params
+            ],
+            return_logprob=params[0].logprobs is not None,  # a workload's requests all ask for the same
+            top_logprobs_num=params[0].logprobs,
+        )
+        return {
+            "outputs": [
+                {
+                    "token_ids": each["output_ids"][-each["meta_info"]["completion_tokens"] :],
+                    "num_cached_tokens": each["meta_info"]["cached_tokens"],
+                }
+                for each in results
+            ]
+        }
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.flush_cache()
+
+    def close(self) -> None:
+        self._engine.shutdown()
