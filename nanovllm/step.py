@@ -150,9 +150,7 @@ class StepPlan:
     new_window_blocks: list[NewBlocks] = field(default_factory=list)
     copied_blocks: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the step
     # A *copy* is a state that was saved after a prefix, so that other requests can start from it.
-    restored_states: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # (row, the copy that it starts from)
+    restored_states: list[tuple[int, int]] = field(default_factory=list)  # (row, copy to start from)
     saved_states: list[tuple[int, int, int]] = field(default_factory=list)  # (row, tokens seen, copy to fill)
 
     def add_chunk(self, row: int, start: int, token_ids: Iterable[int], samples: bool) -> None:

@@ -89,9 +89,8 @@ def choose_ops(config: EngineConfig, model: ModelConfig, device: torch.device) -
         pytorch_ops = TiledOps()
     if config.attention_backend == "torch" or (config.attention_backend == "auto" and device.type == "cpu"):
         return pytorch_ops
-    if obstacle := _model_obstacle(model, choose_dtype(config.dtype, model, device)) or _machine_obstacle(
-        device
-    ):
+    dtype = choose_dtype(config.dtype, model, device)
+    if obstacle := _model_obstacle(model, dtype) or _machine_obstacle(device):
         if config.attention_backend != "auto":
             raise ValueError(f"attention_backend={config.attention_backend!r} cannot run: {obstacle}")
         warnings.warn(f"{obstacle}; using the PyTorch reference ops, which are much slower", stacklevel=2)

@@ -64,10 +64,8 @@ class PagedCache(Cache):
         a layer stores all keys and values before its attention reads any. So even a request that is admitted
         to this same step may share the block. If the step raises, the whole prefix cache is dropped.
         """
-        first, end = (
-            self._num_published[request],
-            (request.num_committed - self._lookahead) // self.block_size,
-        )
+        first = self._num_published[request]
+        end = (request.num_committed - self._lookahead) // self.block_size
         if first < end:
             self.pool.publish(request.block_hashes[first:end], self.tables[request][first:end])
             self._num_published[request] = end

@@ -37,11 +37,8 @@ class WindowCache(Cache):
     def __init__(self, limits: Limits, paged: PagedCache, demand: Counter[bytes]) -> None:
         """`demand` counts, for each block hash, the waiting requests that could start after that block."""
         self._paged, self._pool, self._demand = paged, paged.pool, demand
-        self._block_size, self._tail, self._groups = (
-            limits.block_size,
-            limits.window_tail,
-            limits.window_groups,
-        )
+        self._block_size = limits.block_size
+        self._tail, self._groups = limits.window_tail, limits.window_groups
         self._suffixes = [bytes([group]) for group in range(self._groups)]
         self._headroom = self._groups * max(min(HEADROOM // self._block_size, limits.num_blocks // 256), 1)
         self._running: dict[Request, _Held] = {}

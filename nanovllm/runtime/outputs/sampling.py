@@ -50,9 +50,8 @@ class SampleRows(NamedTuple):
 
     def tensors(self) -> SamplingTensors:
         params = self.params
-        noise = (params["noise_key"] + self.lengths * np.int64(NOISE_STRIDE)).view(
-            np.int32
-        )  # overflow is intended
+        seeds = params["noise_key"] + self.lengths * np.int64(NOISE_STRIDE)  # overflow is intended
+        noise = seeds.view(np.int32)
         return SamplingTensors(
             params["temperature"], params["top_p"], params["min_p"], params["top_k"], noise[0::2], noise[1::2]
         )
