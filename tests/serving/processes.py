@@ -1,10 +1,10 @@
-"""Real processes of the command line, on loopback. Run as a module, it is the command line with faults."""
+"""Real processes of the command line, on loopback."""
 
-import asyncio
 import json
+import multiprocessing
 import os
 import re
-import resource
+import select
 import shutil
 import socket
 import subprocess
@@ -12,30 +12,53 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"  # files as releases wrote them: add to these, but change none
 CPU = ["--device", "cpu", "--num-kvcache-blocks", "256"]
+PATIENCE = 300  # seconds, for any event. Only a test that fails waits this long
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def start(*args, faults=None, env=None, **options):
-    """Steps are slow, or broken, while the folder `faults` holds a file named "slow", or "broken"."""
-    module = __name__ if faults else "nanovllm"
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "FAULTS": str(faults), **(env or {})}
+def start(*args, env=None, **options):
+    """As a user starts it, in a new interpreter."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
     return subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, args)], cwd=ROOT, env=environment, **options
+        [sys.executable, "-m", "nanovllm", *map(str, args)], cwd=ROOT, env=environment, **options
     )
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+@contextmanager
+def running(folder, *args, max_files=None):
+    """A process with the switches of faults.py and its log in `folder`. It is killed at the end."""
+    from tests.serving import faults
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([faults.__name__])
+    (folder / "log").write_text("")
+    process = context.Process(target=faults.run, args=(list(map(str, args)), folder, max_files))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
     return value
+
+
+def permit_step(folder):
+    """For a process whose steps are "gated". Returns once the step has begun."""
+    (folder / "permit").touch()
+    wait_for(lambda: not (folder / "permit").exists())
 
 
 def talking_model(folder):
@@ -54,11 +77,12 @@ class Server:
         self.process, self.folder, self.key = process, folder, key
 
         def announced():
-            assert process.poll() is None, self.log()
+            assert process.is_alive(), self.log()
             return re.search(r"serving at (http://127.0.0.1:(\d+))/v1", self.log())
 
         match = wait_for(announced)
         self.url, self.port = match[1], int(match[2])
+        self.first_metrics = self.metrics()
 
     def log(self):
         return (self.folder / "log").read_text()
@@ -76,28 +100,32 @@ class Server:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"})
         try:
-            response = _DIRECT.open(request, timeout=120)
+            response = _DIRECT.open(request, timeout=PATIENCE)
         except urllib.error.HTTPError as error:
             response = error
         with response:
             return response.status, response.read().decode()
 
     def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
 
     def send(self, body, length=None, path="/v1/completions"):
         """A request whose reply is left unread, on a connection to use in a `with`."""
         data, connection = json.dumps(body), self.connect()
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\n"
         connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n{data}".encode())
-        return closing(connection)
+        return connection
+
+    def submit(self, body):
+        """As `send`, but it returns only once the engine has the request, or the server has refused it."""
+        before, sent = count_lines(self.folder / "submitted"), self.send(body)
+        replies = select.poll()
+        replies.register(sent, select.POLLIN)
+        wait_for(lambda: replies.poll(1) or count_lines(self.folder / "submitted") > before)
+        return sent
 
     def stats(self):
         return json.loads(self.fetch("/health")[1])
-
-    def count_requests(self):
-        stats = self.stats()
-        return stats["running"] + stats["waiting"]
 
     def metrics(self):
         """By (name, *labels)."""
@@ -111,19 +139,14 @@ class Server:
             stats = self.stats()
             return (stats["running"], stats["waiting"], stats["free_blocks"]) == (0, 0, stats["total_blocks"])
 
-        wait_for(idle, 30)
+        wait_for(idle)
 
     def permit_step(self):
-        """Returns once the step has begun."""
-        (self.folder / "permit").touch()
-        wait_for(lambda: not (self.folder / "permit").exists())
+        permit_step(self.folder)
 
     @contextmanager
     def fault(self, name):
-        """While this lasts, steps are "slow", or "broken", or "gated": each waits for a `permit_step()`.
-
-        With "slow tokenizer", a long text waits. With "impatient", new connections have short deadlines.
-        """
+        """faults.py lists the names."""
         (self.folder / name).touch()
         try:
             yield
@@ -132,17 +155,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, *flags, key=None, faults=False, env=None):
-    with (folder / "log").open("w") as log:
-        process = start(
-            "serve", model, "--port", 0, *CPU, *flags, *(["--api-key", key] if key else []),
-            faults=folder if faults else None, stderr=log, env=env,
-        )  # fmt: skip
-    try:
+def serving(model, folder, *flags, key=None, max_files=None):
+    flags = "--port", 0, *CPU, *flags, *(["--api-key", key] if key else [])
+    with running(folder, "serve", model, *flags, max_files=max_files) as process:
         yield Server(process, folder, key)
-    finally:
-        process.kill()
-        process.wait()
 
 
 def write_lines(path, entries):
@@ -177,58 +193,3 @@ def key_paths(value, path=()):
 
 def count_lines(path):
     return path.read_bytes().count(b"\n") if path.exists() else 0
-
-
-if __name__ == "__main__":
-    from nanovllm.cli import main
-    from nanovllm.client.client import Client
-    from nanovllm.runtime.executor import Executor
-    from nanovllm.serving.http import connections, server
-    from nanovllm.text.tokenizer import Tokenizer
-
-    forward, faults = Executor.forward, Path(os.environ["FAULTS"])
-
-    def faulty_forward(self, plan):
-        if (faults / "broken").exists():
-            raise RuntimeError("the device fell off the bus")
-        if (faults / "slow").exists():
-            time.sleep(0.05)
-        if (faults / "gated").exists():
-            wait_for(lambda: (faults / "permit").exists() or not (faults / "gated").exists())
-            (faults / "permit").unlink(missing_ok=True)
-        return forward(self, plan)
-
-    encode_batch, connection_made = Tokenizer.encode_batch, connections.Connection.connection_made
-
-    def noted_encode_batch(self, texts, *args, **options):
-        if len(texts[0]) > 100_000:
-            with (faults / "long texts").open("a") as notes:
-                notes.write("one\n")
-            wait_for(lambda: not (faults / "slow tokenizer").exists())
-        return encode_batch(self, texts, *args, **options)
-
-    def connection_made_with_deadlines(self, transport):
-        seconds = 0.2 if (faults / "impatient").exists() else 60
-        connections.HEADER_SECONDS = connections.UNREAD_SECONDS = seconds
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
-        connection_made(self, transport)
-
-    submit = Client.submit
-
-    def noted_submit(self, *args, **options):
-        call = submit(self, *args, **options)
-        with (faults / "submitted").open("a") as notes:
-            notes.write("one\n")
-        return call
-
-    async def end_grace_on_cue():
-        while not (faults / "grace over").exists():
-            await asyncio.sleep(0.005)
-
-    Executor.forward, Client.submit = faulty_forward, noted_submit
-    Tokenizer.encode_batch = noted_encode_batch
-    connections.Connection.connection_made = connection_made_with_deadlines
-    if files := int(os.environ.get("MAX_FILES", 0)):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    server.grace_period = end_grace_on_cue
-    sys.exit(main())

@@ -42,7 +42,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     flags = "--served-model-name", "m", "--enable-auto-tool-choice"
-    with serving(model, tmp_path_factory.mktemp("server"), *flags, key="sesame", faults=True) as server:
+    with serving(model, tmp_path_factory.mktemp("server"), *flags, key="sesame") as server:
         yield server
         server.wait_until_idle()
 

@@ -8,13 +8,14 @@ import re
 import resource
 import shutil
 import subprocess
+import sys
 import tracemalloc
 
 import pytest
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
-from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_IMAGE_BODY_BYTES, Defaults
+from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, EMBEDDINGS, MAX_IMAGE_BODY_BYTES, Defaults
 from nanovllm.serving.batch import job as batch
 from nanovllm.serving.batch.output_file import OutputFile, failed
 from tests import support
@@ -23,11 +24,12 @@ from tests.serving.processes import (
     RELEASED,
     count_lines,
     key_paths,
+    permit_step,
     read_records,
+    running,
     start,
     talking_model,
     texts_of,
-    wait_for,
     write_lines,
 )
 
@@ -236,23 +238,34 @@ def test_a_seed_gives_each_custom_id_its_own_noise(model, files):
     assert len(set(texts_of(files[1]).values())) == 4
 
 
-def test_sigkill_and_a_full_disk_lose_and_double_nothing(model, files, uninterrupted, tmp_path, monkeypatch):
+def test_embeddings_take_no_seed_and_no_defaults(model, files):
+    write_lines(files[0], [{"url": EMBEDDINGS, "body": {"input": "x"}}])
+    assert main(arguments(model, files, *SEEDED, *GREEDY)) == 0
+    assert len(read_records(files[1])[0]["response"]["body"]["data"]) == 1
+
+
+def test_sigkill_and_a_full_disk_lose_and_double_nothing(
+    model, files, uninterrupted, tmp_path, monkeypatch, capsys
+):
     rng = random.Random(0)
     write_lines(files[0], MANY)
-    (tmp_path / "slow").touch()  # or the job could end before the kill
+    (tmp_path / "gated").touch()  # or the job could end before the kill
     for _ in range(2):
         goal = count_lines(files[1]) + rng.randint(1, 15)
-        with start(*arguments(model, files, *SEEDED), faults=tmp_path, stderr=subprocess.DEVNULL) as process:
-            wait_for(lambda: count_lines(files[1]) >= goal)  # noqa: B023
-            process.kill()
+        with running(tmp_path, *arguments(model, files, *SEEDED)):
+            while count_lines(files[1]) < goal:
+                permit_step(tmp_path)
     assert count_lines(files[1]) < len(MANY) - 10
 
-    def fill_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (files[1].stat().st_size + 1234,) * 2)
-
-    process = start(*arguments(model, files, *SEEDED), stderr=subprocess.PIPE, preexec_fn=fill_the_disk)
-    message = process.communicate()[1].decode()
-    assert process.returncode == 2 and "cannot write" in message and "Traceback" not in message
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would cut a .pyc file too
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (files[1].stat().st_size + 1234, limits[1]))
+    try:
+        code = main(arguments(model, files, *SEEDED))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    message = capsys.readouterr().err
+    assert code == 2 and "cannot write" in message and "Traceback" not in message
 
     monkeypatch.setattr(batch, "WINDOW_LINES", 20)
     assert main(arguments(model, files, *SEEDED)) == 0

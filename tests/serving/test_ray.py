@@ -14,7 +14,16 @@ from nanovllm.cli import main
 from nanovllm.serving.apis.bodies import COMPLETIONS
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.on_ray import RemoteReplica, route
-from tests.serving.processes import CPU, ROOT, count_lines, talking_model, texts_of, wait_for, write_lines
+from tests.serving.processes import (
+    CPU,
+    PATIENCE,
+    ROOT,
+    count_lines,
+    talking_model,
+    texts_of,
+    wait_for,
+    write_lines,
+)
 
 # The command line with a small window, so that it answers the first lines before it has read the last.
 MAIN_WITH_SMALL_WINDOW = """
@@ -25,6 +34,15 @@ from nanovllm.cli import main
 with mock.patch("nanovllm.serving.batch.job.WINDOW_LINES", 16):
     sys.exit(main())
 """
+
+
+# On a busy machine, Ray would give up on processes that are only slow, or kill them to free memory.
+PATIENT_RAY = {
+    "RAY_worker_register_timeout_seconds": str(PATIENCE),
+    "RAY_agent_register_timeout_ms": str(1000 * PATIENCE),
+    "RAY_health_check_timeout_ms": str(1000 * PATIENCE),
+    "RAY_memory_monitor_refresh_ms": "0",
+}
 
 
 def tasks_of(families, first_line=0):
@@ -76,31 +94,31 @@ def test_a_killed_actor_s_lines_run_again_and_are_written_once(tmp_path):
     with (tmp_path / "log").open("w") as log:
         job = subprocess.Popen(
             [sys.executable, "-c", MAIN_WITH_SMALL_WINDOW, *command, *flags],
-            cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1", "HOME": str(tmp_path)},
+            cwd=ROOT, env={**os.environ, **PATIENT_RAY, "OMP_NUM_THREADS": "1", "HOME": str(tmp_path)},
             stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=log,
         )  # fmt: skip
     try:
         # The job reads two windows ahead for each replica, 64 lines, and more only after it has answers.
         job.stdin.write(b"".join(encoded[:80]))
         job.stdin.flush()
-        wait_for(lambda: count_lines(shared) or job.poll() is not None, 300)
+        wait_for(lambda: count_lines(shared) or job.poll() is not None)
         assert job.poll() is None, (tmp_path / "log").read_text()
-        actors, commands, addresses = [], [], []
+        priorities, commands, addresses = [], [], []
         for process in psutil.Process(job.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.Error):  # it is ending
                 commands.append(" ".join(process.cmdline()))
-                if commands[-1].startswith("ray::_Actor") and not actors:
+                if commands[-1].startswith("ray::_Actor") and not priorities:
+                    priorities.append(process.nice())
                     process.kill()
-                    actors.append(process)
                 else:
                     addresses += [
                         end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
                     ]
-        job.communicate(b"".join(encoded[80:]), timeout=300)
-        assert job.returncode == 0
+        job.communicate(b"".join(encoded[80:]), timeout=PATIENCE)
+        assert job.returncode == 0, (tmp_path / "log").read_text()
     finally:
         job.kill()
-    assert actors and "a replica was lost" in (tmp_path / "log").read_text()
+    assert priorities == [os.nice(0)] and "a replica was lost" in (tmp_path / "log").read_text()
     assert texts_of(shared) == texts_of(alone) and count_lines(shared) == len(lines)
     assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert not any("dashboard/dashboard.py" in command for command in commands)

@@ -28,7 +28,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(model, tmp_path_factory):
     flags = "--served-model-name", "m", "--max-num-seqs", 4, "--max-queue", 8, "--dtype", "float16"
-    with serving(model, tmp_path_factory.mktemp("server"), *flags, key="sesame", faults=True) as server:
+    with serving(model, tmp_path_factory.mktemp("server"), *flags, key="sesame") as server:
         yield server
 
 
@@ -259,7 +259,10 @@ def test_no_value_of_any_field_is_a_server_error(server):
 def test_a_body_too_large_is_refused_unread(server):
     with server.send({}, length=MAX_BODY_BYTES + 1) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
-    assert server.fetch(CHAT, iter([b" " * MAX_BODY_BYTES, b" "]))[0] == 413  # with no Content-Length
+    with server.connect() as connection:  # with no Content-Length
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nx-api-key: sesame\r\nTransfer-Encoding: chunked\r\n\r\n"
+        connection.sendall(f"{head}{MAX_BODY_BYTES + 1:x}\r\n{' ' * (MAX_BODY_BYTES + 1)}".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
 def test_the_key_guards_v1_alone(server, client):
@@ -278,20 +281,26 @@ def test_the_key_guards_v1_alone(server, client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_is_cancelled(server, stream):
-    before = server.stats()["generated_tokens"]
-    with server.fault("slow"):
-        with ExitStack() as running:
-            for n, rows in (3, 3), (1, 4):  # one request never gets every row
-                running.enter_context(server.send({**ENDLESS, "n": n, "stream": stream}))
-                wait_for(lambda rows=rows: server.stats()["running"] == rows)
-            with server.send({**ENDLESS, "n": 4, "stream": stream}):
-                wait_for(lambda: server.stats()["waiting"] == 4)
-                status, text = server.fetch(COMPLETIONS, ENDLESS)
-                assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
-            wait_for(lambda: server.stats()["waiting"] == 0)
-            assert server.stats()["running"] == 4
-        server.wait_until_idle()
-    assert server.stats()["generated_tokens"] - before < 1000
+    def step_until(running, waiting):
+        """The engine learns of arrivals and departures between two steps."""
+        while (stats := server.stats())["running"] != running or stats["waiting"] != waiting:
+            server.permit_step()
+
+    before = server.metrics()["nanovllm_requests_total", "cancelled"]
+    with server.fault("gated"), ExitStack() as clients:
+        for n, rows in (3, 3), (1, 4):  # one request never gets every row
+            clients.enter_context(server.submit({**ENDLESS, "n": n, "stream": stream}))
+            step_until(running=rows, waiting=0)
+        with server.submit({**ENDLESS, "n": 4, "stream": stream}):
+            step_until(running=4, waiting=4)
+            status, text = server.fetch(COMPLETIONS, ENDLESS)
+            assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
+        step_until(running=4, waiting=0)
+        clients.close()
+        wait_for(lambda: server.metrics()["nanovllm_requests_total", "cancelled"] == before + 8)
+        generated = server.stats()["generated_tokens"]
+    server.wait_until_idle()
+    assert server.stats()["generated_tokens"] - generated <= 3 * 4  # of the steps that had begun
 
 
 def test_nan_logits_fail_that_request_alone(server):
@@ -302,8 +311,10 @@ def test_nan_logits_fail_that_request_alone(server):
 
 
 def test_an_engine_failure_ends_streams_and_fails_health_until_it_works_again(server, client):
-    with server.fault("slow"):
+    with server.fault("gated"):
         stream = client.completions.create(model="m", **ENDLESS, stream=True)
+        server.permit_step()
+        server.permit_step()
         next(stream)
         with server.fault("broken"):
             with pytest.raises(openai.APIError, match="fell off the bus"):
@@ -323,10 +334,9 @@ def test_metrics_count_requests_and_tokens(server):
     assert change["nanovllm_time_to_first_token_seconds_count",] == 2
 
 
-def test_labelled_counters_start_at_zero(model, tmp_path):
-    with serving(model, tmp_path) as server:
-        before = server.metrics()
-        assert before["nanovllm_requests_total", "error"] == before["nanovllm_refused_total", "429"] == 0
-        assert [server.fetch(*args)[0] for args in (["/none"], ["/health", {}])] == [404, 405]
-        reply(server, COMPLETIONS, prompt=">")
-        assert server.metrics().keys() == before.keys()
+def test_labelled_counters_start_at_zero(server):
+    first = server.first_metrics
+    assert first["nanovllm_requests_total", "error"] == first["nanovllm_refused_total", "429"] == 0
+    assert [server.fetch(*args)[0] for args in (["/none"], ["/health", {}])] == [404, 405]
+    reply(server, COMPLETIONS, prompt=">")
+    assert server.metrics().keys() == first.keys()

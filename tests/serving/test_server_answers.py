@@ -13,7 +13,7 @@ from nanovllm.cli.load_client.sender import Target, run_load
 from nanovllm.serving.apis.bodies import COMPLETIONS
 from nanovllm.text.tokenizer import Tokenizer
 from tests import scripted, support
-from tests.serving.processes import CPU, serving, talking_model, wait_for
+from tests.serving.processes import CPU, count_lines, serving, talking_model, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on /v1/completions
 QUESTION = "What is the capital of France?"
@@ -103,11 +103,11 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
         async with session.post(url, json=body) as response:
             await response.read()
 
-    async def leave(task):
-        await asyncio.sleep(rng.uniform(0, 0.4))
-        task.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await task
+    async def leave(tasks):
+        for task in tasks:
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
 
     async def junk(session, url):
         async with session.post(url, data=rng.randbytes(rng.randint(0, 200))) as response:
@@ -121,21 +121,24 @@ def test_200_clients_get_what_they_would_alone_while_others_leave_or_send_junk(t
     async def crowd(server):
         target, url = Target(f"{server.url}/v1"), server.url + COMPLETIONS
         async with target.session() as session:
-            with server.fault("slow"):  # so that no endless request ends before its client leaves
+            with server.fault("gated"):  # so that no endless request ends before its client leaves
                 # 50 are in the engine for certain when they leave. 16 more may not even have connected.
                 leavers = [asyncio.create_task(endless(session, url, index)) for index in range(50)]
-                await asyncio.to_thread(wait_for, lambda: server.count_requests() == 50)
+                await asyncio.to_thread(wait_for, lambda: count_lines(tmp_path / "submitted") == 50)
                 leavers += [asyncio.create_task(endless(session, url, index)) for index in range(16)]
                 stayers = asyncio.gather(
                     asyncio.gather(*(junk(session, url) for _ in range(20))),
                     run_load(target, bodies[:80], concurrency=80),
                     *(plain(session, url, body) for body in bodies[80:]),
                 )
-                await asyncio.gather(*map(leave, leavers))
+                rng.shuffle(leavers)
+                for start in range(0, len(leavers), 6):
+                    await asyncio.to_thread(server.permit_step)
+                    await leave(leavers[start : start + 6])
             _, streamed, *answers = await stayers
         return [(result["response"], result["finish_reason"]) for result in streamed] + answers
 
-    with serving(model, tmp_path, "--num-kvcache-blocks", 128, faults=True) as server:
+    with serving(model, tmp_path, "--num-kvcache-blocks", 128) as server:
         assert asyncio.run(crowd(server)) == [(output["text"], output["finish_reason"]) for output in alone]
         server.wait_until_idle()
         metrics, ended = server.metrics(), "nanovllm_requests_total"

@@ -1,7 +1,6 @@
 """No client may keep the server from answering the others. One server process, with 256 file descriptors."""
 
 import json
-import signal
 from contextlib import ExitStack, suppress
 from http.client import HTTPConnection, HTTPResponse
 
@@ -14,7 +13,7 @@ from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, MAX_CONTAINERS, pars
 from nanovllm.serving.http import replies
 from nanovllm.serving.http.capacity import MAX_HELD_BYTES, Capacity, Ticket
 from tests import scripted
-from tests.serving.processes import count_lines, serving, wait_for
+from tests.serving.processes import PATIENCE, count_lines, serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on /v1/completions
 LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
@@ -32,7 +31,7 @@ def shared(tmp_path_factory):
     flags = ["--served-model-name", "m", "--max-num-seqs", 16, "--max-queue", MAX_QUEUE]
     flags += ["--allowed-origins", ORIGIN + "/", "--max-num-batched-tokens", 64]
     folder = tmp_path_factory.mktemp("server")
-    with serving(model, folder, *flags, key="sesame", faults=True, env={"MAX_FILES": "256"}) as server:
+    with serving(model, folder, *flags, key="sesame", max_files=256) as server:
         yield server
 
 
@@ -70,12 +69,17 @@ def test_long_prompts_are_counted_and_not_tokenized_once_their_clients_leave(ser
 
 
 def test_memory_comes_back_after_large_bodies(server):
-    memory = psutil.Process(server.process.pid).memory_info
-    before = memory().rss
+    def memory():
+        """Without the pages of libraries, which are read as their code is first used."""
+        info = psutil.Process(server.process.pid).memory_info()
+        return info.rss - info.shared
+
+    check_others_are_served(server)  # a first request makes caches that stay
+    before = memory()
     status, text = server.fetch(COMPLETIONS, b'{"prompt":[' + b"[]," * 2_700_000 + b"[]]}")
     assert status == 400 and "arrays and objects" in text
     assert server.fetch(COMPLETIONS, {**LONG, "prompt": [LONG["prompt"]] * 4})[0] == 200
-    wait_for(lambda: memory().rss < before + (30 << 20), 30)
+    wait_for(lambda: memory() < before + (30 << 20))
 
 
 def test_brackets_inside_strings_are_not_counted():
@@ -96,7 +100,7 @@ def test_idle_connections_cannot_take_all_file_descriptors(server, sent):
 
 def test_requests_leave_file_descriptors_for_health(server):
     with server.fault("gated"), ExitStack() as clients:
-        *_, last = (clients.enter_context(server.send({"prompt": ">"})) for _ in range(250))
+        *_, last = (clients.enter_context(server.submit({"prompt": ">"})) for _ in range(250))
         status, reply = read_reply(last)
         assert status == 429 and "ulimit" in reply["error"]["message"]
         assert server.stats()["status"] == "ok"
@@ -105,12 +109,12 @@ def test_requests_leave_file_descriptors_for_health(server):
 
 def test_a_client_that_neither_sends_nor_reads_is_dropped(server):
     before = server.metrics()["nanovllm_requests_total", "cancelled"]
-    with server.fault("impatient"):
-        with server.connect() as connection, suppress(ConnectionResetError):
-            connection.sendall(b"GET /health HTTP/1.1\r\n")
-            assert connection.recv(1) == b""
-        with server.send({"prompt": ".", "max_tokens": 1000, "n": 16, "logprobs": 20, "stream": True}):
-            wait_for(lambda: server.metrics()["nanovllm_requests_total", "cancelled"] > before)
+    with server.fault("short wait for headers"), server.connect() as connection, suppress(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\n")
+        assert connection.recv(1) == b""
+    body = {"prompt": ".", "max_tokens": 1000, "n": 16, "logprobs": 20, "stream": True}
+    with server.fault("short wait for reading"), server.send(body):
+        wait_for(lambda: server.metrics()["nanovllm_requests_total", "cancelled"] > before)
     server.wait_until_idle()
 
 
@@ -120,16 +124,9 @@ def test_a_client_that_neither_sends_nor_reads_is_dropped(server):
     ids=["every row", "every token of 16 steps"],
 )
 def test_a_small_request_takes_its_own_steps_beside_a_large_one(server, large):
-    def send(body):
-        before = count_lines(server.folder / "submitted")
-        connection = clients.enter_context(server.send(body))
-        wait_for(lambda: count_lines(server.folder / "submitted") > before)
-        return connection
-
-    with server.fault("gated"), ExitStack() as clients:
-        send(large)
+    with server.fault("gated"), server.submit(large), ExitStack() as clients:
         server.permit_step()
-        small = send({"prompt": ">", "max_tokens": 2})
+        small = clients.enter_context(server.submit({"prompt": ">", "max_tokens": 2}))
         for _ in range(4):  # one may be planned already. Its result is read when the next has been launched
             server.permit_step()
         status, reply = read_reply(small)
@@ -213,18 +210,28 @@ def test_an_unknown_route_is_told_the_routes(server):
 
 def test_sigterm_lets_short_requests_end_and_tells_the_others(server):
     """This ends the server, so it comes last."""
-    with server.client() as client, server.fault("slow"), ExitStack() as clients:
-        half_sent = clients.enter_context(server.send({}, length=9))
-        clients.enter_context(server.connect())
-        long = client.completions.create(model="m", prompt=".", max_tokens=1000, stream=True)
-        short = client.completions.create(model="m", prompt=".", max_tokens=8, stream=True)
-        looping = [clients.enter_context(server.send(LOOPING, path=CHAT)) for _ in range(8)]
-        server.stats()
-        server.process.send_signal(signal.SIGTERM)
-        assert "".join(chunk.choices[0].text for chunk in short) == "." * 8
-        (server.folder / "grace over").touch()
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(long)
-        for status, reply in map(read_reply, [half_sent, looping[-1]]):
+
+    def has_stopped_listening():
+        return all(each.status != "LISTEN" for each in psutil.Process(server.process.pid).net_connections())
+
+    with ExitStack() as stack:
+        client = stack.enter_context(server.client())
+        stack.enter_context(server.fault("no limit on templates"))
+        stack.enter_context(server.connect())
+        half_sent = stack.enter_context(server.send({}, length=9))
+        looping = [stack.enter_context(server.send(LOOPING, path=CHAT)) for _ in range(2)]
+        with server.fault("gated"):
+            long = client.completions.create(model="m", prompt=".", max_tokens=1000, stream=True)
+            short = client.completions.create(model="m", prompt=".", max_tokens=2, stream=True)
+            server.process.terminate()
+            wait_for(has_stopped_listening)
+            for _ in range(4):  # one may be planned already, and the last is read after the next launch
+                server.permit_step()
+            assert "".join(chunk.choices[0].text for chunk in short) == ".."
+            (server.folder / "grace over").touch()
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(long)
+        for status, reply in map(read_reply, [half_sent, *looping]):
             assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
-        assert server.process.wait(60) == 0
+        server.process.join(PATIENCE)
+        assert server.process.exitcode == 0

@@ -83,8 +83,10 @@ class Job:
                 self._count(earlier.failed)
             elif task.error:
                 self.write(failed(task, task.error))
+            elif task.url == EMBEDDINGS:  # nothing is sampled
+                yield task
             else:
-                body = task.body if task.url == EMBEDDINGS else self._defaults.fill(task.body)
+                body = self._defaults.fill(task.body)
                 if self._seed is not None:
                     name = f"{self._seed}/{task.custom_id}".encode(errors="surrogatepass")
                     body.setdefault("seed", xxh3_64_intdigest(name))

@@ -173,6 +173,8 @@ def _connected(address: str) -> Iterator[Any]:
     if address == "local":
         # Read when Ray is imported. Despite its name, the first keeps Ray on loopback on any system.
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+        # By default Ray lowers its workers' priority, so any other busy process would starve the engines.
+        os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     try:

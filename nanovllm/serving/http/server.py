@@ -14,7 +14,13 @@ import uvicorn
 from nanovllm.client.client import Client
 from nanovllm.log import logger
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.serving.http.connections import ACCEPT_BATCH, SPARE_CONNECTIONS, Connection, connection_limit
+from nanovllm.serving.http.connections import (
+    ACCEPT_BATCH,
+    HEADER_SECONDS,
+    SPARE_CONNECTIONS,
+    Connection,
+    connection_limit,
+)
 from nanovllm.serving.http.lanes import watch_templates
 from nanovllm.serving.http.routes import Service, Settings
 
@@ -31,7 +37,14 @@ def serve(config: EngineConfig, settings: Settings) -> None:
         service = Service(client, settings, limit - SPARE_CONNECTIONS)
         protocol: Any = partial(Connection, limit, {})
         options = uvicorn.Config(
-            service.app(), loop="asyncio", http=protocol, ws="none", backlog=ACCEPT_BATCH, log_level="warning"
+            service.app(),
+            loop="asyncio",
+            http=protocol,
+            ws="none",
+            backlog=ACCEPT_BATCH,
+            log_level="warning",
+            # Longer than clients keep an idle connection, or one could be closed just as it is used again.
+            timeout_keep_alive=HEADER_SECONDS,
         )
         watch_templates()
         sys.setswitchinterval(SWITCH_SECONDS)
