@@ -20,7 +20,7 @@ class MoEConfig:
     num_experts: int
     top_k: int
     width: int  # of one expert's MLP
-    renormalize: bool  # the chosen experts' routing weights are scaled to add up to 1
+    renormalize: bool = True  # the chosen experts' routing weights are scaled to add up to 1
     shared_width: int = 0  # of the shared expert, an MLP that every token goes through; 0 if there is none
     shared_is_gated: bool = False  # a sigmoid of the token weights the shared expert's output
     sigmoid_scale: float | None = None  # if set, the router is a biased sigmoid: see `Experts`

@@ -43,13 +43,13 @@ def check_option(option: str | None, stored: Quantization | None) -> None:
 
 
 def _fp8(fields: Fields) -> Quantization:
-    fields.choice("fmt", ("e4m3",), "e4m3")
+    fields.only("fmt", "e4m3")
     return Quantization("fp8", has_blocks=bool(fields.choice("weight_block_size", ([128, 128], None))))
 
 
 def _awq(fields: Fields) -> Quantization:
-    fields.choice("bits", (4,), 4)
-    fields.choice("zero_point", (True,), True)
+    fields.only("bits", 4)
+    fields.only("zero_point", True)
     for key in "version", "format":
         fields.choice(key, ("gemm", "GEMM"), "gemm")
     skipped = tuple(f".*{re.escape(name)}" for name in fields.list_of("modules_to_not_convert", list[str]))
@@ -60,8 +60,8 @@ def _gptq(fields: Fields) -> Quantization:
     formats = {fields.choice(key, (None, "gptq", "gptq_v2")) for key in ("checkpoint_format", "format")}
     if formats == {"gptq", "gptq_v2"}:
         raise ValueError(f"{fields.name('checkpoint_format')} and {fields.name('format')} disagree")
-    fields.choice("is_marlin_format", (False,), False)
-    fields.choice("pack_dtype", ("int32",), "int32")
+    fields.only("is_marlin_format", False)
+    fields.only("pack_dtype", "int32")
     _refuse_any(fields, "adapter", "rotation")
     dynamic = fields.section("dynamic")  # a pattern's modules have other settings, or with "-:" are skipped
     overrides = [dynamic.section(key) for key in dynamic.values if not key.startswith("-:")]
@@ -110,7 +110,7 @@ def _compressed_tensors(fields: Fields) -> Quantization:
                 weights.choice("block_structure", ([128, 128],))
                 has_blocks = True
             continue
-        weights.choice("type", ("int",), "int")
+        weights.only("type", "int")
         weights.choice("num_bits", (4,))
         weights.choice("actorder", (None, False, "weight", "static"))
         _refuse_any(group, "input_activations", "output_activations")

@@ -25,6 +25,10 @@ class _Scaled(NamedTuple):
     max_positions: int
     magnitude: float = 1.0
 
+    def lengthened_to(self, length: float) -> int:
+        """People who add a scaling to a config often leave max_position_embeddings as it was."""
+        return max(self.max_positions, min(int(length), MAX_SIZE))
+
 
 def rope_table(rope: Rope, length: int, device: torch.device) -> torch.Tensor:
     """[length, width] fp32: the cosines, then the sines."""
@@ -33,35 +37,39 @@ def rope_table(rope: Rope, length: int, device: torch.device) -> torch.Tensor:
     return torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude
 
 
-def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tuple[Rope, int]:
-    """Also returns the longest context.
+def rope_settings(config: Fields) -> Fields:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
 
-    transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
+    A file that was edited by hand may have all three. Then `rope_scaling` wins, key by key.
     """
+    sections = map(config.section, ("rope_scaling", "rope_parameters"))
+    old, new = (each.with_defaults(rope_type=each.get("type")) for each in sections)
+    outer = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+    both = old.with_defaults(**new.values) if old.values else new
+    return both.with_defaults(**{key: config.get(key) for key in outer})
+
+
+def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tuple[Rope, int]:
+    """Also returns the longest context."""
     max_positions = config.size("max_position_embeddings")
-    parameters = config.section("rope_parameters")
-    scaling = config.section("rope_scaling") if config.get("rope_scaling") else parameters
-    scaling = scaling.with_defaults(
-        rope_type=scaling.get("type", "default"),
-        rope_theta=config.get("rope_theta", parameters.get("rope_theta", 10_000)),
-        partial_rotary_factor=parameters.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)),
+    scaling = rope_settings(config).with_defaults(
+        original_max_position_embeddings=max_positions,
         max_model_len=config.get("max_model_len"),
-        original_max_position_embeddings=config.get("original_max_position_embeddings", max_positions),
+        rope_theta=1e4,
     )
     # This type turns the fastest pairs of a plain RoPE over the whole head, and leaves the others.
     is_proportional = scaling.get("rope_type") == "proportional"
     if not (may_be_partial or is_proportional):
-        scaling.choice("partial_rotary_factor", (1, 1.0))
-    width = int(head_dim * (share := scaling.positive("partial_rotary_factor")))
+        scaling.choice("partial_rotary_factor", (1, 1.0), 1)
+    width = int(head_dim * (share := scaling.positive("partial_rotary_factor", 1)))
     if width % 2 or not 0 < width <= head_dim:
         expected = f"a share of the head's {head_dim} channels that is an even number"
         raise checks.refuse("'partial_rotary_factor'", expected, share)
     if (theta := scaling.positive("rope_theta")) <= 1:
         raise checks.refuse("'rope_theta'", "above 1", theta)
-    plain = _Scaled(
-        theta ** (-np.arange(0, width, 2) / (head_dim if is_proportional else width)), max_positions
-    )
-    scaled = _SCALINGS[scaling.choice("rope_type", _SCALINGS)](plain, scaling)
+    frequencies = theta ** (-np.arange(0, width, 2) / (head_dim if is_proportional else width))
+    scale = _SCALINGS[scaling.choice("rope_type", _SCALINGS, "default")]
+    scaled = scale(_Scaled(frequencies, max_positions), scaling)
     rope = Rope(tuple(scaled.frequencies.tolist()), scaled.magnitude, is_proportional and width < head_dim)
     return rope, scaled.max_positions
 
@@ -69,9 +77,7 @@ def read_rope(config: Fields, head_dim: int, may_be_partial: bool = False) -> tu
 def _linear(plain: _Scaled, scaling: Fields) -> _Scaled:
     """Divide all frequencies by `factor`, so the context is that many times as long."""
     factor, original = scaling.positive("factor"), scaling.size("original_max_position_embeddings")
-    return _Scaled(
-        plain.frequencies / factor, max(plain.max_positions, min(int(factor * original), MAX_SIZE))
-    )
+    return _Scaled(plain.frequencies / factor, plain.lengthened_to(factor * original))
 
 
 def _llama3(plain: _Scaled, scaling: Fields) -> _Scaled:
@@ -105,12 +111,9 @@ def _yarn(plain: _Scaled, scaling: Fields) -> _Scaled:
     magnitude = mscale(1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         magnitude = mscale(scaling.positive("mscale")) / mscale(scaling.positive("mscale_all_dim"))
-    return _Scaled(
-        plain.frequencies * (1 - slowed + slowed / factor),
-        # People who add YaRN to a config often leave max_position_embeddings as it was.
-        max(plain.max_positions, min(int(factor * original), MAX_SIZE)),
-        scaling.positive("attention_factor", magnitude),
-    )
+    frequencies = plain.frequencies * (1 - slowed + slowed / factor)
+    length = plain.lengthened_to(factor * original)
+    return _Scaled(frequencies, length, scaling.positive("attention_factor", magnitude))
 
 
 def _longrope(plain: _Scaled, scaling: Fields) -> _Scaled:
@@ -122,8 +125,8 @@ def _longrope(plain: _Scaled, scaling: Fields) -> _Scaled:
 
     def divided_by(key: str) -> np.ndarray:
         if len(divisors := scaling.list_of(key, _Divisors)) != len(plain.frequencies):
-            raise ValueError(
-                f"{scaling.name(key)} needs {len(plain.frequencies)} numbers, not {len(divisors)}"
+            raise checks.refuse(
+                f"the length of {scaling.name(key)}", str(len(plain.frequencies)), len(divisors)
             )
         return plain.frequencies / divisors
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from nanovllm.models.families import read_model_config, with_overrides
 from tests.models.hybrid_models import HYBRID
-from tests.support import assert_matches, engine, greedy, random_prompts, run, tiny_model
+from tests.support import TINY, assert_matches, engine, greedy, random_prompts, run, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
@@ -247,6 +247,19 @@ def test_hf_overrides_reach_the_text_model(is_nested):
     overrides = {"text_config": {"rope_parameters": yarn}} if is_nested else {"rope_scaling": yarn}
     overridden = read({"rope_parameters": stored}, overrides)
     assert overridden == read({"rope_parameters": stored | yarn}, {}) and overridden.max_positions == 4096
+
+
+@pytest.mark.parametrize("family", ["SmolLM3", "GptOss", "Gemma4"])
+def test_hf_overrides_keep_the_rope_settings_that_they_do_not_name(family):
+    def read(rope, overrides):
+        values = {"architectures": [f"{family}ForCausalLM"], **TINY, "num_local_experts": 4}
+        return read_model_config(with_overrides(values | {"rope_parameters": rope}, overrides))
+
+    stored, yarn = {"rope_type": "default", "rope_theta": 5e6}, {"rope_type": "yarn", "factor": 2.0}
+    if family == "Gemma4":
+        nested = {"rope_parameters": {"full_attention": yarn}}
+        assert read({"full_attention": stored}, nested) == read({"full_attention": stored | yarn}, {})
+    assert read(stored, {"rope_scaling": yarn}) == read(stored | yarn, {}) != read(yarn, {})
 
 
 @pytest.mark.parametrize(
