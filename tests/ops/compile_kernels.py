@@ -2,6 +2,8 @@
 
 The real launchers run on CPU tensors, so what is compiled has the tiles that they choose for that card.
 Prints one JSON line for each variant, with what decides its speed.
+
+A variant takes about a second. So every card gets each kernel, but further variants only where it differs.
 """
 
 import json
@@ -32,6 +34,7 @@ from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import kernels
 
 BF16 = torch.bfloat16
+DECODE_AND_PREFILL = [(0, 5, 1), (1, 0, 9)]
 MODULES = [module for name, module in list(sys.modules.items()) if name.startswith("nanovllm.ops.kernels")]
 
 
@@ -54,9 +57,10 @@ def compiled():
     return [kernel for function in functions for kernel in function.device_caches[0][0].values()]
 
 
-def attention(dtype, kv_dtype, heads=16, kv_heads=8, dim=128):
-    chunks = [(500, 1)] * 12 + [(0, 9)]
-    tables = cases.block_tables(chunks, 16, [(range(12), 480)])
+def attention(dtype, kv_dtype, heads=16, kv_heads=8, dim=128, only_decodes=False):
+    """Decode tiles, and otherwise prefill tiles and shared tiles too."""
+    chunks = [(500, 1)] * 21 if only_decodes else [(500, 1)] * 12 + [(0, 9)]
+    tables = cases.block_tables(chunks, 16, [] if only_decodes else [(range(12), 480)])
     cache = cases.empty_cache(2, kv_heads, 16, dim, kv_dtype, kv_dtype)
     batch = cases.batch(chunks, tables, cache, heads)
     qkv = cases.randn(21, (heads + 2 * kv_heads) * dim, dtype=dtype)
@@ -156,17 +160,12 @@ def gemma():
     kernels.soft_cap(kernels.gelu_gate(x, kernels.look_up(x, torch.zeros(2, dtype=torch.int32))), 30.0)
 
 
-def hybrid(dtype):
+def hybrid(dtype, chunks, drafts=0):
     rule = deltanet_cases.rule(16, 32, 128, dtype)
     qkvz, ba = deltanet_cases.inputs(10, rule, dtype)
-    states, batch = deltanet_cases.empty_states(2, rule, dtype), deltanet_cases.batch([(0, 5, 1), (1, 0, 9)])
-    out = kernels.gated_delta_rule(qkvz, ba, rule, states, batch)
-    states = deltanet_cases.empty_states(2, rule, dtype, drafts=3)
-    kernels.gated_delta_rule(qkvz, ba, rule, states, deltanet_cases.batch([(0, 5, 1), (1, 0, 9)]))
+    states = deltanet_cases.empty_states(2, rule, dtype, drafts)
+    out = kernels.gated_delta_rule(qkvz, ba, rule, states, deltanet_cases.batch(chunks))
     kernels.sigmoid_gate(out, out)
-    if dtype == BF16:
-        attention(BF16, BF16, 16, 2, 256)
-        attention(BF16, torch.int8, 16, 2, 256)
 
 
 def invariant():
@@ -203,25 +202,48 @@ def drafts():
     drafting.look_up_ngrams(table, few, batch.block_tables, 1, 8)
 
 
-def every_kernel():
-    drafts()
-    for kv_dtype in cases.QUANTIZED:
-        attention(BF16, kv_dtype)
-    attention(torch.float32, torch.float32)
-    matmuls(BF16, False, [64, 128])
-    matmuls(BF16, True, [64, 128, 600])
-    matmuls(torch.float32, True, [8])
+def other_kernels():
+    """One variant of each that is not hot."""
+    x = cases.randn(600, 1024, dtype=BF16)
+    kernels.linear(x, cases.weight(128, 1024, BF16, fp8=True))
+    kernels.linear(x[:200], cases.w8a8_weight(128, 1024, BF16, by_row=False))
     tma()
-    experts(False, [1, 8, 256, 1024])
+    experts(False, [8])
+    hybrid(BF16, DECODE_AND_PREFILL)
+    gemma()
+    sampler()
+    drafts()
+
+
+def fp8_variants():
+    """From SM89 on, e4m3 is converted and multiplied by instructions of its own."""
+    attention(BF16, torch.float8_e4m3fn)
+    quantized(cases.w8a8_weight, [64, 200], by_row=False)
+
+
+def tile_variants():
+    """SM90 has tiles of its own. Other cards get those of SM86, which has the least shared memory."""
+    attention(BF16, torch.int8)
+    attention(BF16, torch.float8_e5m2, only_decodes=True)  # its tiles are those of int8
+    for kv_dtype in BF16, torch.int8:
+        attention(BF16, kv_dtype, 16, 2, 256)
+    windowed(16, 2, 512, None)
+    windowed(64, 8, 64, 128)
+    matmuls(BF16, False, [64, 128])
+    matmuls(BF16, True, [64, 128])
+    experts(False, [1, 256, 1024])
     experts(True, [1, 8])
     for tokens in 1, 40:
         quantized(cases.int4_weight, [tokens], group=32)
-    quantized(cases.w8a8_weight, [64, 200], by_row=False)
-    hybrid(BF16)
-    hybrid(torch.float32)
-    gemma()
     invariant()
-    sampler()
+
+
+def portable_variants():
+    """Those that have the same tiles on every card, and no instruction that only some cards have."""
+    attention(torch.float32, torch.float32)
+    matmuls(torch.float32, True, [8])
+    hybrid(torch.float32, DECODE_AND_PREFILL)
+    hybrid(BF16, DECODE_AND_PREFILL, drafts=3)
 
 
 def costs(kernel):
@@ -244,12 +266,17 @@ def costs(kernel):
 if __name__ == "__main__":
     pretend(sm := int(sys.argv[1]))
     only_compile(hot_kernels)
-    if is_typical := sm in (86, 90):  # for MXFP4, windows and wide heads, the other cards get SM86's tiles
+    if sm in (86, 90):
         only_compile(real_mxfp4)
     hot = {kernel.hash for kernel in compiled()}
-    only_compile(every_kernel)
-    if is_typical:
-        only_compile(lambda: (windowed(16, 2, 512, None), windowed(64, 8, 64, 128)))
+    only_compile(other_kernels)
+    if sm >= 89:
+        only_compile(fp8_variants)
+    if sm in (86, 90):
+        only_compile(tile_variants)
+    if sm == 86:
+        only_compile(portable_variants)
+        only_compile(lambda: attention(BF16, torch.float8_e4m3fn, only_decodes=True))  # by bit operations
     for kernel in compiled():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared}
         print(json.dumps(facts | (costs(kernel) if kernel.hash in hot else {})))

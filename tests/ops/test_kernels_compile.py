@@ -24,6 +24,7 @@ MOST_SPILLED_BYTES = {"_attend": 128, "_matmul_int4": 16}
 @pytest.mark.parametrize("sm", SHARED_MEMORY_KB)
 def test_kernels_compile_within_their_budgets(sm):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
     command = [sys.executable, "-m", "tests.ops.compile_kernels", str(sm)]
     finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
