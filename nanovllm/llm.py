@@ -1,7 +1,6 @@
 """The Python interface. A method prepares its requests, and `@returns` or `@yields` makes it run them."""
 
 import functools
-import itertools
 import os
 import time
 import weakref
@@ -148,17 +147,17 @@ class LLM:
         reorder = checks.flag("reorder", reorder) and self._client.config.enable_prefix_caching
         prompts, run_order = builder.build(questions, documents, titles, reorder, self._orders)
         samples = self._factory.for_batch(prompts, sampling_params, skip_invalid, RetrievalPrompt.token_ids)
-        firsts = list(itertools.accumulate(map(len, samples), initial=0))
+        owners = [index for index in run_order for _ in samples[index]]  # each request's question
 
         def finish(updates: list[Update], outputs: list[Output]) -> Result:
             for index in run_order:
-                for output in outputs[firsts[index] : firsts[index + 1]]:
-                    output["document_order"] = prompts[index].order.copy()
                 self._orders.remember(prompts[index], samples[index][0].prompt_ids)
-            return make_result(updates, outputs, start)
+            for index, output in zip(owners, outputs):
+                output["document_order"] = prompts[index].order.copy()
+            as_asked = sorted(range(len(owners)), key=owners.__getitem__)
+            return make_result([updates[i] for i in as_asked], [outputs[i] for i in as_asked], start)
 
-        order = [number for index in run_order for number in range(firsts[index], firsts[index + 1])]
-        return Gather([spec for each in samples for spec in each], make_output, finish, use_tqdm, order)
+        return Gather([spec for index in run_order for spec in samples[index]], make_output, finish, use_tqdm)
 
     @returns
     def score(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -62,7 +62,7 @@ class Call:
     """What Client.submit returns. It is for one thread or task.
 
         with client.submit(specs) as call:
-            for updates in call:  # or `async for`
+            for updates in call:
 
     Each round gives all the updates that are new, and the loop ends when every request has finished. If a
     step raises, so does the loop. Leaving the `with` block cancels the requests that have not finished.
@@ -141,10 +141,6 @@ class Call:
     def __iter__(self) -> Iterator[list[Update]]:
         while self._unfinished:
             yield self.wait()
-
-    async def __aiter__(self) -> AsyncIterator[list[Update]]:
-        while self._unfinished:
-            yield await self.wait_async()
 
     def __enter__(self) -> "Call":
         return self

@@ -5,12 +5,12 @@ A method only prepares one of the two. LLM then runs it in the caller's thread, 
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from nanovllm.client.call import Call
 from nanovllm.client.client import Client
-from nanovllm.client.progress import REFRESH_SECONDS, Progress
+from nanovllm.client.progress import REFRESH_SECONDS, progress_bar
 from nanovllm.client.requests import RequestSpec
 from nanovllm.client.updates import Update
 
@@ -23,8 +23,7 @@ MAX_IMAGE_BYTES = 256 << 20  # a Feed reads on only while it holds less, and the
 class Gather(Generic[T]):
     """`build` makes an item of each request as it ends, while the device runs the next step.
 
-    `finish` makes the result, from all updates and items in the order of `specs`. `order` holds indices into
-    `specs`, and changes only the order in which they are queued.
+    `finish` makes the result, from all updates and items in the order of `specs`.
     """
 
     def __init__(
@@ -33,43 +32,37 @@ class Gather(Generic[T]):
         build: Callable[[RequestSpec, Update], Item],
         finish: Callable[[list[Update], list[Item]], T],
         use_tqdm: bool,
-        order: Sequence[int] | None = None,
     ) -> None:
-        self.use_tqdm = use_tqdm
-        self._specs, self._order = specs, order or range(len(specs))
-        self._build, self._finish = build, finish
+        self._specs, self._build, self._finish, self.use_tqdm = specs, build, finish, use_tqdm
         self._updates: list[Any] = [None] * len(specs)
         self._items: list[Any] = [None] * len(specs)
 
     def run(self, client: Client) -> T:
-        with self._submitted(client) as (call, progress):
-            while call.num_unfinished:
-                self._receive(call.wait(REFRESH_SECONDS), progress)
+        with client.submit([]) as call:
+            call.add(self._specs)  # inside, so that Ctrl-C cancels them
+            with self._progress(client) as advance:
+                while call.num_unfinished:
+                    advance(self._receive(call.wait(REFRESH_SECONDS)))
         return self._finish(self._updates, self._items)
 
     async def run_async(self, client: Client) -> T:
-        with self._submitted(client) as (call, progress):
-            async for updates in call:
-                self._receive(updates, progress)
+        with client.submit(self._specs) as call, self._progress(client) as advance:
+            while call.num_unfinished:
+                advance(self._receive(await call.wait_async()))
         return self._finish(self._updates, self._items)
 
-    @contextmanager
-    def _submitted(self, client: Client) -> Iterator[tuple[Call, Progress | None]]:
-        with client.submit([]) as call:
-            call.add([self._specs[index] for index in self._order])  # inside, so that Ctrl-C cancels them
-            progress = Progress(len(self._specs), client.peek_stats) if self.use_tqdm else None
-            try:
-                yield call, progress
-            finally:
-                if progress:
-                    progress.close()
+    def _progress(self, client: Client) -> AbstractContextManager[Callable[[int], None]]:
+        return (
+            progress_bar(len(self._specs), client.peek_stats)
+            if self.use_tqdm
+            else nullcontext(lambda _: None)
+        )
 
-    def _receive(self, updates: list[Update], progress: Progress | None) -> None:
+    def _receive(self, updates: list[Update]) -> int:
         for update in updates:
-            index = self._order[update.number]
-            self._updates[index], self._items[index] = update, self._build(self._specs[index], update)
-        if progress:
-            progress.update(len(updates))
+            self._updates[update.number] = update
+            self._items[update.number] = self._build(self._specs[update.number], update)
+        return len(updates)
 
 
 class Feed(Generic[T]):

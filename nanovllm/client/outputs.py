@@ -2,7 +2,9 @@
 
 import json
 import time
-from typing import Any, TypedDict
+from typing import Any
+
+from typing_extensions import NotRequired, TypedDict
 
 from nanovllm.client.requests import RequestSpec
 from nanovllm.client.updates import Update
@@ -10,26 +12,43 @@ from nanovllm.step import Logprobs
 from nanovllm.text.parser import Parsed
 
 
-class _IfFailed(TypedDict, total=False):
-    error: str
+class _Generated(TypedDict):
+    """What an output has of a whole request, and a delta of its newest tokens."""
 
-
-class _IfAskedFor(TypedDict, total=False):
-    message: dict[str, Any]
-    parsed: Any
-    document_order: list[int]
-    logprobs: list[float]
-    top_logprobs: list[dict[int, float]]
-    prompt_logprobs: list[float | None]
-    top_prompt_logprobs: list[dict[int, float] | None]
-
-
-class Output(_IfFailed, _IfAskedFor):
     text: str
     token_ids: list[int]
+    finish_reason: str | None
+    error: NotRequired[str]
+    message: NotRequired[dict[str, Any]]
+    logprobs: NotRequired[list[float]]
+    top_logprobs: NotRequired[list[dict[int, float]]]
+    prompt_logprobs: NotRequired[list[float | None]]
+    top_prompt_logprobs: NotRequired[list[dict[int, float] | None]]
+
+
+class Output(_Generated):
     prompt_token_ids: list[int]
-    finish_reason: str
     num_cached_tokens: int
+    parsed: NotRequired[Any]
+    document_order: NotRequired[list[int]]
+
+
+class Delta(_Generated):
+    index: int
+
+
+class Score(TypedDict):
+    logprob: float
+    is_greedy: bool
+    error: NotRequired[str]
+
+
+class Chosen(TypedDict):
+    choice: str | None
+    index: int | None
+    logprobs: list[float]
+    probabilities: list[float]
+    error: NotRequired[str]
 
 
 class Result(TypedDict):
@@ -42,42 +61,40 @@ class Result(TypedDict):
     total_time: float
 
 
-class Delta(_IfFailed, _IfAskedFor):
-    index: int
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-
-
-class Score(_IfFailed):
-    logprob: float
-    is_greedy: bool
-
-
-class Chosen(_IfFailed):
-    choice: str | None
-    index: int | None
-    logprobs: list[float]
-    probabilities: list[float]
-
-
 def make_output(spec: RequestSpec, update: Update) -> Output:
     """`update` covers the whole request."""
-    output = Output(
-        text=update.text,
-        token_ids=list(update.token_ids),
-        prompt_token_ids=spec.prompt_ids.tolist(),
-        finish_reason=str(update.finish_reason),
-        num_cached_tokens=update.num_cached_tokens,
-    )
-    if update.error:
-        output["error"] = update.error
+    output: Output = {
+        **_generated(spec, update),
+        "prompt_token_ids": spec.prompt_ids.tolist(),
+        "num_cached_tokens": update.num_cached_tokens,
+    }
     if update.parsed:
         output["message"] = make_message(update.parsed)
     if spec.is_json:
         output["parsed"] = _json_value(spec, update) if update.finish_reason == "stop" else None
-    _add_logprobs(output, spec, update)
     return output
+
+
+def make_delta(spec: RequestSpec, update: Update) -> Delta:
+    delta: Delta = {"index": update.number, **_generated(spec, update)}
+    if update.parsed:
+        delta["message"] = make_message_delta(update.parsed)
+    return delta
+
+
+def _generated(spec: RequestSpec, update: Update) -> _Generated:
+    params = spec.params
+    found = _Generated(text=update.text, token_ids=list(update.token_ids), finish_reason=update.finish_reason)
+    if update.error:
+        found["error"] = update.error
+    if params.logprobs is not None:
+        found["logprobs"] = [entry.own for entry in update.logprobs]
+        found["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in update.logprobs]
+    if (count := params.prompt_logprobs) is not None and update.is_first and spec.prompt_ids:
+        scores = update.prompt_logprobs
+        found["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
+        found["top_prompt_logprobs"] = [None, *(alternatives(entry, count) for entry in scores)]
+    return found
 
 
 def _json_value(spec: RequestSpec, update: Update) -> Any:
@@ -111,36 +128,9 @@ def make_message_delta(parsed: Parsed) -> dict[str, Any]:
     return delta
 
 
-def _add_logprobs(output: _IfAskedFor, spec: RequestSpec, update: Update) -> None:
-    params = spec.params
-    if params.logprobs is not None:
-        output["logprobs"] = [entry.own for entry in update.logprobs]
-        output["top_logprobs"] = [alternatives(entry, params.logprobs) for entry in update.logprobs]
-    if params.prompt_logprobs is not None and update.is_first and spec.prompt_ids:
-        scores = update.prompt_logprobs
-        output["prompt_logprobs"] = [None, *(entry.own for entry in scores)]
-        tops = [alternatives(entry, params.prompt_logprobs) for entry in scores]
-        output["top_prompt_logprobs"] = [None, *tops]
-
-
 def alternatives(entry: Logprobs, count: int) -> dict[int, float]:
     """The `count` likeliest tokens. An entry may hold more, if another request of its step asked for more."""
     return dict(zip(entry.top_ids[:count], entry.top_values))
-
-
-def make_delta(spec: RequestSpec, update: Update) -> Delta:
-    delta = Delta(
-        index=update.number,
-        text=update.text,
-        token_ids=list(update.token_ids),
-        finish_reason=update.finish_reason,
-    )
-    if update.error:
-        delta["error"] = update.error
-    if update.parsed:
-        delta["message"] = make_message_delta(update.parsed)
-    _add_logprobs(delta, spec, update)
-    return delta
 
 
 def make_result(updates: list[Update], outputs: list[Output], start: float) -> Result:

@@ -1,36 +1,30 @@
 """The progress bar of a batch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
 REFRESH_SECONDS = 0.25
+_COUNTERS = {"prefill": "prefilled_tokens", "decode": "generated_tokens"}
 
 
-class Progress:
-    """Counts finished requests, and shows the engine's latest prefill and decode rates."""
+@contextmanager
+def progress_bar(total: int, stats: Callable[[], dict[str, int]]) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts finished requests, and shows the engine's latest rates."""
+    rates, last_time, before = dict.fromkeys(_COUNTERS, "0 tok/s"), time.perf_counter(), stats()
 
-    def __init__(self, total: int, stats: Callable[[], dict[str, int]]) -> None:
-        self._bar = tqdm(total=total, desc="Generating", unit="req", dynamic_ncols=True)
-        self._stats = stats
-        self._rates = {"prefill": "0 tok/s", "decode": "0 tok/s"}
-        self._last_time, self._last_counts = time.perf_counter(), self._counts()
+    def advance(num_finished: int) -> None:
+        nonlocal last_time, before
+        if (seconds := time.perf_counter() - last_time) > REFRESH_SECONDS or bar.n + num_finished == total:
+            after = stats()
+            for name, key in _COUNTERS.items():
+                if after[key] > before[key]:
+                    rates[name] = f"{(after[key] - before[key]) / seconds:,.0f} tok/s"
+            last_time, before = last_time + seconds, after
+            bar.set_postfix(rates)
+        bar.update(num_finished)
 
-    def update(self, num_finished: int) -> None:
-        now = time.perf_counter()
-        if now - self._last_time > REFRESH_SECONDS or self._bar.n + num_finished == self._bar.total:
-            counts = self._counts()
-            for name, new, old in zip(self._rates, counts, self._last_counts):
-                if new > old:
-                    self._rates[name] = f"{(new - old) / (now - self._last_time):,.0f} tok/s"
-            self._last_time, self._last_counts = now, counts
-            self._bar.set_postfix(self._rates)
-        self._bar.update(num_finished)
-
-    def close(self) -> None:
-        self._bar.close()
-
-    def _counts(self) -> tuple[int, int]:
-        stats = self._stats()
-        return stats["prefilled_tokens"], stats["generated_tokens"]
+    with tqdm(total=total, desc="Generating", unit="req", dynamic_ncols=True) as bar:
+        yield advance

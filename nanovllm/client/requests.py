@@ -41,10 +41,10 @@ class RequestSpec(NamedTuple):
     first_scored: int | None = None  # prompt tokens from this position on get log-probabilities
     rules: Rules | None = None  # which tokens it may sample, if not all
     reply_format: ReplyFormat | None = None  # for a conversation
-    error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
-    offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
     is_json: bool = False  # whether its answer must be JSON. With tools, `params` has only their grammar
     images: Sequence[PromptImage] = ()
+    error: str | None = None  # for an invalid prompt that was skipped: it only keeps its place in the outputs
+    offsets: bool = False  # fill in Update.offsets, which takes one decoder call for each token
     is_pooled: bool = False  # it returns a vector, and generates nothing
 
 
@@ -52,12 +52,18 @@ def skipped(name: str, error: ValueError, params: SamplingParams, skip_invalid: 
     """The stand-in for an invalid prompt, if the caller allows one."""
     if not skip_invalid:
         raise ValueError(f"{name}: {error}") from None
-    return RequestSpec(array("i"), params, error=str(error))
+    return RequestSpec(array("i"), params, is_json=_is_json(params), error=str(error))
 
 
 def _is_json(params: SamplingParams) -> bool:
     form: Any = params.structured_outputs
     return bool(form and (form.json or form.json_object))
+
+
+def _detached(specs: list[RequestSpec]) -> list[RequestSpec]:
+    for image in specs[0].images:
+        image.picture.detach()
+    return specs
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -128,20 +134,11 @@ class RequestFactory:
 
         With `chat`, a prompt may be a conversation.
         """
-        if not isinstance(params, list | tuple):
-            all_params = [self._own_params(params)] * len(prompts)
-        elif len(params) == len(prompts):
-            all_params = []
-            for before, each in itertools.pairwise([NotImplemented, *params]):
-                is_same = isinstance(each, SamplingParams) and each == before  # then one copy serves both
-                all_params.append(all_params[-1] if is_same else self._own_params(each))
-        else:
+        if isinstance(params, list | tuple) and len(params) != len(prompts):
             counts = f"{len(params)} SamplingParams for {len(prompts)} prompts"
             raise ValueError(f"got {counts}: give one, or one each")
-        return [
-            self._for_prompt(index, prompt, all_params[index], skip_invalid, encode, chat)
-            for index, prompt in enumerate(prompts if encode else self.tokenize_texts(prompts))
-        ]
+        prompts = prompts if encode else self.tokenize_texts(prompts)
+        return list(self._for_each(prompts, params, skip_invalid, encode, chat))
 
     def for_conversations(
         self, messages: Any, params: Any, skip_invalid: bool, chat: Chat
@@ -153,21 +150,32 @@ class RequestFactory:
         self, prompts: Iterable[Any], params: Any, skip_invalid: bool, chat: Chat
     ) -> Iterator[RequestSpec]:
         """The requests of prompts or conversations, read as needed. So is an iterable of `params`."""
-        shared = None if isinstance(params, Iterable) else self._own_params(params)  # before any is read
-        all_params = itertools.repeat(shared) if shared else map(self._own_params, params)
+        samples = self._for_each(_as_iterable(prompts), params, skip_invalid, None, chat)
+        return itertools.chain.from_iterable(map(_detached, samples))
 
-        def read() -> Iterator[RequestSpec]:
-            for index, prompt in enumerate(_as_iterable(prompts)):
+    def _for_each(
+        self, prompts: Any, params: Any, skip_invalid: bool, encode: Encoder | None, chat: Chat | None
+    ) -> Iterator[list[RequestSpec]]:
+        is_shared = isinstance(params, Mapping) or not isinstance(params, Iterable)
+        all_params = itertools.repeat(self._own_params(params)) if is_shared else self._own_copies(params)
+
+        def read() -> Iterator[list[RequestSpec]]:
+            for index, prompt in enumerate(prompts):
                 if (own := next(all_params, None)) is None:
                     raise ValueError(f"prompt {index}: there are more prompts than SamplingParams")
-                specs = self._for_prompt(index, prompt, own, skip_invalid, None, chat)
-                for image in specs[0].images:
-                    image.picture.detach()
-                yield from specs
-            if not shared and next(all_params, None):
+                try:
+                    prompt = encode(prompt) if encode else prompt
+                    if chat and chat.applies_to(prompt):
+                        specs = self.chat_requests(prompt, own, chat)
+                    else:
+                        specs = self.requests(prompt, own)
+                except ValueError as error:
+                    specs = [skipped(f"prompt {index}", error, own, skip_invalid)] * own.n
+                yield specs
+            if not is_shared and next(all_params, None):
                 raise ValueError("there are more SamplingParams than prompts")
 
-        return read()
+        return read()  # not a generator itself, so that shared `params` are copied at once
 
     def requests(
         self,
@@ -209,19 +217,9 @@ class RequestFactory:
         noise_keys = [xxh3_64_intdigest(f"{seed}#{sample}".encode()) for sample in range(params.n)]
         first_scored = 1 if params.prompt_logprobs is not None and len(ids) > 1 else None
         rules = self._rules.rules(ids, params, reply)
+        is_json = _is_json(params)
         return [
-            RequestSpec(
-                ids,
-                params,
-                max_length,
-                stop_ids,
-                key,
-                first_scored,
-                rules,
-                reply,
-                is_json=_is_json(params),
-                images=images,
-            )
+            RequestSpec(ids, params, max_length, stop_ids, key, first_scored, rules, reply, is_json, images)
             for key in noise_keys
         ]
 
@@ -277,22 +275,12 @@ class RequestFactory:
                 checks.integer(f"the token id at position {position}", id_, 0, self._vocab_size - 1)
         return ids
 
-    def _for_prompt(
-        self,
-        index: int,
-        prompt: Any,
-        params: SamplingParams,
-        skip_invalid: bool,
-        encode: Encoder | None,
-        chat: Chat | None,
-    ) -> list[RequestSpec]:
-        try:
-            prompt = encode(prompt) if encode else prompt
-            if chat and chat.applies_to(prompt):
-                return self.chat_requests(prompt, params, chat)
-            return self.requests(prompt, params)
-        except ValueError as error:
-            return [skipped(f"prompt {index}", error, params, skip_invalid)] * params.n
+    def _own_copies(self, all_params: Iterable[Any]) -> Iterator[SamplingParams]:
+        own = None
+        for each in all_params:
+            if not (isinstance(each, SamplingParams) and each == own):  # else one copy serves both
+                own = self._own_params(each)
+            yield own
 
     def _own_params(self, params: Any) -> SamplingParams:
         """A checked copy, so that the caller may go on changing theirs.
