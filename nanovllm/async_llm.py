@@ -21,7 +21,7 @@ Awaited = Coroutine[Any, Any, T]
 
 
 def _returns(method: Callable[Concatenate[LLM, P], T]) -> Callable[Concatenate[Any, P], Awaited[T]]:
-    """For a method under LLM's `@returns`. There is no progress bar unless it is asked for."""
+    """For a method that prepares a Gather. There is no progress bar unless it is asked for."""
     signature = inspect.signature(method)
 
     @functools.wraps(method)
@@ -35,7 +35,7 @@ def _returns(method: Callable[Concatenate[LLM, P], T]) -> Callable[Concatenate[A
 def _yields(
     method: Callable[Concatenate[LLM, P], Iterator[T]],
 ) -> Callable[Concatenate[Any, P], AsyncIterator[T]]:
-    """For a method under LLM's `@yields`."""
+    """For a method that prepares a Feed."""
 
     @functools.wraps(method)
     def start(self: "AsyncLLM", /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
@@ -52,6 +52,9 @@ def _bound(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable
 
 
 def _own(value: Any) -> Any:
+    """A copy of SamplingParams or a list. It goes one level deeper for a batch of those."""
+    if isinstance(value, list) and value and isinstance(value[0], SamplingParams | list):
+        return list(map(copy.copy, value))
     return copy.copy(value) if isinstance(value, SamplingParams | list) else value
 
 

@@ -1,12 +1,11 @@
-"""The Python interface. A method prepares its requests, and `@returns` or `@yields` makes it run them."""
+"""The Python interface. A method prepares a Gather or a Feed of requests, and `@runs` makes it run them."""
 
 import functools
 import os
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -27,30 +26,22 @@ from nanovllm.text.chat import Chat, ChatOptions
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Inputs = Prompt | Conversation | Sequence[Prompt | Conversation]
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 P = ParamSpec("P")
 Self = TypeVar("Self", bound="LLM")
 
 MIN_WINDOW = 256  # generate_iter reads this many requests at a time, or max_num_seqs if that is more
 
 
-def returns(prepare: Callable[Concatenate[Self, P], Gather[T]]) -> Callable[Concatenate[Self, P], T]:
+class Runnable(Protocol[T]):
+    def run(self, client: Client) -> T: ...
+
+
+def runs(prepare: Callable[Concatenate[Self, P], Runnable[T]]) -> Callable[Concatenate[Self, P], T]:
     @functools.wraps(prepare)
     def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         self._client.check_open()
         return prepare(self, *args, **kwargs).run(self._client)
-
-    return method
-
-
-def yields(prepare: Callable[Concatenate[Self, P], Feed[T]]) -> Callable[Concatenate[Self, P], Iterator[T]]:
-    def items(self: Self, feed: Feed[T]) -> Iterator[T]:
-        yield from feed.run(self._client)  # it refers to `self`, so an LLM that is used only here stays open
-
-    @functools.wraps(prepare)
-    def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        self._client.check_open()
-        return items(self, prepare(self, *args, **kwargs))
 
     return method
 
@@ -64,10 +55,8 @@ class LLM:
         self._client = client = Client(config)
         self._factory = client.factory
         self._orders = OrderMemory(client.limits.block_size, client.is_cached, client.limits.lookahead)
-        # It also runs at exit, since Python must not end while the engine's thread is inside torch.
-        self._finalizer = weakref.finalize(self, client.close)
 
-    @returns
+    @runs
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -80,7 +69,7 @@ class LLM:
         samples = self._factory.for_batch(as_prompts(prompts), sampling_params, skip_invalid)
         return _generating(samples, use_tqdm)
 
-    @returns
+    @runs
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -95,14 +84,14 @@ class LLM:
         samples = self._factory.for_conversations(messages, sampling_params, skip_invalid, chat)
         return _generating(samples, use_tqdm)
 
-    @yields
+    @runs
     def stream(self, prompts: Inputs, sampling_params: Params = None, **chat_options: Any) -> Feed[Delta]:
         """Yield each token and its text as it comes. Leaving the loop cancels the rest."""
         samples = self._factory.for_batch(as_prompts(prompts), sampling_params, chat=self._chat(chat_options))
         specs = [spec for each in samples for spec in each]
         return Feed(specs, len(specs) + 1, make_delta, stream=True)
 
-    @yields
+    @runs
     def generate_iter(
         self,
         prompts: Iterable[Prompt | Conversation],
@@ -119,7 +108,7 @@ class LLM:
         window = max(MIN_WINDOW, self._client.limits.max_num_seqs)
         return Feed(specs, window, lambda spec, update: (update.number, make_output(spec, update)))
 
-    @returns
+    @runs
     def generate_with_context(
         self,
         questions: str | Sequence[str],
@@ -159,7 +148,7 @@ class LLM:
 
         return Gather([spec for index in run_order for spec in samples[index]], make_output, finish, use_tqdm)
 
-    @returns
+    @runs
     def score(
         self,
         contexts: Inputs,
@@ -173,7 +162,7 @@ class LLM:
         chat = self._chat(chat_options)
         return scoring(self._factory, chat, contexts, continuations, use_tqdm, skip_invalid)
 
-    @returns
+    @runs
     def choose(
         self,
         prompts: Inputs,
@@ -189,7 +178,7 @@ class LLM:
             chat_options["chat_template_kwargs"] = {"enable_thinking": False, **given}
         return choosing(self._factory, self._chat(chat_options), prompts, choices, use_tqdm, skip_invalid)
 
-    @returns
+    @runs
     def embed(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -207,7 +196,7 @@ class LLM:
             use_tqdm,
         )
 
-    @returns
+    @runs
     def classify(
         self, prompts: Inputs, *, use_tqdm: bool = True, **chat_options: Any
     ) -> Gather[list[Classified]]:
@@ -256,7 +245,7 @@ class LLM:
 
     def close(self) -> None:
         """Free the model, the cache and any workers. Dropping the last reference does the same."""
-        self._finalizer()
+        self._client.close()
 
     def __enter__(self) -> "LLM":
         return self

@@ -1,5 +1,6 @@
 """The one way to the engine. LLM, the server, run-batch, Ray and the terminal chat all go through it."""
 
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from nanovllm.models.loading.new_weights import check_updatable, plan_update
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.sleep import read_tags
+from nanovllm.runtime.executor import Executor
 from nanovllm.start import start
 from nanovllm.text.constraints.constraint import Guide
 from nanovllm.text.tokenizer import Tokenizer
@@ -41,6 +43,8 @@ class Client:
         self.factory = RequestFactory(self.checkpoint, self.tokenizer, self.limits, config.seed)
         self._dispatcher = dispatcher = Dispatcher()
         self._driver = Driver(started.engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
+        # It also runs when this is dropped, and at exit: Python must not end while a thread is inside torch.
+        self.close = weakref.finalize(self, _close, self._driver, self.executor)
         logger.info("%s: %s", config.model, self.executor.describe())
 
     def submit(
@@ -128,12 +132,13 @@ class Client:
     def wake_up(self, tags: Collection[str] | None) -> None:
         self._driver.run(partial(self.executor.wake_up, read_tags(tags)))
 
-    def close(self) -> None:
-        try:
-            self._driver.close(self.executor.close)
-        except KeyboardInterrupt:  # the step that it waits for may never end, as when a worker hangs
-            self.executor.abort()
-            raise
+
+def _close(driver: Driver, executor: Executor) -> None:
+    try:
+        driver.close(executor.close)
+    except KeyboardInterrupt:  # the step that it waits for may never end, as when a worker hangs
+        executor.abort()
+        raise
 
 
 def _keys(spec: RequestSpec) -> dict[int, bytes]:

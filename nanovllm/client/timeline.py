@@ -3,7 +3,7 @@
 import html
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -33,9 +33,7 @@ class Lane:
     label: str
     prompt_length: int
     periods: list[Period]
-    cached: list[tuple[float, int]] = field(
-        default_factory=list
-    )  # at each admission, the tokens that it reused
+    cached: list[tuple[float, int]]  # for each admission, its time and the tokens that it reused
 
     def enter(self, kind: str, start: float, end: float) -> None:
         last = self.periods[-1]
@@ -64,55 +62,43 @@ class Drawing:
     def lanes(self) -> str:
         parts, height = [], self.lane_height
         for i, lane in enumerate(self._lanes):
-            top, bar = i * height, f'height="{height - 1 - height // 8}"'
+            top = i * height
             if height >= 14:  # an inner <svg> cuts off what is too long for it
                 label = f'<text x="4" y="{height * 0.65}">{lane.number}: {html.escape(lane.label)}</text>'
                 parts.append(f'<svg y="{top}" width="{LEFT - 1}%" height="{height}">{label}</svg>')
             elif i % (60 // height) == 0:
-                parts.append(
-                    f'<text x="{LEFT - 1}%" y="{top + 10}" text-anchor="end">request {lane.number}</text>'
-                )
+                parts.append(_caption(top + 10, f"request {lane.number}"))
             for period in lane.periods:
-                x, width = self._x(period.start), self._x(period.end) - self._x(period.start)
-                parts.append(
-                    f'<rect x="{x:.3f}%" y="{top}" width="{width:.3f}%" {bar} fill="{COLOURS[period.kind]}"/>'
-                )
-            for time, _ in lane.cached:
-                parts.append(
-                    f'<rect x="{self._x(time):.3f}%" y="{top}" width="5" {bar} fill="{COLOURS["cached"]}"/>'
-                )
+                width = f"{self._x(period.end) - self._x(period.start):.3f}%"
+                parts.append(self._bar(period.kind, period.start, top, width))
+            parts += (self._bar("cached", time, top, "5") for time, _ in lane.cached)
         if len(self._steps) <= 100:  # few enough to tell apart
-            bottom = len(self._lanes) * height
+            line = f'y2="{len(self._lanes) * height}" stroke="#fff" stroke-opacity=".6"'
             edges = (f"{self._x(step.end):.3f}%" for step in self._steps)
-            parts += (
-                f'<line x1="{x}" x2="{x}" y2="{bottom}" stroke="#fff" stroke-opacity=".6"/>' for x in edges
-            )
+            parts += (f'<line x1="{x}" x2="{x}" {line}/>' for x in edges)
         return "".join(parts)
 
     def charts(self) -> str:
         blocks, budget = self._limits.num_blocks, self._limits.max_num_batched_tokens
-        parts = [
-            self._chart(
-                10, f"blocks in use, of {blocks:,}", [1 - each.free_blocks / blocks for each in self._steps]
-            ),
-            self._chart(
-                80, f"tokens in the step, of {budget:,}", [sum(each.counts) / budget for each in self._steps]
-            ),
-        ]
+        in_use = [1 - step.free_blocks / blocks for step in self._steps]
+        tokens = [sum(step.counts) / budget for step in self._steps]
+        svg = self._chart(10, f"blocks in use, of {blocks:,}", in_use)
+        svg += self._chart(80, f"tokens in the step, of {budget:,}", tokens)
         for share, anchor in (0, "start"), (0.25, "middle"), (0.5, "middle"), (0.75, "middle"), (1, "end"):
             seconds = self.began + share * (self.ended - self.began)
-            parts.append(
-                f'<text x="{LEFT + share * WIDTH}%" y="158" text-anchor="{anchor}">{seconds:.3f} s</text>'
-            )
-        return "".join(parts)
+            svg += f'<text x="{LEFT + share * WIDTH}%" y="158" text-anchor="{anchor}">{seconds:.3f} s</text>'
+        return svg
+
+    def _bar(self, kind: str, start: float, top: int, width: str) -> str:
+        size = f'width="{width}" height="{self.lane_height - 1 - self.lane_height // 8}"'
+        return f'<rect x="{self._x(start):.3f}%" y="{top}" {size} fill="{COLOURS[kind]}"/>'
 
     def _chart(self, top: int, name: str, shares: list[float]) -> str:
         bars = "".join(
             f"M{self._x(step.start):.3f} 1v{-share:.4f}H{self._x(step.end):.3f}V1z"
             for step, share in zip(self._steps, shares)
         )
-        return (
-            f'<text x="{LEFT - 1}%" y="{top + 34}" text-anchor="end">{name}</text>'
+        return _caption(top + 34, name) + (
             f'<svg x="{LEFT}%" y="{top}" width="{WIDTH}%" height="60" viewBox="{LEFT} 0 {WIDTH} 1" '
             f'preserveAspectRatio="none"><path d="M0 0H100V1H0z" fill="#f3f3f3"/>'
             f'<path d="{bars}" fill="#666"/></svg>'
@@ -122,14 +108,16 @@ class Drawing:
         return LEFT + WIDTH * (seconds - self.began) / (self.ended - self.began)
 
 
+def _caption(y: int, text: str) -> str:
+    return f'<text x="{LEFT - 1}%" y="{y}" text-anchor="end">{text}</text>'
+
+
 def as_html(lanes: Sequence[Lane], steps: Sequence[StepRecord], limits: Limits) -> str:
     drawing = Drawing(lanes, steps, limits)
     data = {
         "plot": [LEFT, WIDTH, drawing.began, drawing.ended, drawing.lane_height],
         "steps": [_numbers(step) for step in steps],
-        "lanes": [
-            (lane.number, lane.label, lane.prompt_length, [n for _, n in lane.cached]) for lane in lanes
-        ],
+        "lanes": [(each.number, each.label, each.prompt_length, each.cached) for each in lanes],
     }
     return Template(files(__package__).joinpath("timeline.html").read_text("utf-8")).substitute(
         legend=drawing.legend(),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanovllm.client.timeline import Lane, Period, as_chrome_events, as_html
-from nanovllm.engine.recorder import Recorder, StepRecord
+from nanovllm.engine.recorder import Recorder, RequestRecord, StepRecord
 from nanovllm.step import Limits
 from nanovllm.text.tokenizer import Tokenizer
 
@@ -39,18 +39,13 @@ class Trace:
         lines = [
             f"{'step':>5} {'start ms':>9} {'ms':>7} {'tokens':>6} {'free':>6}  request[positions], events"
         ]
-        for number, step in enumerate(self.steps):
-            chunks = step["chunks"]
-            notes = [
-                f"{each['request']}[{each['start']}:{each['start'] + each['count']}]" for each in chunks[:8]
-            ]
-            notes += [f"and {len(chunks) - 8} more"] * (len(chunks) > 8)
-            notes += [
-                f"{key} {_some(step[key])}" for key in ("preempted", "admitted", "finished") if step[key]
-            ]
+        for number, step in enumerate(self.records):
+            chunks = [f"{c['request']}[{c['start']}:{c['start'] + c['count']}]" for c in _chunks(step)]
+            events = {"preempted": step.preempted, "admitted": step.admitted, "finished": step.finished}
+            notes = [f"{name} {_some(numbers, ',')}" for name, numbers in events.items() if numbers]
             lines.append(
-                f"{number:>5} {step['start'] * 1e3:>9.1f} {(step['end'] - step['start']) * 1e3:>7.1f} "
-                f"{sum(each['count'] for each in chunks):>6} {step['free_blocks']:>6}  {' '.join(notes)}"
+                f"{number:>5} {step.start * 1e3:>9.1f} {(step.end - step.start) * 1e3:>7.1f} "
+                f"{sum(step.counts):>6} {step.free_blocks:>6}  {' '.join([_some(chunks, ' '), *notes])}"
             )
         return "\n".join(lines)
 
@@ -68,13 +63,11 @@ class Trace:
         """What each request did when. Consecutive steps of one kind make one period."""
         steps, records = self.records, self._recorder.requests.copy()
         began, ended = (steps[0].start, steps[-1].end) if steps else (0.0, 0.0)
-        lanes = {
-            number: Lane(number, self._label(record.prompt_end.tolist()), record.prompt_length, [])
-            for number, record in records.items()
-            if record.end is None or record.end >= began
-        }
-        for number, lane in lanes.items():
-            lane.periods.append(Period("waiting", max(records[number].arrival, began), ended))
+        lanes = {}
+        for number, record in records.items():
+            if record.arrival <= ended and (record.end is None or record.end >= began):
+                waiting = Period("waiting", max(record.arrival, began), ended)
+                lanes[number] = Lane(number, self._label(record), record.prompt_length, [waiting], [])
         for step in steps:
             admitted = set(step.admitted)
             for number in lanes.keys() & step.preempted:
@@ -92,8 +85,8 @@ class Trace:
                 lane.periods[-1].end = max(end, lane.periods[-1].start)
         return list(lanes.values())
 
-    def _label(self, token_ids: list[int]) -> str:
-        backend = self._tokenizer.backend
+    def _label(self, record: RequestRecord) -> str:
+        backend, token_ids = self._tokenizer.backend, record.prompt_end.tolist()
         return " ".join(backend.decode(token_ids).split() if backend else map(str, token_ids))
 
 
@@ -108,5 +101,5 @@ def _chunks(step: StepRecord) -> list[dict[str, int]]:
     return chunks
 
 
-def _some(numbers: list[int]) -> str:
-    return ",".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" if len(numbers) > 8 else "")
+def _some(items: list[Any], gap: str) -> str:
+    return gap.join(map(str, items[:8])) + (f" and {len(items) - 8} more" if len(items) > 8 else "")

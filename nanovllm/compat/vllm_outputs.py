@@ -26,7 +26,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str
-    stop_reason: int | str | None  # the caller's stop token or stop string; None for EOS
+    stop_reason: int | str | None  # the caller's stop token or stop string, or an error's cause; None for EOS
 
     def finished(self) -> bool:
         return True
@@ -83,7 +83,9 @@ def make_completion(spelling: Spelling, spec: RequestSpec, update: Update) -> Co
     """`update` covers the whole request. The caller sets the index."""
     params, token_ids = spec.params, list(update.token_ids)
     reason = "stop" if update.finish_reason == "tool_calls" else str(update.finish_reason)
-    output = CompletionOutput(0, update.text, token_ids, None, None, reason, update.stop_string)
+    output = CompletionOutput(
+        0, update.text, token_ids, None, None, reason, update.stop_string or update.error
+    )
     if reason == "stop" and token_ids[-1] in (params.stop_token_ids or ()):
         output.stop_reason = token_ids[-1]
     if params.logprobs is not None:

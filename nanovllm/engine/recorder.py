@@ -56,6 +56,8 @@ class Recorder(Watcher):
         self._finished: list[int] = []  # since the last step ended
 
     def added(self, batch: list[Request]) -> None:
+        if not self._unfinished:  # an idle engine collects its last step only now, which is not when it ended
+            self._in_flight.clear()
         for request in batch:
             self._record_of(request)
 
