@@ -68,6 +68,15 @@ def test_a_bad_prompt_is_named_before_anything_runs_or_is_skipped(llm, qwen3, ba
     assert_matches(qwen3.oracle, outputs[:2] + outputs[4:])
 
 
+def test_a_skipped_prompt_has_no_value_under_a_json_constraint(llm):
+    params = greedy(structured_outputs={"json_object": True})
+    assert llm.generate([[]], params, use_tqdm=False, skip_invalid=True)["outputs"][0]["parsed"] is None
+
+
+def test_a_dropped_llm_stays_open_for_its_stream(qwen3):
+    assert len(list(LLM(qwen3.folder, device="cpu", num_kvcache_blocks=8).stream([5], greedy(3)))) == 3
+
+
 def test_odd_prompts_are_refused_or_run_as_given(llm):
     rng = random.Random(0)
     atoms = [0, 5, 5, 5, VOCAB - 1, VOCAB, -1, 2**31, 2**32 + 5, 10**5000, 5.0, None, "a", b"\x05", {5}]

@@ -146,14 +146,16 @@ def test_a_seed_gives_tasks_the_samples_of_the_same_calls_in_turn(qwen3):
     assert [result["outputs"][0]["token_ids"] for result in on_engine(qwen3.folder, main, seed=3)] == expected
 
 
-def test_a_call_copies_its_sampling_params_before_it_is_awaited(qwen3):
+def test_a_call_copies_its_arguments_before_it_is_awaited(qwen3):
     async def main(llm):
-        params, calls = greedy(), []
-        for params.max_tokens in 1, 2:
-            calls.append(llm.generate([5], sampling_params=params))
-        return [len(result["outputs"][0]["token_ids"]) for result in await asyncio.gather(*calls)]
+        ids, params = [5, 6], greedy(1)
+        calls = llm.generate(ids, sampling_params=params), llm.generate([ids], [params])
+        ids.append(7)
+        params.max_tokens = 2
+        return [result["outputs"][0] for result in await asyncio.gather(*calls)]
 
-    assert on_engine(qwen3.folder, main) == [1, 2]
+    outputs = on_engine(qwen3.folder, main)
+    assert [(each["prompt_token_ids"], len(each["token_ids"])) for each in outputs] == [([5, 6], 1)] * 2
 
 
 def test_a_failed_step_raises_in_every_task_and_the_engine_goes_on(qwen3, gate, monkeypatch):
@@ -180,16 +182,6 @@ def test_it_serves_one_event_loop_after_another_and_is_freed_when_dropped(qwen3)
     del llm
     gc.collect()
     assert weights() is None
-
-
-def test_a_call_copies_its_list_before_it_is_awaited(qwen3):
-    async def main(llm):
-        ids = [5, 6]
-        call = llm.generate(ids, greedy(1))
-        ids.append(7)
-        return (await call)["outputs"][0]["prompt_token_ids"]
-
-    assert on_engine(qwen3.folder, main) == [5, 6]
 
 
 def test_a_stream_does_not_wait_for_the_threads_that_tools_run_in(qwen3):

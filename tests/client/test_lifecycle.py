@@ -3,10 +3,12 @@
 import gc
 import itertools
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -15,6 +17,7 @@ import pytest
 import torch
 
 from nanovllm import LLM
+from nanovllm.client.call import Call
 from nanovllm.client.updates import Reporter
 from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.driver import Driver
@@ -53,6 +56,13 @@ def before_call(monkeypatch):
     return install
 
 
+def during_step(before_call, step, action):
+    """Run `action` in the engine's thread, but not before the next call has begun to wait."""
+    is_waiting = threading.Event()
+    before_call(Call, "wait", 1, is_waiting.set)
+    before_call(Executor, "forward", step, lambda: is_waiting.wait() and action())
+
+
 @contextmanager
 def ctrl_c_during_step(before_call, step):
     """The step waits until the block has ended."""
@@ -62,7 +72,7 @@ def ctrl_c_during_step(before_call, step):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         has_ended.wait()
 
-    before_call(Executor, "forward", step, press)
+    during_step(before_call, step, press)
     try:
         yield has_ended
     finally:
@@ -162,7 +172,7 @@ while not llm.stats()["generated_tokens"]:
 
 def test_closing_from_inside_a_step_as_the_garbage_collector_may(qwen3, before_call):
     llm = LLM(qwen3.folder, device="cpu", num_kvcache_blocks=64)
-    before_call(Executor, "forward", 2, llm.close)
+    during_step(before_call, 2, llm.close)
     assert {output["error"] for output in run(llm, PROMPTS, greedy())} == {"the engine was closed"}
 
 
@@ -300,11 +310,31 @@ def test_torchs_defaults_are_left_alone_and_change_nothing(qwen3, load_format):
     assert torch.equal(torch.get_rng_state(), state) and torch.is_grad_enabled()
 
 
-def test_a_call_leaves_its_process_as_it_was(llama, before_call):
-    def settings():
-        collector = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()
-        return collector, signal.getsignal(signal.SIGINT), sys.getswitchinterval()
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_thread_that_loads_keeps_no_openmp_threads_beside_the_engines(qwen3):
+    def load():
+        torch.set_num_threads(2)
+        before = set(os.listdir("/proc/self/task"))
+        torch.ones(1 << 20)
+        helpers = set(os.listdir("/proc/self/task")) - before
+        with engine(qwen3.folder):
+            deadline = time.monotonic() + 60
+            while helpers <= set(os.listdir("/proc/self/task")):  # Linux lists an ended thread for a moment
+                assert time.monotonic() < deadline
 
+    count = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1) as pool:  # a new thread has no helpers yet
+            pool.submit(load).result()
+    finally:
+        torch.set_num_threads(count)
+
+
+def test_a_call_leaves_its_process_as_it_was(llama, before_call, monkeypatch):
+    def settings():
+        return gc.get_threshold(), gc.isenabled(), signal.getsignal(signal.SIGINT), sys.getswitchinterval()
+
+    monkeypatch.delattr(gc, "freeze")  # the count would not do: it falls when an earlier test's objects die
     before, threads, during = settings(), set(threading.enumerate()), []
     with engine(llama.folder) as llm:
         before_call(Executor, "forward", 2, lambda: during.append(settings()))

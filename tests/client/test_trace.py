@@ -75,6 +75,15 @@ def test_a_trace_may_begin_while_requests_run_and_keeps_its_latest_steps(qwen3, 
     assert positions_of(trace.steps, 0) == list(range(17, 22))
 
 
+def test_no_step_spans_the_pause_between_two_calls(qwen3):
+    with engine(qwen3.folder) as llm:
+        (first,) = run(llm, [5], greedy(1))[0]["token_ids"]
+        with llm.trace() as trace:
+            run(llm, [5], greedy(stop_token_ids=[first]))  # the step after its last is launched too
+            run(llm, [6], greedy(1))
+    assert [(step["admitted"], step["finished"]) for step in trace.steps] == [([0], [0]), ([1], [1])]
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from nanovllm.compat import LLM, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
+from tests import scripted
 from tests.support import oracle_logprobs, random_prompts
 
 SMALL = {"device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 32}
@@ -71,6 +72,12 @@ def test_what_stopped_a_request(llm):
     results = llm.generate(["1, 2, 3,"] * 2, [SamplingParams(temperature=0, **stop) for stop in stops])
     outputs = [result.outputs[0] for result in results]
     assert [(each.text, each.stop_reason) for each in outputs] == [(" 4, 5", ", 6"), (" 4, ", five)]
+
+
+def test_a_failed_request_has_its_cause(tmp_path):
+    with LLM(scripted.save(tmp_path), **SMALL | {"dtype": "float16"}) as llm:
+        (output,) = llm.generate([scripted.OVERFLOW])[0].outputs
+    assert output.finish_reason == "error" and "NaN" in output.stop_reason
 
 
 def test_chat(llm):
