@@ -225,18 +225,21 @@ class RequestFactory:
 
     def chat_requests(self, messages: Any, params: SamplingParams, chat: Chat) -> list[RequestSpec]:
         """The same for a conversation."""
-        _, pictures = self.without_images(messages, chat.is_remote)
+        _, pictures = self.without_images(messages, chat)
         specs = self.requests(*chat.prompt(messages, params), pictures)
         return [spec._replace(is_json=True) for spec in specs] if _is_json(params) else specs
 
-    def without_images(self, prompt: Any, is_remote: bool = False) -> tuple[Any, list[Picture]]:
-        """A prompt or a conversation, in which each image is still one placeholder, and its images."""
+    def without_images(self, prompt: Any, chat: Chat | None = None) -> tuple[Any, list[Picture]]:
+        """The prompt, in which each image is still one placeholder, and its images.
+
+        A conversation's images are read only with its `chat`, which says whether it may name files.
+        """
         sources: list[Any] = []
         if isinstance(prompt, Mapping):
             prompt, sources = split_prompt(prompt)
-        elif is_conversation(prompt):
+        elif chat and is_conversation(prompt):
             sources = images_in(plain_conversation(prompt))
-        return prompt, self.images.read(sources, is_remote)
+        return prompt, self.images.read(sources, is_remote=bool(chat and chat.is_remote))
 
     def with_images(
         self, prompt: Any, pictures: Sequence[Picture] = ()

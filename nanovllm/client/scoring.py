@@ -108,7 +108,7 @@ def _requests(
     factory: RequestFactory, chat: Chat, context: Any, continuations: list[Any], are_answers: bool = False
 ) -> list[RequestSpec]:
     encode: Callable[[str], list[int]] = factory.tokenizer.encode
-    context, pictures = factory.without_images(context)
+    context, pictures = factory.without_images(context, chat)
     if chat.applies_to(context):
         context, encode = chat.render(context)
         context = chat.before_answer(context) if are_answers else context

@@ -86,7 +86,8 @@ class Classifier:
             raise ValueError("classify() needs a ...ForSequenceClassification checkpoint: try choose()")
 
     def requests(self, prompts: list[Any]) -> list[RequestSpec]:
-        return _requests(self._factory, self._factory.tokenize_texts(prompts), self._without_padding)
+        prompts = self._factory.tokenize_texts(prompts)
+        return _requests(self._factory, prompts, self._without_padding, self._chat)
 
     def result(self, update: Update) -> Classified:
         logits, is_softmax = _vector_of(update).astype(np.float64), self._pooling.labels_are_exclusive
@@ -105,11 +106,13 @@ class Classifier:
         return ids
 
 
-def _requests(factory: RequestFactory, prompts: list[Any], encode: Callable[[Any], Any]) -> list[RequestSpec]:
+def _requests(
+    factory: RequestFactory, prompts: list[Any], encode: Callable[[Any], Any], chat: Chat | None = None
+) -> list[RequestSpec]:
     specs = []
     for index, prompt in enumerate(prompts):
         try:
-            prompt, pictures = factory.without_images(prompt)
+            prompt, pictures = factory.without_images(prompt, chat)
             ids = encode(prompt)
             ids, images = factory.images.widen(ids, pictures) if pictures else (ids, ())
             if len(ids) > factory.max_model_len:

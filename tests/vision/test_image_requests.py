@@ -263,6 +263,12 @@ def test_the_server_and_batch_files_take_only_data_urls(model, llm, tmp_path):
             for route in "/v1/chat/completions", "/tokenize":
                 status, error = server.fetch(route, {"messages": messages, "stream": True})
                 assert status == 400 and cause in error
+        # The reply would tell whether a file exists, if it were opened.
+        by_path = [{"role": "user", "content": [{"type": "image", "image": "missing"}]}]
+        for route, field in ("/v1/embeddings", "input"), ("/v1/completions", "prompt"):
+            for prompt in by_path, {"prompt": TEXT, "multi_modal_data": {"image": "missing"}}:
+                status, error = server.fetch(route, {field: [prompt]})
+                assert status == 400 and "no such file" not in error
 
     write_lines(tmp_path / "in", [{"messages": each, **limits} for each in (large, *refused.values())])
     main(["run-batch", str(model.folder), "-i", str(tmp_path / "in"), "-o", str(tmp_path / "out"), *CPU])

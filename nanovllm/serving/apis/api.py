@@ -116,7 +116,7 @@ class Api:
         wants_names = checks.flag("return_token_strs", fields.pop("return_token_strs", False))
         if "messages" in fields:
             chat = self._chat(chat_body := ChatBody.read(fields))
-            _, pictures = self._factory.without_images(chat_body.messages, is_remote=True)
+            _, pictures = self._factory.without_images(chat_body.messages, chat)
             text, encode = chat.render(chat_body.messages)
             ids = self._factory.with_images(encode(text), pictures)[0].tolist() if pictures else encode(text)
         else:
