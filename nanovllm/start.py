@@ -71,11 +71,11 @@ def _policy(settings: SpeculativeConfig, executor: Executor) -> Policy:
     if executor.device.type == "cuda":
         machine = costs.GPU if executor.control.runtime.launcher.graphs else costs.EAGER_GPU
     pass_cost = None
-    if layout.drafter:
+    if own_layout := layout.head or layout.draft_model:
         own = decoder.drafter.decoder  # a pass reads its layers and its lm_head, but not its embeddings
         size = weight_bytes(replace(own, embedding=own.lm_head.data))
-        model, split = replace(own.config, tied_embeddings=True), ranks if layout.has_head else 1
-        pass_cost = costs.StepCost.of(model, machine, size, layout.drafter.bytes_per_token, split)
+        model, split = replace(own.config, tied_embeddings=True), ranks if layout.head else 1
+        pass_cost = costs.StepCost.of(model, machine, size, own_layout.bytes_per_token, split)
     if not settings.adaptive:
         return Policy(settings.num_speculative_tokens, pass_cost)
     if config.batch_invariant:  # each token reads its context by itself, and one token has no quicker kernels

@@ -56,6 +56,7 @@ class Limits(NamedTuple):
     max_drafts: int = 0  # tokens in a draft
     # 1 if what a block holds also depends on the first token after it, as with a model's own draft head.
     lookahead: int = 0
+    draft_model: "Limits | None" = None  # it has rows and caches of its own
     max_image_tokens: int = 0  # of a large square image. It is 0 if the model takes no images
 
     @property
@@ -142,6 +143,7 @@ class StepPlan:
     # The rows that get a draft for their next step, each with the position up to which it has slots.
     drafting: list[tuple[int, int]] = field(default_factory=list)
     num_passes: int = 0  # tokens in the longest of those drafts
+    draft_model: "StepPlan | None" = None  # its own step, whose `drafting` lists the same requests
 
     # What the caches ask of their memory on the device. The paged cache needs only `new_blocks`. The others
     # reach the device through the runner's `Memory` and `WorkCutter`, and most steps have none.

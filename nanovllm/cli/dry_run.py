@@ -67,11 +67,12 @@ def _plan(started: Started, card_gib: float | None) -> dict[str, Any]:
         rows["per-layer embeddings"] = (
             f"{embeddings.table.values.nbytes / GIB:.2f} GiB of the host's memory{each}"
         )
-    if control.layout.drafter:
-        size = weights - weight_bytes(replace(control.decoder, drafter=None))
-        rows["draft head" if limits.lookahead else "draft model"] = (
-            f"{size:,} bytes of the weights, {control.layout.drafter.bytes_per_token:,} of a token's"
-        )
+    drafter = f"{weights - weight_bytes(replace(control.decoder, drafter=None)):,} bytes of the weights"
+    if head := control.layout.head:
+        rows["draft head"] = f"{drafter}, {head.bytes_per_token:,} of a token's"
+    if (layout := control.layout.draft_model) and (own := limits.draft_model):
+        own_tokens = own.num_blocks * own.block_size
+        rows["draft model"] = f"{drafter}, and {own_tokens:,} tokens of {layout.bytes_per_token:,} bytes"
     worst = replace(control.decoder, layers=[worst_case(layer) for layer in control.decoder.layers])
     if (at_worst := CacheLayout(worst, config.kv_cache_quant).bytes_per_token) > per_token:
         rows["KV cache, at worst"] = (

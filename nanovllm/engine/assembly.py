@@ -8,6 +8,7 @@ from nanovllm.engine.caches.paged import BlockPool
 from nanovllm.engine.caches.partial_blocks import PartialBlockCache
 from nanovllm.engine.caches.state import StateCache
 from nanovllm.engine.caches.window import WindowCache
+from nanovllm.engine.drafts.draft_cache import DraftCache
 from nanovllm.engine.drafts.policy import Policy
 from nanovllm.engine.drafts.speculation import Speculation
 from nanovllm.engine.scheduler import Counters, Scheduler
@@ -47,6 +48,8 @@ class Assembly:
                 caches.insert(0, WindowCache(limits, paged, waiting.demand))
         if limits.max_image_tokens:
             caches.append(ImageRows(limits, waiting, pool))
-        if speculation := Speculation(self._drafts, pool) if self._drafts else None:
+        if draft_cache := limits.draft_model and DraftCache(limits.draft_model):
+            caches.append(draft_cache)
+        if speculation := Speculation(self._drafts, pool, draft_cache) if self._drafts else None:
             caches.append(speculation)
         return Scheduler(limits, caches, waiting, counters, self._prefix_caching, speculation)

@@ -34,6 +34,8 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class Drafter:
+    """A draft model has one too, with only `max_drafts`, since its caches need room for a draft."""
+
     max_drafts: int  # tokens in a draft
     decoder: Decoder | None = None  # the draft model, or the head's layer with the main model's embeddings
     head: Head | None = None

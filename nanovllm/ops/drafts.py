@@ -34,7 +34,6 @@ class DraftWork(NamedTuple):
     # index among the samples, or 0. `limit` is the planned position of its last token.
     chunks: Array
     links: Array = None  # only for a head: see `link_tokens`
-    batch: Batch | None = None  # only for a draft model: its own fields from `tiles` on
 
 
 def place(table: DraftTable, token_ids: Tensor, batch: Batch, sampling: SamplingTensors, lag: int) -> None:

@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from nanovllm.log import logger
 from nanovllm.options import checks
 from nanovllm.options.checks import Flag, Location, Positive
 
 _Tokens = Annotated[Positive, Field(le=64)]
 _KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-    "draft_model": ("model", "revision", "quantization"),
+    "draft_model": ("model", "revision", "quantization", "num_kvcache_blocks"),
     "mtp": (),
 }
 _COMMON_KEYS = "method", "num_speculative_tokens", "adaptive"
@@ -31,6 +30,7 @@ class SpeculativeConfig:
     model: str = ""
     revision: str | None = None
     quantization: Any = None
+    num_kvcache_blocks: Positive | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The keys that its method takes, with the defaults filled in."""
@@ -42,10 +42,6 @@ def read_speculative_config(given: Any) -> SpeculativeConfig:
     values = {key: value for key, value in given.items() if value is not None}
     method = values.setdefault("method", "draft_model" if "model" in values else None)
     checks.choice("speculative_config.method", method, _KEYS)
-    if method == "draft_model" and values.pop("num_kvcache_blocks", None):
-        logger.warning(
-            "speculative_config.num_kvcache_blocks has no effect: both models have the same blocks"
-        )
     if method == "mtp":  # each token takes a pass, and a head is trained for only a few
         values.setdefault("num_speculative_tokens", 3)
     for key in values:

@@ -17,7 +17,8 @@ from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from nanovllm.runtime.caches.rings import Rings
 from nanovllm.runtime.caches.storage import CacheLayout, CacheMemory
 from nanovllm.runtime.caches.tiles import Tiler
-from nanovllm.runtime.drafts.passes import HeadRounds, ModelRounds
+from nanovllm.runtime.drafts.draft_model import DraftModelRounds
+from nanovllm.runtime.drafts.passes import HeadRounds, Passes
 from nanovllm.runtime.drafts.rounds import Rounds
 from nanovllm.runtime.graphs import StepGraphs, on_capture_stream
 from nanovllm.runtime.inputs import RequestStates
@@ -112,13 +113,7 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
     layout = CacheLayout(decoder, config.kv_cache_quant)
     memory = CacheMemory(layout, limits, device)
     cutter = _cutter(config, layout, ranks, limits, device)
-    if layout.drafter:
-        # It shares no prefixes, and so a step fits its graph whenever it fits the main model's.
-        plain = replace(config, batch_invariant=False, shared_prefix_attention=False)
-        own_cutter = _cutter(plain, layout.drafter, ranks, limits._replace(window_groups=0), device)
-        own_cutter = replace(own_cutter, shares_kv=False)
-        cutter = replace(cutter, has_head=layout.has_head, follower=None if layout.has_head else own_cutter)
-    sampling = SamplingStates(limits.max_num_seqs, model.vocab_size, model.suppressed_ids)
+    sampling = SamplingStates(limits.max_num_seqs, model.vocab_size, model.suppressed_ids, _slack(limits))
     requests = RequestStates(limits, sampling, cutter, device, decoder.tower and Placer(decoder, limits))
     tables, processed = requests.device_block_tables, config.logprobs_mode == "processed_logprobs"
     sampler = LogitsProcessor(decoder, limits, sampling, tables, memory.token_ids, processed)
@@ -127,15 +122,21 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
         like = partial(requests.prepare, StepPlan(), cutter)
         return Launcher(device, lambda: StepGraphs(limits, model.hidden_size, cutter, like(), device))
 
-    launcher = new_launcher(limits, cutter)
+    launcher, drafter = new_launcher(limits, cutter), decoder.drafter
     common = (decoder, limits, memory.token_ids, cutter, requests, sampler)
-    rounds = Rounds(*common) if decoder.drafter and not layout.drafter else None
-    if layout.drafter:
+    plain = replace(config, batch_invariant=False, shared_prefix_attention=False)  # drafts need neither
+    rounds = Rounds(*common) if drafter and drafter.ngram_lengths else None
+    if limits.draft_model:
+        own = new_runtime(plain, drafter.decoder, ranks, limits.draft_model)
+        rounds = DraftModelRounds(*common, *own)
+        launcher.others = [(own.launcher, own.runner.run_forward), *own.launcher.others]
+    elif drafter and not rounds:  # this model has a head, or it is a draft model
+        kind, layers = (HeadRounds, memory.head_layers) if layout.head else (Passes, memory.layers)
+        own_cutter = _cutter(plain, layout.head, ranks, limits, device) if layout.head else cutter
         few = limits._replace(max_num_seqs=min(limits.max_num_seqs, MAX_PASS_ROWS), spare_chunks=0)
         passes = new_launcher(few._replace(max_num_batched_tokens=1), own_cutter)  # no graph has prefill
-        kind = HeadRounds if layout.has_head else ModelRounds
-        rounds = own = kind(*common, ranks, memory.drafter_layers, own_cutter, passes)
-        launcher.passes = passes, own.run_pass
+        rounds = kind(*common, ranks, drafter.decoder or decoder, layers, own_cutter, passes)
+        launcher.others = [(passes, rounds.run_pass)]
     return Runtime(Runner(decoder, limits, memory, requests, sampler, launcher, rounds), launcher)
 
 
@@ -157,13 +158,18 @@ def _cutter(
             uses_flash=config.attention_backend == "flash_attn",
             verifies_drafts=limits.max_drafts > 0,
             window=spec.window,
-            slack=3 * limits.max_drafts,  # the draft in flight, the one that is verified, and the next
+            slack=_slack(limits),
         )
 
     rings = layout.window_spec and Rings(tiler(layout.window_spec), limits, device)
     # Even if all layers have a window, a step has the ordinary tiles, since they decide which graph it gets.
     ordinary = tiler(layout.full_spec or layout.window_spec)
-    return CacheWork(ordinary, frozenset(layout.kinds), rings, shares_kv=bool(layout.owners))
+    return CacheWork(ordinary, frozenset(layout.kinds), rings, bool(layout.owners), bool(layout.head))
+
+
+def _slack(limits: Limits) -> int:
+    """How far a planned position may be too late: by the draft in flight, the verified one, and the next."""
+    return 3 * limits.max_drafts
 
 
 def _uses_graphs(config: EngineConfig, decoder: Decoder) -> bool:

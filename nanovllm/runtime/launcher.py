@@ -21,8 +21,8 @@ class Launcher:
         self._events: deque[torch.cuda.Event] = deque()  # they mark the ends of the last two steps
         self._inputs: StepInputs | None = None  # on the device, from forward() until the step's end
         self._was_replayed = False
-        # A drafter's passes have a launcher of their own, with graphs that are recorded together with these.
-        self.passes: tuple[Launcher, Callable[[StepInputs], None]] | None = None
+        # A drafter's launchers, each with what it runs. Their graphs are recorded together with these.
+        self.others: list[tuple[Launcher, Callable[[StepInputs], None]]] = []
 
     def forward(self, inputs: StepInputs, run: Callable[[StepInputs], None], times: int = 1) -> None:
         self._wait_for_upload_buffer()
@@ -63,8 +63,7 @@ class Launcher:
     def _work(self, runner: Runner, only_largest: bool) -> Iterator[tuple["Launcher", StepGraphs, Work]]:
         graphs = self._new_graphs()
         yield self, graphs, graphs.work(runner.run_forward, runner.run_sample, only_largest)
-        if self.passes:
-            launcher, run = self.passes
+        for launcher, run in self.others:
             graphs = launcher._new_graphs()
             yield launcher, graphs, graphs.work(run, None, only_largest)
 

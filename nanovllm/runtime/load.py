@@ -67,6 +67,7 @@ def load_models(
         with naming_the_draft():
             loader, own = load(checkpoint.draft.options, checkpoint.draft, Ranks(), [])
             loader.table.tensors.check_all_read()
+        own = replace(own, drafter=Drafter(settings["num_speculative_tokens"]))
     if not settings:
         return decoder
     lengths = None if own else (settings["prompt_lookup_min"], settings["prompt_lookup_max"])

@@ -5,14 +5,14 @@ one. So the number of rows follows from the memory too, and what the rows leave 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.storage import CacheLayout
 from nanovllm.runtime.memory import GIB, MIB, NotEnoughMemory
-from nanovllm.step import Limits
+from nanovllm.step import MAX_PASS_ROWS, Limits
 
 # (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the KV cache.
 # So on a GPU the defaults depend on the memory that is left after the weights, which is the key here.
@@ -22,6 +22,8 @@ GPU_IMAGE_TOKENS = {16 * GIB: 16_384, 2 * GIB: 2048, 0: 512}  # likewise, the de
 CPU_IMAGE_TOKENS = 2048
 LARGEST_STEPS = 4096, 65_536  # options are capped at this: more gains nothing, and takes memory
 MAX_DRAFTING_CHUNKS = 256  # a small max_num_seqs gets room for its drafts, up to this many chunks in a step
+DRAFT_SHARE, MIN_DRAFT_TOKENS = 0.1, 8192  # a draft model's caches get the larger of these
+DRAFT_STEP_TOKENS = 1024  # it catches up by this many a step, so that no step becomes long
 MAX_DEFAULT_BLOCKS = 1 << 20  # for a tiny model, more would only slow the start
 COPY_SHARE = 0.25  # of the memory for copies of states and for blocks
 MAX_DEFAULT_COPIES = 1024
@@ -72,7 +74,9 @@ class Sizing:
         drafts = self.layout.max_drafts
         spare_chunks = max(min(rows * (1 + drafts), MAX_DRAFTING_CHUNKS, tokens) - rows, 0)
         limits = Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
-        limits = limits._replace(max_drafts=drafts, lookahead=int(self.layout.has_head))
+        limits = limits._replace(max_drafts=drafts, lookahead=int(bool(self.layout.head)))
+        if self.layout.draft_model:
+            limits = limits._replace(draft_model=self._draft_limits(self.layout.draft_model, limits, room))
         if (spec := self.layout.window_spec) and spec.window and self.layout.num_groups:
             tail = -(-(spec.window - 1) // limits.block_size)
             return limits._replace(window_groups=self.layout.num_groups, window_tail=tail)
@@ -81,7 +85,7 @@ class Sizing:
     def with_caches(self, limits: Limits, room: int) -> Limits:
         """Divide `room`, the memory for all caches. There may be no blocks, if it is too little."""
         per_token = self.layout.bytes_per_token + 4  # a slot also holds its token's id
-        sizes = dict(limits.cache_sizes)
+        sizes, room = dict(limits.cache_sizes), room - self._draft_bytes(limits)
         if "state" in sizes:
             room -= sizes["state"] * self.layout.bytes_per_state
             copies = self._count_copies(room, per_token) if self.config.enable_prefix_caching else 0
@@ -93,7 +97,8 @@ class Sizing:
 
     def cache_bytes(self, limits: Limits) -> int:
         states = limits.cache_sizes.get("state", 0) * self.layout.bytes_per_state
-        return states + limits.num_blocks * limits.block_size * self.layout.bytes_per_token
+        blocks = limits.num_blocks * limits.block_size * self.layout.bytes_per_token
+        return states + blocks + self._draft_bytes(limits)
 
     def with_context_that_fits(self, limits: Limits) -> Limits:
         """A request of max_model_len must fit in the cache, or it could never finish."""
@@ -109,6 +114,22 @@ class Sizing:
             )
         logger.info("max_model_len is cut to the %d tokens that the KV cache holds", capacity)
         return limits._replace(max_model_len=capacity)
+
+    def _draft_limits(self, own: CacheLayout, limits: Limits, room: int) -> Limits:
+        """By default, a draft model's cache holds no more tokens than the main model's."""
+        rows, share, sizes = min(limits.max_num_seqs, MAX_PASS_ROWS), int(DRAFT_SHARE * room), {}
+        if own.bytes_per_state:
+            rows = sizes["state"] = self.smallest(min(max(share // 2 // own.bytes_per_state, 1), rows))
+        tokens = max((share - rows * own.bytes_per_state) // own.bytes_per_token, MIN_DRAFT_TOKENS)
+        most = min(rows * limits.max_model_len, room // (own.bytes_per_token + self.layout.bytes_per_token))
+        given = (self.config.speculative_config or {})["num_kvcache_blocks"] or self.config.num_kvcache_blocks
+        sizes["paged"] = given or self.smallest(min(tokens, most) // limits.block_size + 1)
+        step = min(limits.max_num_batched_tokens, DRAFT_STEP_TOKENS)
+        return Limits(rows, step, limits.max_model_len, limits.block_size, sizes, max_drafts=own.max_drafts)
+
+    def _draft_bytes(self, limits: Limits) -> int:
+        layout, own = self.layout.draft_model, limits.draft_model
+        return replace(self, layout=layout).cache_bytes(own) if layout and own else 0
 
     def _rows_with_states(self, rows: int, room: int) -> int:
         config, per_state, per_token = self.config, self.layout.bytes_per_state, self.layout.bytes_per_token

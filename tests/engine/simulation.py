@@ -9,10 +9,11 @@ from typing import NamedTuple
 from nanovllm import SamplingParams
 from nanovllm.engine.assembly import Assembly
 from nanovllm.engine.drafts import costs
+from nanovllm.engine.drafts.draft_cache import DraftCache
 from nanovllm.engine.loop import Engine
 from nanovllm.engine.request import Request
 from nanovllm.models.families import read_model_config
-from nanovllm.step import IN_FLIGHT, Limits, StepResult
+from nanovllm.step import IN_FLIGHT, Limits, StepPlan, StepResult
 
 PARAMS = SamplingParams(prompt_logprobs=0)
 VOCAB, EOS = 3, 2
@@ -75,7 +76,8 @@ class Device:
         self.states, self.aside = {}, {}  # a state is the digests of the tokens that it has seen
         self.seen = {"copied blocks": 0, "restored states": 0, "states saved from a draft": 0}
         self.window_tables, self.seen["reused tails"] = {}, 0
-        self.seen["corrected positions"] = 0
+        self.seen |= dict.fromkeys(["corrected positions", "caught up again", "draft model's reuses"], 0)
+        self.draft_model = limits.draft_model and Device(limits.draft_model)
 
     def slot(self, row, position):
         return self.tables[row][position // self.limits.block_size], position % self.limits.block_size
@@ -133,6 +135,8 @@ class Device:
         token_ids = [self.predict(chunks[chunk][-1]) for chunk in plan.sampled]
         self.accept(plan, token_ids)
         self.drafts = [self.draft(row, end) for row, end in plan.drafting]
+        if plan.draft_model:
+            self.run_draft_model(plan, plan.draft_model)
         digests = [digest for chunk in chunks for digest in chunk]
         return token_ids, [list(map(Score, digests[each.first :], each.successors)) for each in plan.readouts]
 
@@ -171,6 +175,30 @@ class Device:
                 id_ = self.rng.choice([-1, (id_ + 1) % VOCAB, (id_ + 1) % VOCAB])
             self.newest[row].append(id_)
         return self.newest[row][2:]
+
+    def run_draft_model(self, plan, own):
+        """Before its passes it must have the main model's prefix, whatever it has drafted or skipped."""
+        model, new = self.draft_model, [each.row for each in own.admitted]
+        for row, start in zip(own.rows, own.starts):
+            self.seen["draft model's reuses" if row in new else "caught up again"] += start > 0
+        step = StepPlan(admitted=own.admitted, new_blocks=own.new_blocks)
+        if own.rows:
+            model.run(replace(own, drafting=[]))
+            step = StepPlan()
+        pairs = list(zip(plan.drafting, own.drafting, strict=True))
+        for (row, _), (own_row, _) in pairs:
+            position = self.newest[row][0] - 1
+            step.add_chunk(own_row, position, [self.slots[self.slot(row, position)][0]], samples=False)
+        if pairs:
+            model.run(step)
+        for (row, _), (own_row, end) in pairs:
+            newest, *ids = self.newest[row]
+            assert model.slots[model.slot(own_row, newest - 1)] == self.slots[self.slot(row, newest - 1)]
+            digest, model.aside[own_row] = self.slots[self.slot(row, newest - 1)][1], []
+            for position, id_ in enumerate(ids[: plan.num_passes], newest):
+                digest = digest_after(digest, max(id_, 0), self.keys[row].get(position))
+                model.slots[model.slot(own_row, min(position, end - 1))] = max(id_, 0), digest
+                model.aside[own_row].append(digest)
 
     def run_head(self, plan):
         """A token stores the head's entry of the position before it, unless that came from the cache."""
@@ -301,6 +329,10 @@ def simulate(rng, limits, callers=(None,), error_rate=0, **options):
     """Random traffic must give each request its plain result, and leak nothing. Returns what happened."""
     if policy := options.get("drafts"):
         limits = limits._replace(max_drafts=policy.max_count)
+        if policy.pass_cost and not limits.lookahead:  # a draft model, which may have too little of anything
+            sizes = rng.randint(1, 4), rng.choice([4, 40]), limits.max_model_len, limits.block_size
+            own = limits_of(*sizes, blocks=rng.choice([4, 12, 60]), copies=rng.choice([None, None, 0]))
+            limits = limits._replace(draft_model=own._replace(max_drafts=policy.max_count))
     device = Device(limits, error_rate)
     simulation = Simulation(limits, device=device, **options)
     engine, scheduler, pool = simulation.engine, simulation.scheduler, simulation.pool
@@ -331,7 +363,9 @@ def simulate(rng, limits, callers=(None,), error_rate=0, **options):
     assert not (len(scheduler.waiting) or pool._wanted_hashes or getattr(scheduler.waiting, "demand", None))
     assert sorted(pool.allocate(limits.num_blocks)) == list(range(limits.num_blocks))
     for cache in scheduler.caches:
-        assert not getattr(cache, "_running", None)
+        assert not (getattr(cache, "_running", None) or getattr(cache, "held", None))
+        if isinstance(cache, DraftCache):
+            assert cache.pool.num_free == limits.draft_model.num_blocks
         if copies := getattr(cache, "copies", None):
             assert copies.num_pinned == 0
             cache.clear()

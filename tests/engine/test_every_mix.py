@@ -53,6 +53,8 @@ def test_every_mix_gives_the_plain_result_and_leaks_nothing(monkeypatch):
         "states saved from a draft",
         "reused tails",
         "corrected positions",
+        "caught up again",
+        "draft model's reuses",
     ):
         assert totals[event] > SEEDS / 25, event
 

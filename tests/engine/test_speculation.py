@@ -12,8 +12,12 @@ import torch
 import bench_speculation
 from nanovllm import LLM, SamplingParams
 from nanovllm.cli import main
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.flags import add_engine_flags, engine_options
+from nanovllm.runtime.memory import DryRun
+from nanovllm.start import start
 from tests import scripted, support
+from tests.engine.simulation import QWEN3_8B
 from tests.runtime.test_batch_invariant import MOE, bits, mixed_requests
 from tests.runtime.test_graphs import graphed
 from tests.scripted import ID, byte_ids
@@ -93,6 +97,8 @@ TIGHT = {"num_kvcache_blocks": 24, "kvcache_block_size": 4, "max_num_batched_tok
 )
 def test_outputs_equal_plain_decoding(models, expected, method, options):
     config = NGRAM if method == "ngram" else {"model": models[1], "adaptive": False}
+    if options == {"max_num_seqs": 3}:  # the draft model has room for only some of the requests
+        config["num_kvcache_blocks"] = 6
     with engine(models[0], speculative_config=config, **options) as llm:
         assert_same(every_setting(llm), expected)
         stats = llm.stats()
@@ -111,8 +117,9 @@ def own_drafter(models):
 
 
 def test_a_draft_model_samples_with_the_same_noise_and_settings(own_drafter):
-    before, settings = own_drafter.stats(), [*SETTINGS[:4], {"logit_bias": SETTINGS[4]["logit_bias"]}]
-    run(own_drafter, PROMPTS[:1] * 5, [SamplingParams(max_tokens=30, **each) for each in settings])
+    before = own_drafter.stats()
+    params = [SamplingParams(seed=i, max_tokens=30, **each) for i, each in enumerate(SETTINGS[:5])]
+    run(own_drafter, PROMPTS[:1] * 5, params)
     drafted, accepted = (
         own_drafter.stats()[key] - before[key] for key in ("drafted_tokens", "accepted_tokens")
     )
@@ -270,13 +277,33 @@ def test_the_draft_model_is_inside_the_memory_budget(qwen3):
 
 def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
     def dry_run(draft):
-        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})  # the latter has no effect
+        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})
         return main(["serve", str(models[0]), "--dry-run", "--device", "cpu", "--speculative-config", config])
 
     with engine(models[1]) as llm:
         size = llm.stats()["weight_bytes"]
-    assert dry_run(models[1]) == 0 and re.search(f"draft model .*{size:,} bytes", capsys.readouterr().out)
+    assert dry_run(models[1]) == 0
+    assert re.search(f"draft model .*{size:,} bytes of the weights, and 160 tokens", capsys.readouterr().out)
     assert dry_run(llama.folder) == 2 and "vocabulary" in capsys.readouterr().err
+
+
+def test_a_draft_model_takes_a_tenth_of_the_cache(tmp_path):
+    """Qwen3-0.6B beside Qwen3-8B, on a card of 80 GB."""
+    small = {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 28,
+    }
+    for name, sizes in ("main", {}), ("draft", small):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(QWEN3_8B | sizes))
+    plain, paired = (
+        start(EngineConfig(tmp_path / "main", speculative_config=config), DryRun(80)).stats()
+        for config in (None, {"model": tmp_path / "draft"})
+    )
+    assert paired["kv_bytes_per_token"] == plain["kv_bytes_per_token"]
+    assert 0.85 < paired["total_blocks"] / plain["total_blocks"] < 0.9
 
 
 def test_the_flag_takes_json(capsys):

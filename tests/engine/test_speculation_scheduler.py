@@ -1,15 +1,19 @@
 """The policy and verification, with no model."""
 
 import random
+from array import array
 from dataclasses import replace
 from itertools import count
 
+from nanovllm import SamplingParams
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
+from nanovllm.engine.request import Request
 from nanovllm.step import NOT_FINITE, StepResult
-from tests.engine.simulation import COST, HEAD_COST, Device, Simulation, limits_of, run_alone
+from tests.engine.simulation import COST, HEAD_COST, PARAMS, Device, Simulation, limits_of, run_alone
 
 
-def test_no_step_waits_for_the_one_before():
+def test_no_step_waits_for_the_one_before(monkeypatch):
+    monkeypatch.setattr("tests.engine.simulation.PARAMS", SamplingParams(min_tokens=50, max_tokens=200))
     limits = limits_of(4, 64, 256, 4, 256, copies=8, spare_chunks=12)._replace(max_drafts=3, lookahead=1)
     simulation, events = Simulation(limits, device=Device(limits, 0.3), drafts=Policy(3, HEAD_COST)), []
     sample = simulation.sample
@@ -63,6 +67,24 @@ def test_the_policy_drafts_less_as_the_batch_grows_or_acceptance_falls():
     assert drafts_per_token(0, 1, 200) > 0.75  # four drafts for five tokens
     assert drafts_per_token(0.3, 4, 100) > 2 * drafts_per_token(0.3, 400, 30)
     assert drafts_per_token(1, 1, 1000) < 0.1
+
+
+def test_a_draft_model_computes_nothing_until_the_batch_is_small():
+    own = limits_of(64, 1024, 4096, 16, 512)._replace(max_drafts=4)
+    limits = limits_of(1024, 8192, 4096, 16, 8192)._replace(max_drafts=4, draft_model=own)
+    small, steps = replace(COST, num_layers=28, dense_weights=COST.dense_weights / 13), []
+    simulation = Simulation(limits, drafts=AdaptivePolicy(4, COST, small))
+
+    def sample(masks):
+        plan = steps[-1]
+        return lambda: StepResult([0] * len(plan.sampled), {}, [], [[0] * 4] * len(plan.drafting))
+
+    simulation.run, simulation.sample = steps.append, sample
+    simulation.engine.add([Request(array("i", [2] * 8), PARAMS, max_length=200)])
+    simulation.complete([[1] * 8] * 500, 20)
+    own_steps = [(len(set(plan.rows)), plan.draft_model) for plan in steps if plan.draft_model]
+    assert {size for size, _ in own_steps} == {1} and simulation.counters.accepted_tokens > 100
+    assert sum(len(plan.token_ids) for _, plan in own_steps) < 100  # it catches up once
 
 
 def test_the_policy_tries_a_failed_drafter_again():

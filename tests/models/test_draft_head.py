@@ -1,6 +1,7 @@
 """Drafts on Qwen3.5: from its own head, from n-grams and from a smaller recurrent model."""
 
 import json
+import random
 import shutil
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import bench_speculation
 from nanovllm import LLM, SamplingParams
 from nanovllm.cli import main
+from nanovllm.engine.drafts.policy import Policy
 from nanovllm.models.drafter import Drafter, in_4_bits
 from nanovllm.ops.types import Weight
 from tests.engine.test_speculation import assert_same
@@ -104,7 +106,10 @@ def expected(dense):
 
 @pytest.mark.parametrize("device", ["cpu-plain", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("method", ["mtp", "ngram", "draft_model"])
-def test_drafts_on_a_state_with_preemption_and_reuse(dense, expected, method, device):
+def test_drafts_on_a_state_with_preemption_and_reuse(dense, expected, method, device, monkeypatch):
+    """Drafts also come and go, for one step or for several."""
+    rng, counts = random.Random(0), Policy.counts
+    monkeypatch.setattr(Policy, "counts", lambda *args: [rng.randint(0, n) for n in counts(*args)])
     config = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
     config |= {"model": dense.folder} if method == "draft_model" else {}
     with graphed(dense.folder, device, speculative_config=config, num_kvcache_blocks=30, **SMALL) as llm:
@@ -112,7 +117,7 @@ def test_drafts_on_a_state_with_preemption_and_reuse(dense, expected, method, de
         stats = llm.stats()
     assert stats["preemptions"] and stats["cached_prompt_tokens"] and stats["accepted_tokens"] > 20
     if method == "draft_model":  # it drafts for itself, so only a wrong state could make a draft wrong
-        assert stats["accepted_tokens"] > 0.95 * stats["drafted_tokens"]
+        assert stats["accepted_tokens"] == stats["drafted_tokens"]
 
 
 def test_an_update_and_a_deep_sleep_leave_the_head(trained):

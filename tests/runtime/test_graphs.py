@@ -31,8 +31,9 @@ def graphed(folder, device, **options):
         runner, launcher = llm._client.executor.control.runtime
         if device == "cpu":
             runner.decoder = replace(runner.decoder, ops=TiledOps() if attention == "tiled" else TorchOps())
-            if launcher.passes:
-                runner.drafts.decoder = replace(runner.drafts.decoder, ops=runner.decoder.ops)
+            for _, run_drafter in launcher.others:
+                owner = run_drafter.__self__
+                owner.decoder = replace(owner.decoder, ops=runner.decoder.ops)
             patch.setattr("nanovllm.runtime.launcher.capture", lambda work, device: dict(work))
             launcher.capture_graphs(runner)
         replayed = set()
@@ -47,16 +48,11 @@ def graphed(folder, device, **options):
 
 def poison(llm):
     runner = llm._client.executor.control.runtime.runner
+    caches = runner.memory.layers + runner.memory.head_layers
+    if runner.limits.draft_model:
+        caches += runner.drafts.runner.memory.layers
     with torch.inference_mode():
-        for tensor in [
-            runner._hidden,
-            *(
-                t
-                for cache in runner.memory.layers + runner.memory.drafter_layers
-                for t in cache
-                if torch.is_tensor(t)
-            ),
-        ]:
+        for tensor in [runner._hidden, *(t for cache in caches for t in cache if torch.is_tensor(t))]:
             tensor.view(torch.uint8).fill_(255)  # NaN, in every floating-point type
 
 

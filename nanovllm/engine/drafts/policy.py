@@ -55,11 +55,12 @@ class Policy:
         self.acceptance = Acceptance()
 
     def counts(
-        self, requests: list[Request], streaks: dict[int, int], room: int, context: float
+        self, requests: list[Request], streaks: dict[int, int], room: int, context: float, setup: float
     ) -> list[int]:
         """For a step that decodes `requests`, reads `context` tokens, and has room for `room` more inputs.
 
-        `streaks` has the streak of each request that may get a draft, by its index.
+        `streaks` has the streak of each request that may get a draft, by its index. If any gets one,
+        the step takes `setup` seconds more.
         """
         counts = [0] * len(requests)
         for i in streaks:
@@ -74,7 +75,7 @@ class AdaptivePolicy(Policy):
         self._cost, self.waits = cost, not cost.machine.overlaps
 
     def counts(
-        self, requests: list[Request], streaks: dict[int, int], room: int, context: float
+        self, requests: list[Request], streaks: dict[int, int], room: int, context: float, setup: float
     ) -> list[int]:
         """Lengthen the promising drafts one token at a time, and keep the best lengths seen on the way."""
         cost, size = self._cost, len(requests)
@@ -85,7 +86,7 @@ class AdaptivePolicy(Policy):
 
         counts, chances = [0] * size, [1.0] * size  # a token is accepted only if all before it are
         best, best_rate = counts.copy(), MIN_SPEEDUP * plain_rate
-        num_tokens, expected, drafting = size, float(size), 0.0
+        num_tokens, expected, drafting = size, float(size), setup
         growing = list(streaks.items())
         for depth in range(self.max_count):
             for i, streak in growing:

@@ -9,16 +9,18 @@ every drafted token were accepted, and takes the rejected ones out of the reques
 Only tokens that the host has seen enter the prefix cache. A later step overwrites a rejected token's slots.
 """
 
+import math
 from functools import partial
 from itertools import groupby, islice
 
 from nanovllm.engine.caches.cache import Cache
 from nanovllm.engine.caches.paged import BlockPool
+from nanovllm.engine.drafts.draft_cache import DraftCache
 from nanovllm.engine.drafts.policy import FADE_STEPS, Policy
 from nanovllm.engine.drafts.verification import Check, Draft, Verification
 from nanovllm.engine.request import Request
 from nanovllm.engine.scheduler import ScheduledStep, Scheduler
-from nanovllm.step import MAX_PASS_ROWS, NOT_FINITE
+from nanovllm.step import MAX_PASS_ROWS, NOT_FINITE, StepPlan
 
 # While drafting does not pay, the policy is asked about this many requests a step, on average.
 LOOKS_PER_STEP = 4
@@ -28,10 +30,10 @@ _NO_DRAFT = Draft(0)
 class Speculation(Cache):
     """It is also one of the scheduler's caches, so that it learns when a request stops running."""
 
-    def __init__(self, policy: Policy, pool: BlockPool) -> None:
-        self.policy, self._pool = policy, pool
+    def __init__(self, policy: Policy, pool: BlockPool, draft_cache: DraftCache | None) -> None:
+        self.policy, self._pool, self._draft_cache = policy, pool, draft_cache
         self._num_steps = 0
-        self._next_look = 0  # the step before which the policy is not asked again
+        self._refused_at = -math.inf  # the step in which the policy last wanted no drafts
         self._drafts: dict[Request, Draft] = {}  # for each request's next step
         self._streaks: dict[Request, int] = {}  # how many of its latest tokens the drafter guessed right
         self._undrafted: set[Request] = set()
@@ -43,19 +45,12 @@ class Speculation(Cache):
         self._streaks.pop(request, None)
 
     def must_wait(self, scheduler: Scheduler) -> bool:
-        """The host bars stop tokens until `min_tokens`. So close to that, it must know the true lengths."""
-        if not self._latest or self.policy.waits:
-            return bool(self._latest)
-        for request, _, count, _, _ in self._latest.checks:
-            shortest = request.prompt_length + request.params.min_tokens
-            if count and len(request.token_ids) < shortest <= request.num_tokens + self.policy.max_count:
-                return True
-        return False
+        return self.policy.waits and self._latest is not None
 
     def draft(self, scheduler: Scheduler) -> dict[Request, tuple[int, int]]:
         """A step that continues a prompt gets none: it is bound by arithmetic, so they would not be cheap."""
         self._asked = {}
-        if self._num_steps < self._next_look:
+        if (self._num_steps - self._refused_at) * LOOKS_PER_STEP < len(scheduler.running):
             return self._asked
         requests = [each for each in scheduler.running if each.num_tokens < each.max_length]
         are_decodes = (each.prompt_length <= each.num_planned == each.num_tokens - 1 for each in requests)
@@ -76,8 +71,7 @@ class Speculation(Cache):
                 verified = min(count, most) if is_free else most
                 self._asked[request] = verified, 1 if is_free else count
                 room -= verified
-        if not any(counts):
-            self._next_look = self._num_steps + len(requests) // LOOKS_PER_STEP
+        self._refused_at = -math.inf if any(counts) else self._num_steps
         return self._asked
 
     def verify(self, scheduler: Scheduler, step: ScheduledStep) -> ScheduledStep:
@@ -89,38 +83,52 @@ class Speculation(Cache):
         if not (self._drafts or plan.drafting or follows_drafts):
             self._latest = None
             return step
-        checks, first = [], 0
+        plan.draft_model = StepPlan() if self._draft_cache else None
+        checks, first, ends, plan.drafting = [], 0, dict(plan.drafting), []
         for request, samples in groupby(step.sampled):
             count = len(list(samples)) - 1  # the caches may have had room for only a part of its draft
             draft = self._drafts.pop(request, _NO_DRAFT)
-            checks.append(Check(request, first, count, draft, self._streaks.get(request, 0)))
+            if request.row in ends:
+                self._plan_draft(request, ends[request.row], draft.size > 0, plan)
+            streak = self._streaks.get(request, 0)
+            checks.append(Check(request, first, count, draft, streak, self._drafts.get(request)))
             first += count + 1
-        by_row, next_drafts = {request.row: request for request in self._asked}, []
-        for row, _ in plan.drafting:
-            request = by_row[row]
-            size = self._asked[request][1] if policy.pass_cost else policy.max_count
-            self._drafts[request], plan.num_passes = Draft(size), max(plan.num_passes, size)
-            next_drafts.append((request, self._drafts[request]))
         count_valid = partial(self._count_valid, scheduler)
-        self._latest = Verification(
-            plan, step.sampled, step.scored, checks=checks, next_drafts=next_drafts, count_valid=count_valid
-        )
+        self._latest = Verification(plan, step.sampled, step.scored, checks=checks, count_valid=count_valid)
         return self._latest
+
+    def _plan_draft(self, request: Request, end: int, has_draft: bool, plan: StepPlan) -> None:
+        """The scheduler has found slots for the request's next draft, up to `end`."""
+        size = self._asked[request][1] if self.policy.pass_cost else self.policy.max_count
+        cache, own = self._draft_cache, plan.draft_model
+        if not (cache and own) or cache.prepare(request, size, has_draft, own):
+            plan.drafting.append((request.row, end))
+            self._drafts[request], plan.num_passes = Draft(size), max(plan.num_passes, size)
 
     def _choose(self, scheduler: Scheduler, requests: list[Request], room: int) -> list[int]:
         """How many drafted tokens would pay for each request."""
-        if room <= 0:
+        cache, pass_cost = self._draft_cache, self.policy.pass_cost
+        able = (
+            (i, request)
+            for i, request in enumerate(requests)
+            if request not in self._undrafted and (not cache or cache.can_hold(request))
+        )
+        if room <= 0 or not (chosen := dict(islice(able, MAX_PASS_ROWS if pass_cost else None))):
             return [0] * len(requests)
-        streaks = ((i, self._streaks.get(r, 0)) for i, r in enumerate(requests) if r not in self._undrafted)
-        most = MAX_PASS_ROWS if self.policy.pass_cost else None
         # A prefix that requests share is stored once, and attention reads it about once.
         stored = (scheduler.limits.num_blocks - self._pool.num_free) * scheduler.limits.block_size
-        context = min(sum(len(request.token_ids) for request in requests), stored)
-        return self.policy.counts(requests, dict(islice(streaks, most)), room, context)
+        context, setup = min(sum(len(request.token_ids) for request in requests), stored), 0.0
+        if cache and pass_cost:
+            # A draft model takes one step before its passes. Catching up is paid once for the whole reply.
+            lacking = sum(cache.count_lacking(r) / (r.max_length - r.num_tokens) for r in chosen.values())
+            setup = pass_cost.step(len(chosen), context * len(chosen) / len(requests))
+            setup += lacking * pass_cost.arithmetic()
+        streaks = {i: self._streaks.get(request, 0) for i, request in chosen.items()}
+        return self.policy.counts(requests, streaks, room, context, setup)
 
     def _count_valid(self, scheduler: Scheduler, check: Check, samples: list[int]) -> int:
         """Take the rejected tokens out of the request's lengths. Returns how many of `samples` are valid."""
-        request, _, count, draft, streak = check
+        request, _, count, draft, streak, next_draft = check
         # The last valid sample is compared too. So a free drafter is judged even while nothing is verified.
         num_right, most = 0, min(len(draft.token_ids), len(samples))
         while num_right < most and draft.token_ids[num_right] == samples[num_right]:
@@ -133,6 +141,8 @@ class Speculation(Cache):
         scheduler.counters.accepted_tokens += num_accepted
         request.num_planned -= count - num_accepted
         request.num_tokens -= count - num_accepted
+        if next_draft and self._draft_cache and (held := self._draft_cache.held.get(request)):
+            held.num_computed = len(request.token_ids) + num_accepted  # all but the newest token
         if num_compared := min(draft.size, len(samples)):
             self.policy.acceptance.observe(streak, num_compared, num_right)
             longer = self._streaks.get(request, 0) + num_right

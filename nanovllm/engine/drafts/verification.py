@@ -42,6 +42,7 @@ class Check(NamedTuple):
     num_verified: int  # the drafted tokens that are inputs. They may be fewer than the draft has
     draft: Draft
     streak: int  # as the policy knew it
+    next_draft: Draft | None  # if this step makes one
 
 
 @dataclass(kw_only=True)
@@ -49,16 +50,17 @@ class Verification(ScheduledStep):
     """A request has a sample for its newest token, and then one for each drafted token."""
 
     checks: list[Check]  # one for each request that samples
-    next_drafts: list[tuple[Request, Draft]]  # one for each of plan.drafting
     count_valid: Callable[[Check, list[int]], int]  # how many of a request's samples are kept
     dropped: set[Request] = field(default_factory=set)  # they were preempted while this step was in flight
 
     def accept(self, result: StepResult) -> StepResult:
         """Drop from this step and from `result` the samples that follow a rejected token."""
-        for (request, draft), token_ids in zip(self.next_drafts, result.drafts):
-            draft.is_known, draft.token_ids = True, _before_stop(token_ids[: draft.size], request)
         kept: list[int] = []
+        drafts = iter(result.drafts)  # in the order of the samples
         for check in self.checks:
+            if draft := check.next_draft:
+                draft.is_known = True
+                draft.token_ids = _before_stop(next(drafts)[: draft.size], check.request)
             if not (check.request.finish_reason or check.request in self.dropped):
                 samples = result.token_ids[check.first : check.first + check.num_verified + 1]
                 kept += range(check.first, check.first + self.count_valid(check, samples))

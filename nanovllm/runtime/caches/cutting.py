@@ -25,7 +25,6 @@ class CacheWork:
     kinds: frozenset[str]  # of cache, as in Limits.cache_sizes
     rings: Rings | None = None  # if layers have a sliding window
     shares_kv: bool = False  # the last layers read the KV cache of earlier ones
-    follower: "CacheWork | None" = None  # a draft model's, whose layers compute each step too
     has_head: bool = False
 
     def cut(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> tuple[Any, ...]:
@@ -40,10 +39,7 @@ class CacheWork:
         if not self.tiler.verifies_drafts:
             return tiles, segments, windows, wanted
         links = link_tokens(plan, chunks) if self.has_head else None
-        own = None
-        if self.follower:
-            own = Batch(None, None, None, None, *self.follower.cut(plan, chunks, block_tables)[:3])
-        return tiles, segments, windows, wanted, DraftWork(describe_chunks(plan, chunks), links, own)
+        return tiles, segments, windows, wanted, DraftWork(describe_chunks(plan, chunks), links)
 
     def capacity(self, num_tokens: int, max_num_chunks: int, mixed: bool) -> Batch:
         """The length of each array of a `Batch` in a CUDA graph. The block tables stay on the device."""
@@ -58,8 +54,7 @@ class CacheWork:
             own = self.rings and Windows(None, 0, _NO_TILES)
             wanted = Wanted(0, 0, Batch(0, None, 0, None, _NO_TILES, windows=own))
         tiles = self.tiler.capacity(*shape)
-        follower = self.follower.capacity(*shape)._replace(drafts=None) if self.follower else None
-        drafts = DraftWork(chunks, num_tokens, follower) if self.tiler.verifies_drafts else None
+        drafts = DraftWork(chunks, num_tokens) if self.tiler.verifies_drafts else None
         return Batch(num_tokens, num_tokens, chunks, None, tiles, segments, windows, wanted, drafts)
 
     def _wanted(self, plan: StepPlan, chunks: np.ndarray, block_tables: np.ndarray) -> Wanted:

@@ -29,13 +29,13 @@ class CacheLayout:
     layers can share one pool of blocks, if the groups are about as large as the full layers together.
     """
 
-    def __init__(self, decoder: Decoder, quant: str | None, max_drafts: int = 0) -> None:
+    def __init__(self, decoder: Decoder, quant: str | None) -> None:
         drafter = decoder.drafter
-        self.max_drafts: int = drafter.max_drafts if drafter else max_drafts
-        # A draft model or a head has memory of its own for each block and each state.
-        own = drafter and drafter.decoder
-        self.drafter = CacheLayout(own, quant, self.max_drafts) if own else None
-        self.has_head = bool(drafter and drafter.head)
+        self.max_drafts: int = drafter.max_drafts if drafter else 0
+        # A draft head has a share of each block. A draft model has caches of its own.
+        own = CacheLayout(drafter.decoder, quant) if drafter and drafter.decoder else None
+        self.head: CacheLayout | None = own if own and drafter.head else None
+        self.draft_model: CacheLayout | None = None if self.head else own
         self.specs: list[KVSpec | StateSpec] = [layer.mixer.cache_spec for layer in decoder.layers]
         self.kinds = [KINDS[type(spec)] for spec in self.specs]
         self._dtype = decoder.embedding.dtype
@@ -78,7 +78,7 @@ class CacheLayout:
         by_group: Counter[int | None] = Counter()
         for i, cache in self.shapes({kind: 1}, 1).items():
             by_group[self.groups.get(i)] += sum(each.nbytes for each in _tensors(cache))
-        return max(by_group.values()) + (self.drafter._unit_bytes(kind) if self.drafter else 0)
+        return max(by_group.values()) + (self.head._unit_bytes(kind) if self.head else 0)
 
 
 def _window_groups(specs: Mapping[int, KVSpec]) -> dict[int, int]:
@@ -105,7 +105,7 @@ class CacheMemory:
         self.token_ids: Tensor = torch.zeros(num_blocks * limits.block_size, dtype=torch.int32, device=device)
         self._by_block = [_as_words(self.token_ids, num_blocks)]
         self.layers = self._allocate(layout, limits)
-        self.drafter_layers = self._allocate(layout.drafter, limits) if layout.drafter else []
+        self.head_layers = self._allocate(layout.head, limits) if layout.head else []
 
     def _allocate(self, layout: CacheLayout, limits: Limits) -> list[Any]:
         num_blocks, device = limits.num_blocks + 1, self.token_ids.device

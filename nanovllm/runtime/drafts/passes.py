@@ -1,8 +1,7 @@
-"""Rounds in which a model drafts: a smaller one, or the checkpoint's own head.
+"""How a model drafts. A *pass* computes one token of each drafting request, and samples the next.
 
-Its cache has the same blocks, rows and copies as the main model's, and follows every step. So prefix reuse
-and preemption need nothing more. It samples with the request's own settings and noise. Where the two
-models' logits are close, the same noise picks the same token, so drafts are accepted at any temperature.
+It samples with the request's own settings and noise. Where the two models' logits are close, the same noise
+picks the same token, so drafts are accepted at any temperature.
 """
 
 from collections.abc import Callable
@@ -27,68 +26,55 @@ _NEEDS = Needs.FILTERS | Needs.EDITS
 
 
 @dataclass(eq=False)
-class ModelRounds(Rounds):
-    """A *pass* computes one token of each drafting request, and samples the next."""
+class Passes(Rounds):
+    """The `drafts` of a draft model's own runner."""
 
     ranks: Ranks
-    caches: list[Any]  # of the drafter's layers
+    decoder: Decoder  # that drafts
+    caches: list[Any]  # of its layers
     own_cutter: CacheWork  # for those layers
     launcher: Launcher  # of the passes
     lag = 0  # how many positions before a token the drafter stores what it computes for it
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.decoder: Decoder = self.main.drafter.decoder
-
-    def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
-        own = batch.drafts.batch
-        batch = batch._replace(tiles=own.tiles, segments=own.segments, windows=own.windows, wanted=None)
-        self._run(token_ids, self._trim(batch._replace(rope_rows=None, images=None), self.own_cutter))
-
-    def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
-        if plan.drafting:
-            # All passes have the same inputs. They are planned at the last position that has a slot.
-            passes = StepPlan()
-            for row, end in plan.drafting:
-                passes.add_chunk(row, end - 1, [IN_FLIGHT], samples=True)
-            inputs = self.requests.prepare(passes, self.own_cutter)
-            inputs.batch.positions[:] -= self.lag
-            if inputs.batch.segments:
-                inputs.batch.segments.decode[:, 2] = 0  # no token of a draft changes a state
-            self.sampler.prepare(None, _NEEDS)
-            self.launcher.forward(inputs, self.run_pass, times=plan.num_passes)
-            self.launcher.end_step()
-        return super().draft(plan)
+    def launch(self, drafting: list[tuple[int, int]], count: int) -> None:
+        """Queue `count` passes. All have the same inputs, planned at each row's last position with a slot."""
+        plan = StepPlan()
+        for row, end in drafting:
+            plan.add_chunk(row, end - 1, [IN_FLIGHT], samples=True)
+        inputs = self.requests.prepare(plan, self.own_cutter)
+        inputs.batch.positions[:] -= self.lag
+        if inputs.batch.segments:
+            inputs.batch.segments.decode[:, 2] = 0  # no token of a draft changes a state
+        self.sampler.prepare(None, _NEEDS)
+        self.launcher.forward(inputs, self.run_pass, times=count)
+        self.launcher.end_step()
 
     def run_pass(self, inputs: StepInputs) -> None:
-        batch = self._place(inputs, self.own_cutter, self.lag)
-        logits = self.decoder.logits(self._run(inputs.token_ids, batch))
+        batch, count = self._place(inputs, self.own_cutter, self.lag), len(inputs.token_ids)
+        rows, columns = self.table.samples[:2, :count]
+        logits = self.decoder.logits(self._forward(inputs.token_ids, rows, batch))
         sampled = torch.empty_like(inputs.token_ids)
-        sampling = SamplingTensors(*(field[: len(sampled)] for field in inputs.sampling))
+        sampling = SamplingTensors(*(field[:count] for field in inputs.sampling))
         self.sampler.sample(logits, sampling, _NEEDS, out=sampled)
         self.ranks.broadcast(sampled)  # each rank has a whole draft model, and they must not differ
-        rows, columns = self.table.samples[:2, : len(sampled)]
         self.table.ids[rows, columns] = sampled
         # The next pass takes the next column. A padding chunk's count is 0, so it stays as it is.
         batch.drafts.chunks[:, 0] += batch.chunks[:, 2]
 
-    def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        hidden = self._embed(token_ids)
+    def _forward(self, token_ids: Tensor, rows: Tensor, batch: Batch) -> Tensor:
         if batch.windows:
-            batch = batch.windows.locate(batch, self._block_size)
+            batch = batch.windows.locate(batch, self.limits.block_size)
+        hidden = self.decoder.embedding.new_empty(len(token_ids), self.decoder.config.hidden_size)
+        self.decoder.embed(token_ids, hidden)
         self.decoder.forward(hidden, token_ids, batch, self.caches)
         return hidden
 
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        hidden = self.decoder.embedding.new_empty(len(token_ids), self.decoder.config.hidden_size)
-        self.decoder.embed(token_ids, hidden)
-        return hidden
 
+class HeadRounds(Passes):
+    """The head has a share of each of the main model's blocks, so prefix reuse and preemption need no more.
 
-class HeadRounds(ModelRounds):
-    """The head's keys and values at position t depend on the token at t + 1. They are stored with that token.
-
-    `DraftWork.links` says for each token where the main model's output before it is: see `link_tokens`.
+    Its keys and values at position t depend on the token at t + 1, and are stored when that token is
+    computed. `DraftWork.links` says where the main model's output before each token is: see `link_tokens`.
     """
 
     lag = 1
@@ -100,14 +86,13 @@ class HeadRounds(ModelRounds):
         self._outputs, self._next_inputs = self.decoder.embedding.new_zeros(shape)
 
     def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
-        """With one layer, keys and values need no attention and no MLP. So this costs little."""
+        """With one layer, keys and values need no attention and no MLP. So every step can afford this."""
         ops, (layer,), (rows, reads, writes) = self.decoder.ops, self.decoder.layers, batch.drafts.links.T
         outputs = ops.normalize(Residual(hidden), self.main.final_norm)
         before = torch.where(reads[:, None] > 0, self._outputs[reads], outputs.roll(1, 0))
         self._outputs[writes] = outputs
-        positions = (batch.positions - 1).clamp_(min=0)
-        blocks = batch.block_tables[rows - 1, positions // self._block_size]
-        slots = (blocks * self._block_size + positions % self._block_size) * (rows > 0)
+        positions, size = (batch.positions - 1).clamp_(min=0), self.limits.block_size
+        slots = (batch.block_tables[rows - 1, positions // size] * size + positions % size) * (rows > 0)
         x = Residual(self.main.drafter.head.embed(self.decoder, token_ids, before))
         attention, before_each = layer.mixer, batch._replace(positions=positions, slots=slots)
         assert isinstance(attention, Attention)
@@ -119,12 +104,13 @@ class HeadRounds(ModelRounds):
         outputs = self.decoder.ops.normalize(Residual(hidden), self.main.final_norm)
         self._outputs[self._rows[: len(hidden)]] = self._next_inputs[self._rows[: len(hidden)]] = outputs
 
-    def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        hidden = super()._run(token_ids, batch)
-        outputs = self.decoder.ops.normalize(Residual(hidden), self.decoder.final_norm)
-        self._next_inputs[self.table.samples[0, : len(hidden)]] = outputs
-        return hidden
+    def draft(self, plan: StepPlan) -> Callable[[], list[list[int]]]:
+        if plan.drafting:
+            self.launch(plan.drafting, plan.num_passes)
+        return super().draft(plan)
 
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        before = self._next_inputs[self.table.samples[0, : len(token_ids)]]
-        return self.main.drafter.head.embed(self.decoder, token_ids, before)
+    def _forward(self, token_ids: Tensor, rows: Tensor, batch: Batch) -> Tensor:
+        hidden = self.main.drafter.head.embed(self.decoder, token_ids, self._next_inputs[rows])
+        self.decoder.forward(hidden, token_ids, batch, self.caches)
+        self._next_inputs[rows] = self.decoder.ops.normalize(Residual(hidden), self.decoder.final_norm)
+        return hidden

@@ -1,6 +1,6 @@
 """What a step does besides, in an engine that drafts. Such a step is called a *round*.
 
-    forward   place the tokens -> the model's layers -> the drafter's own cache follows them
+    forward   place the tokens -> the model's layers -> a head's keys and values
     sample    the sampler -> accept -> look up n-grams
     draft     one pass of a head or a draft model for each token of the next draft
 
@@ -41,7 +41,7 @@ class Rounds:
             from nanovllm.ops.kernels import drafting
 
             self._ops = drafting
-        self._block_size, rows = limits.block_size, 1 + limits.max_num_seqs
+        rows = 1 + limits.max_num_seqs
         self.table = DraftTable(
             ids=slot_ids.new_zeros(rows, 1 + limits.max_drafts),
             positions=slot_ids.new_zeros(rows),
@@ -59,7 +59,7 @@ class Rounds:
         return batch._replace(rope_rows=batch.positions + shifts)
 
     def follow(self, token_ids: Tensor, hidden: Tensor, batch: Batch) -> None:
-        """N-grams have no cache."""
+        """Only a head has a cache that must follow every step."""
 
     def accept(self, sampled: Tensor, hidden: Tensor) -> None:
         self._ops.accept(self.table, sampled, rows := self._rows[: len(hidden)])
@@ -82,7 +82,7 @@ class Rounds:
         """The batch, with all that depends on its positions brought in line with them."""
 
         def trim(tiles: Any, window: int | None) -> Any:
-            own = tiles, batch.positions, window, self._block_size
+            own = tiles, batch.positions, window, self.limits.block_size
             return tiles._replace(decode=self._ops.trim_tiles(*own)) if len(tiles.decode) else tiles
 
         windows, wanted = batch.windows, batch.wanted

@@ -73,8 +73,9 @@ class LogitsProcessor:
         self._slice_rows = slice_rows(limits.max_num_chunks)
         rows = -(-limits.max_num_chunks // 4) * 4
         ints = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
-        self._inputs = ints(1 + len(Edits._fields), rows).zero_()
-        self._device_columns, self._edits = self._inputs[0], _as_edits(self._inputs[1:], torch.float32)
+        self._inputs = ints(2 + len(Edits._fields), rows).zero_()
+        self._device_columns, self._mask_ends = self._inputs[:2]  # a mask holds below that length
+        self._edits = _as_edits(self._inputs[2:], torch.float32)
         self._tables = EditTables(
             biases=ints(rows * (MAX_BIASES + len(states.common_biases)), 2),
             masks=ints(rows, -(-self._vocab_size // 32)),
@@ -103,7 +104,7 @@ class LogitsProcessor:
         words.fill(0)
         words[0, :count] = self._few
         if Needs.EDITS in needs:
-            edits = _as_edits(words[1:, :count], np.float32)
+            edits = _as_edits(words[2:, :count], np.float32)
             edits.row[:], edits.length[:] = samples.rows, samples.lengths * params["penalized"]
             for name in "num_biases", "prompt_length", "repetition", "presence", "frequency":
                 getattr(edits, name)[:] = params[name]
@@ -111,6 +112,9 @@ class LogitsProcessor:
             biased_rows = samples.rows[edits.num_biases > 0].tolist()
             self._upload([self._states.biases[row] for row in biased_rows], self._tables.biases)
             self._upload(self._assign_masks(samples, masks, edits.mask), self._tables.masks)
+            words[1, :count] = params["min_length"]
+            if masks:
+                words[1, masks.samples] = np.iinfo(np.int32).max
         self._inputs.copy_(host, non_blocking=True)
         return needs
 
@@ -126,7 +130,9 @@ class LogitsProcessor:
             if Needs.EDITS in needs:
                 edits = _take(self._edits, part)
                 if self.true_lengths is not None:
-                    edits = edits._replace(length=edits.length.minimum(self.true_lengths[part]))
+                    lengths = self.true_lengths[part]
+                    mask = edits.mask * (lengths < self._mask_ends[part])
+                    edits = edits._replace(length=edits.length.minimum(lengths), mask=mask)
                 edited = self._ops.edit_logits(raw, edits, self._tables)
             out[part] = ids = self._ops.sample(edited, params, Needs.FILTERS in needs)
             x, distribution = (edited, params) if self._processed else (raw, None)
@@ -191,7 +197,7 @@ class LogitsProcessor:
             tables.append(masks.bits)
             numbers[masks.samples] = np.arange(1, 1 + len(masks.samples))
         # min_tokens bars the stop tokens, by a mask that requests share. A constraint's own mask obeys it.
-        too_short = np.flatnonzero((samples.lengths < samples.params["min_length"]) & (numbers == 0))
+        too_short = np.flatnonzero((samples.lengths < samples.params["safe_length"]) & (numbers == 0))
         first, shared = 1 + (len(masks.samples) if masks else 0), dict[frozenset[int], int]()
         stop_ids = map(self._states.stop_ids.__getitem__, samples.rows[too_short].tolist())
         numbers[too_short] = [shared.setdefault(ids, first + len(shared)) for ids in stop_ids]

@@ -26,6 +26,7 @@ _PARAMS = np.dtype([
     ("penalized", "?"), ("presence", "f4"), ("frequency", "f4"), ("repetition", "f4"),
     ("prompt_length", "i4"),
     ("min_length", "i4"),  # it may not sample a stop token while it is shorter than this
+    ("safe_length", "i4"),  # from this planned length on, it surely has that length
     ("logprobs", "i4"),  # how many alternatives to report, or -1 for no log-probabilities at all
 ], align=True)  # fmt: skip
 _LARGE = 1e20  # parameters are clamped to this: a larger one has the same effect, and could overflow fp32
@@ -44,7 +45,7 @@ class SampleRows(NamedTuple):
     def needs(self) -> Needs:
         """All that any of them needs."""
         needs = int(np.bitwise_or.reduce(self.params["needs"]))
-        if np.count_nonzero(self.lengths < self.params["min_length"]):
+        if np.count_nonzero(self.lengths < self.params["safe_length"]):
             needs |= Needs.EDITS
         return Needs(needs)
 
@@ -62,8 +63,11 @@ class SamplingStates:
 
     selected: SampleRows  # those of the latest step
 
-    def __init__(self, max_num_seqs: int, vocab_size: int, suppressed_ids: frozenset[int]) -> None:
+    def __init__(
+        self, max_num_seqs: int, vocab_size: int, suppressed_ids: frozenset[int], slack: int = 0
+    ) -> None:
         self._vocab_size, self.common_biases = vocab_size, dict.fromkeys(suppressed_ids, _SUPPRESSED)
+        self._slack = slack  # with drafts, a request may turn out to be this much shorter than planned
         self.params = np.zeros(max_num_seqs, _PARAMS)
         self.biases: dict[int, np.ndarray] = {}  # as in EditTables
         self.stop_ids: dict[int, frozenset[int]] = {}
@@ -79,7 +83,10 @@ class SamplingStates:
             min(max(params.repetition_penalty, 1 / _LARGE), _LARGE),
         )
         penalized = penalties != (0, 0, 1)
-        min_length = min(prompt_length + params.min_tokens, _MAX_LENGTH) if stop_ids else 0
+        min_length = safe_length = 0
+        if stop_ids and params.min_tokens:
+            min_length = min(prompt_length + params.min_tokens, _MAX_LENGTH - self._slack)
+            safe_length = min_length + self._slack
         logprobs = -1 if params.logprobs is None else min(params.logprobs, self._vocab_size)
         biases = {**params.logit_bias, **self.common_biases} if params.logit_bias else self.common_biases
         needs = Needs.FILTERS * filtered | Needs.EDITS * bool(penalized or biases)
@@ -87,7 +94,7 @@ class SamplingStates:
             needs |= Needs.MANY_LOGPROBS if logprobs > GRAPH_ALTERNATIVES else Needs.LOGPROBS
         self.params[row] = (
             temperature, params.top_p, params.min_p, top_k, noise_key - 2**63, needs, len(biases), penalized,
-            *penalties, prompt_length, min_length, logprobs,
+            *penalties, prompt_length, min_length, safe_length, logprobs,
         )  # fmt: skip
         self.stop_ids[row] = stop_ids
         if biases:
