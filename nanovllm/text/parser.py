@@ -3,7 +3,6 @@
 The result does not depend on how the text is cut into pieces. Whatever is not a valid call is content.
 """
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.messages import Json, short_id
 from nanovllm.text.reasoning import Phase, Tracker
 from nanovllm.text.tools.dialects import Dialect
+from nanovllm.text.tools.values import write_json
 
 
 class Tools(NamedTuple):
@@ -131,8 +131,8 @@ class CallReader:
             return []
         calls: list[ToolCall] = []
         for name, arguments in block[0]:
-            try:  # a client could not read or send back NaN or a lone surrogate
-                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            try:  # a client could not read or send back a lone surrogate
+                text = write_json(arguments)
                 (name + text).encode()
             except (ValueError, RecursionError):
                 return []

@@ -5,6 +5,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from nanovllm import SamplingParams
 from nanovllm.text.chat import Chat, ChatOptions
 from nanovllm.text.constraints.constraint import Guide
@@ -66,5 +68,5 @@ class Request:
         return (
             "".join(reasoning),
             "".join(content),
-            [(c.name, json.loads(c.arguments)) for c in sum(calls, ())],
+            [(c.name, json.loads(c.arguments, parse_constant=pytest.fail)) for c in sum(calls, ())],
         )

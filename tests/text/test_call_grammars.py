@@ -1,6 +1,7 @@
 """The grammar of each dialect allows what a template writes, and nothing that jsonschema calls invalid."""
 
 import itertools
+import math
 import random
 from typing import Literal
 
@@ -192,6 +193,15 @@ def test_a_value_is_written_and_read_as_the_template_writes_it(form, tags):
             assert not is_valid or request.message(text)[2] == [("f", {"v": value})], (own, text)
 
 
+@every_format
+def test_a_number_beyond_a_floats_range_stays_a_number(form):
+    properties = {"v": {"type": "number"}, "w": {"type": "array"}, "x": {"type": "string"}}
+    request = forced(form, {"properties": properties})
+    text = reply(form, "", ("f", {"v": 7, "w": [-7], "x": "Infinity"})).replace("7", "9E8814754")
+    assert request.allows(text)
+    assert request.message(text)[2] == [("f", {"v": math.inf, "w": [-math.inf], "x": "Infinity"})]
+
+
 class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"]
     kitten: "Cat | None" = None
@@ -234,10 +244,10 @@ def test_a_random_walk_through_the_grammar_is_a_valid_call(form):
     [
         ({"oneOf": [WORD, {"type": "string"}]}, "oneOf"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
-        ({"$ref": "#/properties/v"}, "refer to themselves"),
+        ({"$ref": "#/properties/v"}, "back to itself"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "text"}, "text"),
-        ({"anyOf": 1}, "not a valid schema"),
+        ({"anyOf": 1}, "wrong type"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name_and_read_without_a_grammar(form, schema, cause):

@@ -190,10 +190,12 @@ def nested(depth):
     return '{"items":' * depth + "{}" + "}" * depth
 
 
+LOOP = {"d0": {"anyOf": [{"$ref": "#/$defs/d1"}]}, "d1": {"allOf": [{"$ref": "#/$defs/d0"}]}}
 BAD_FORMS = {
-    "a $ref to itself": ({"json": {"$ref": "#"}}, "structured_outputs"),
+    "a $ref to itself": ({"json": {"$ref": "#"}}, "back to itself"),
+    "one further in": ({"json": {"items": {"$ref": "#/$defs/d0"}, "$defs": LOOP}}, "back to itself"),
     "a chain of $refs": ({"json": chain(2000)}, "levels deep"),
-    "a circle of $refs": ({"json": chain(2000, {"$ref": "#"})}, "levels deep"),
+    "a circle of $refs": ({"json": chain(2000, {"items": {"$ref": "#"}})}, "levels deep"),
     "a chain inside a grammar": ({"grammar": f"start: %json {json.dumps(chain(2000))}"}, "levels deep"),
     "a chain of rules": (
         {"grammar": "start: " + "".join(f'("a" r{i})?\nr{i}: ' for i in range(9000)) + '"b"'},

@@ -179,6 +179,10 @@ CASES = [
         {"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}, "required": ["a"]},
         [{"a": 1}, {"a": 1, "b": 1}, {"b": 1}, {"a": 1, "c": 1}],
     ),
+    (
+        {"propertyNames": {"enum": ["a"]}, "properties": {"a": {}, "b": {}}, "additionalProperties": False},
+        [{"a": 1}, {"a": 1, "b": 1}],
+    ),
     ({"propertyNames": {"minLength": 2}, "maxProperties": 1}, [{}, {"ab": 1}, {"a": 1}, {"ab": 1, "cd": 1}]),
     (
         {"oneOf": [tagged(1), {"$ref": "#/$defs/b"}], "$defs": {"b": tagged(2)}},
@@ -233,7 +237,11 @@ def test_a_look_ahead_means_what_it_does_in_re(walker, pattern):
 
 def test_several_look_aheads_with_a_length(walker):
     rules = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!?])[A-Za-z\d!?]{8,}$"
-    for schema in {"pattern": rules, "maxLength": 64}, {"pattern": r"^(?=.*[A-Z])(?=.*\d).{8,128}$"}:
+    for schema in (
+        {"pattern": rules, "maxLength": 64},
+        {"pattern": rules.replace(r"[A-Za-z\d!?]{8,}", ".{8,500}")},
+        {"pattern": "^(?!s).*$", "maxLength": 65_536},
+    ):
         assert walker.allows('"Secret123!"', json=schema) and not walker.allows('"secret123!"', json=schema)
 
 
@@ -256,6 +264,7 @@ def test_dates_are_those_of_the_calendar():
         ({"type": "string", "pattern": "^((?!a).)*$"}, "inside a repeat"),
         ({"type": "integer", "minimum": BIG, "maximum": BIG - 1}, "no number"),
         (SET | {"items": {"type": "boolean"}, "minItems": 3}, "minItems"),
+        ({"type": "object", "propertyNames": {"enum": ["a"]}, "required": ["b"]}, "no value"),
         ({"properties": 5}, "'properties' must be"),
         ({"anyOf": 5}, "wrong type"),
         ({"name": "string", "age": "integer"}, "no keyword"),

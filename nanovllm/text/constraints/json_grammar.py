@@ -12,7 +12,7 @@ from typing import Any
 
 from nanovllm.options.structured_outputs import nesting
 from nanovllm.text.constraints.lark import Lark
-from nanovllm.text.constraints.schema import BOUNDS, NEVER, Document, Schema, listed
+from nanovllm.text.constraints.schema import BOUNDS, NEVER, Document, Schema, listed, naming_faults
 from nanovllm.text.constraints.strings import TEXT, choice_rule, has_lookahead, string_terminal
 from nanovllm.text.constraints.unique import MARK, MARK_NAME
 
@@ -26,12 +26,8 @@ ORDERED = {"allOf", "enum", "patternProperties", "minProperties", "maxProperties
 
 def json_rule(schema: Schema, spaces: bool = True) -> str:
     """A Lark expression that needs no other rule. `spaces` allows white space between JSON's tokens."""
-    try:
+    with naming_faults():
         return JsonGrammar(Lark({}), Document(schema)).standalone(spaces)
-    except RecursionError:
-        raise ValueError("the schema refers to itself without end, or is nested too deeply") from None
-    except (TypeError, AttributeError, LookupError) as error:
-        raise ValueError(f"a keyword of the schema has a value of the wrong type: {error}") from None
 
 
 class JsonGrammar:
@@ -64,8 +60,8 @@ class JsonGrammar:
         )
 
     def _json(self, schema: Schema, spaces: bool) -> str:
-        refs = [each for each in self._document.reachable(schema) if "$ref" in each]
-        definitions = {each["$ref"].rpartition("/")[2]: self._document.target(each) for each in refs}
+        refs = [each["$ref"] for each in self._document.reachable(schema) if "$ref" in each]
+        definitions = {ref.rpartition("/")[2]: self._document.definitions[ref] for ref in refs}
         options: Schema = {"whitespace_pattern": SPACE} if spaces else {"whitespace_flexible": False}
         if "\\u00" not in _compact([schema, definitions]):
             # Only control characters need \u. With it, a reply could spell a key that it must not repeat.
@@ -116,53 +112,31 @@ class JsonGrammar:
         return _enclose("[]", items, not schema.get("minItems"), is_unique, space)
 
     def _object(self, schema: Schema, spaces: bool) -> str:
-        names, other = schema.get("propertyNames", {}), schema.get("additionalProperties", {})
-        if patterns := schema.get("patternProperties"):
-            if len(patterns) > 1 or other != NEVER or schema.get("properties"):
-                raise ValueError("these patternProperties cannot be enforced beside the object's other rules")
-            ((pattern, other),) = patterns.items()
-            names = {"allOf": [names, {"pattern": pattern}]}
-        lark, space, named = (
-            self._lark,
-            self._space * spaces,
-            listed(schema | {"additionalProperties": other}),
-        )
-        names, comma = {"allOf": [names, {"type": "string"}]}, f'"," {space}'
-        keys = " | ".join(map(_quoted, self._document.alternatives(names)))
+        lark, space = self._lark, self._space * spaces
+        schema, comma = _without_patterns(schema), f'"," {space}'
 
         def member(key: str, value: Schema) -> str:
-            return lark.rule(f'{lark.terminal(key)} ":" {space} {self.value(value, spaces)}')
+            return f'{key} ":" {space} {self.value(value, spaces)}'
 
-        rule = "" if keys == _ANY_STRING else f" & ({keys})"
-        members = {
-            member(_constants([key]) + rule, value): key in schema.get("required", ())
-            for key, value in named.items()
-            if key in schema.get("required", ()) or self._document.alternatives(value)
-        }
-        required = [each for each, is_required in members.items() if is_required]
-        optional = [each for each, is_required in members.items() if not is_required]
+        members, other = object_members(lark, self._document, schema, _quoted, member)
         # How many keys come beside the required ones.
-        least = schema.get("minProperties", 0) - len(required)
-        most = schema.get("maxProperties", math.inf) - len(required)
-        if optional and (least > 0 or most < math.inf):
+        num_required = sum(members.values())
+        least = schema.get("minProperties", 0) - num_required
+        most = schema.get("maxProperties", math.inf) - num_required
+        if not all(members.values()) and (least > 0 or most < math.inf):
             raise ValueError("minProperties and maxProperties cannot be enforced beside optional properties")
-        most = 0 if other == NEVER else min(most, self._count(names) - len(required))
+        most = min(most, self._count(_names(schema)) - num_required) if other else 0
         if max(least, 0) > most:
             raise ValueError("no object has enough valid properties")
-        taken = f" & ~({_constants(named)})" if named else ""
-        unlisted = member(f"({keys}){taken}", other) if most else ""
         if self._in_any_order and spaces and least <= 0 and most in (0, math.inf):
-            some = lark.any_order(required, optional, unlisted, comma)
-            return _enclose("{}", some, not required, False, space)
-        if unlisted:
-            members[_repeat(unlisted, comma, least, most)] = least > 0
-        some, may_be_empty = "", True  # `some` is one or more of the members so far
-        for each, is_required in members.items():
-            options = [f"{some} {comma} {each}"] if some else []
-            options += [each] * may_be_empty + [some] * bool(some and not is_required)
-            some, may_be_empty = lark.rule(*options), may_be_empty and not is_required
+            some = lark.any_order(members, other if most else "", comma)
+        else:
+            some = lark.in_order(
+                members | ({_repeat(other, comma, least, most): least > 0} if most else {}), comma
+            )
         # A repeated key would count towards minProperties, or use up one of a few names.
-        return _enclose("{}", some, may_be_empty, least > 1 or 1 < most < math.inf, space)
+        is_unique = least > 1 or 1 < most < math.inf
+        return _enclose("{}", some, not num_required and least <= 0, is_unique, space)
 
     def _count(self, schema: Schema) -> Any:
         """How many values there are at most, so that a set ends once it has them all."""
@@ -187,6 +161,44 @@ def array_items(lark: Lark, schema: Schema, value: Callable[[Schema], str], comm
         more = f"({comma} {rest}){'?' * (index + 1 >= least)}" if rest else ""
         rest = lark.rule(f"{value(first[index])} {more}")
     return rest
+
+
+def object_members(
+    lark: Lark,
+    document: Document,
+    schema: Schema,
+    string: Callable[[Schema], str],
+    member: Callable[[str, Schema], str],
+) -> tuple[dict[str, bool], str]:
+    """The rule for each key that an object names, with whether it is required; and one for any other, or "".
+
+    `string` writes the terminal for a string's schema, and `member` joins such a key and a value's schema.
+    """
+    named, other, members = listed(schema), schema.get("additionalProperties", {}), {}
+    for key, value in named.items():
+        keys = document.alternatives(_names(schema) | {"enum": [key]})
+        is_required = key in schema.get("required", ())
+        if is_required or (keys and document.alternatives(value)):
+            members[lark.rule(member(lark.terminal(*map(string, keys)), value))] = is_required
+    if other == NEVER or not (keys := document.alternatives(_names(schema))):
+        return members, ""
+    taken = f" & ~({string({'type': 'string', 'enum': list(named)})})" if named else ""
+    return members, lark.rule(member(lark.terminal(f"({' | '.join(map(string, keys))}){taken}"), other))
+
+
+def _names(schema: Schema) -> Schema:
+    """For an object's keys."""
+    return {"type": "string", "allOf": [schema.get("propertyNames", {})]}
+
+
+def _without_patterns(schema: Schema) -> Schema:
+    """An object's schema, with `patternProperties` as a rule for all its keys."""
+    if not (patterns := schema.get("patternProperties")):
+        return schema
+    if len(patterns) > 1 or schema.get("additionalProperties") != NEVER or schema.get("properties"):
+        raise ValueError("these patternProperties cannot be enforced beside the object's other rules")
+    ((pattern, value),) = patterns.items()
+    return schema | {"propertyNames": _names(schema) | {"pattern": pattern}, "additionalProperties": value}
 
 
 def _quoted(schema: Schema) -> str:

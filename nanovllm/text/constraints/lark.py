@@ -4,13 +4,10 @@ A *terminal* is a regex, which the lexer matches whole and as far as it can. It 
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from nanovllm.text.constraints.strings import TEXT, choice_rule
+from nanovllm.text.constraints.strings import BYTES, TEXT, choice_rule
 
-# Any bytes, for use after "not". With TEXT there, invalid UTF-8 would still match. llguidance would then go
-# through every length to prove that the text cannot go on, and fail on a large maxLength.
-BYTES = r"(~/[^\s\S]/)"
 _MAX_TRACKED = 64  # the bits of a rule's parameter
 
 
@@ -66,14 +63,24 @@ class Lark:
             body, closing = f"{body} {choice_rule([first])}", closing.removeprefix(first)
         return f"{self.terminal(body)} {self.literal(closing)}"
 
-    def any_order(self, required: Sequence[str], optional: Sequence[str], other: str, comma: str) -> str:
-        """One or more: all the required rules and any of the optional, each once, and `other` many times.
+    def in_order(self, rules: Mapping[str, bool], comma: str) -> str:
+        """One or more of the rules, each once, with all those that are required (True)."""
+        some, may_be_empty = "", True  # `some` is one or more of the rules so far
+        for each, is_required in rules.items():
+            options = [f"{some} {comma} {each}"] if some else []
+            options += [each] * may_be_empty + [some] * bool(some and not is_required)
+            some, may_be_empty = self.rule(*options), may_be_empty and not is_required
+        return some
+
+    def any_order(self, rules: Mapping[str, bool], other: str, comma: str) -> str:
+        """As `in_order`, but in any order, and with `other` any number of times.
 
         A rule's parameter has a bit for each, which is set once it has come. Beyond the bits, the required
         come first and in order, and the optional may repeat.
         """
+        required = [each for each in rules if rules[each]]
         fixed, required = required[:-_MAX_TRACKED], required[-_MAX_TRACKED:]
-        listed = [*required, *optional]
+        listed = required + [each for each in rules if not rules[each]]
         tracked, untracked = listed[:_MAX_TRACKED], listed[_MAX_TRACKED:] + ([other] if other else [])
         if not tracked:
             return other and f"{other} ({comma} {other})*"

@@ -88,7 +88,8 @@ class Matcher:
         self._overrun = max(self._overrun + time.thread_time() - start - limit, 0)
         self._num_to_time = _TIMED_MASKS if self._overrun else self._num_to_time - 1
         if self._overrun > SPARE_SECONDS:
-            self._error = f"the grammar takes over {limit * 1000:.0f} ms a token. Is it ambiguous?"
+            hint = "Is it ambiguous, or does a rule end with itself where + or * would do?"
+            self._error = f"the grammar takes over {limit * 1000:.0f} ms a token. {hint}"
         return True
 
     def _finish(self, mask: np.ndarray, room: int) -> None:

@@ -1,7 +1,9 @@
 """Reads a JSON schema of any draft into one plain form, which has only the keywords that we enforce."""
 
+import graphlib
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nanovllm.options import checks
@@ -27,11 +29,23 @@ _UNENFORCED = {
 }  # fmt: skip
 # Keywords of which each changes what the others in its group mean.
 _GROUPS = {"properties", "patternProperties", "additionalProperties"}, {"prefixItems", "items"}
-INVALID = ValueError, TypeError, LookupError, AttributeError, RecursionError  # what a wrong schema may raise
 _TYPES = {
     type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array",
     dict: "object",
 }  # fmt: skip
+
+
+@contextmanager
+def naming_faults() -> Iterator[None]:
+    """Whatever a wrong schema raises in here becomes a ValueError."""
+    try:
+        yield
+    except graphlib.CycleError:
+        raise ValueError("a $ref leads back to itself, with no array or object between") from None
+    except RecursionError:
+        raise ValueError("the schema is nested too deeply") from None
+    except (TypeError, AttributeError, LookupError) as error:
+        raise ValueError(f"a keyword of the schema has a value of the wrong type: {error}") from None
 
 
 class Document:
@@ -40,23 +54,24 @@ class Document:
     def __init__(self, source: Schema, is_enforced: bool = True) -> None:
         """One that is not enforced only tells the types of values, so it may have any keyword."""
         self._is_enforced = is_enforced
-        self._definitions: dict[str, Schema] = {}
+        self.definitions: dict[str, Schema] = {}  # by their $ref
         self._source, self._steps = source, itertools.count()
-        self._names: dict[int, str] = {}  # of the definitions, by the id() of their source
+        self._refs: dict[int, str] = {}  # of the definitions, by the id() of their source
         self._unread: list[tuple[str, Any, Schema]] = []
         self._unions: list[tuple[Schema, Any]] = []  # each oneOf, with its discriminator
         self.root = self._read(source, source)
-        for name, target, base in self._unread:  # the list grows meanwhile
-            self._definitions[name] = self._read(target, base)
-        for union, discriminator in self._unions:
-            self._settle(union, discriminator)
+        for ref, target, base in self._unread:  # the list grows meanwhile
+            self.definitions[ref] = self._read(target, base)
+        if is_enforced:
+            # llguidance would take a cycle, and fail only when a reply gets there.
+            aliases = {ref: _outer_refs(each) for ref, each in self.definitions.items()}
+            graphlib.TopologicalSorter(aliases).prepare()
+            for union, discriminator in self._unions:
+                self._settle(union, discriminator)
 
     def _step(self) -> None:
         if next(self._steps) > MAX_STEPS:
             raise ValueError("the schema is too complex")
-
-    def target(self, schema: Schema) -> Schema:
-        return self._definitions[schema["$ref"].removeprefix("#/$defs/")]
 
     def reachable(self, schema: Schema) -> Iterator[Schema]:
         """`schema`, and every schema that it holds or refers to."""
@@ -69,7 +84,7 @@ class Document:
             stack += [each for key in _MAPS for each in schema.get(key, {}).values()]
             if "$ref" in schema and schema["$ref"] not in seen:
                 seen.add(schema["$ref"])
-                stack.append(self.target(schema))
+                stack.append(self.definitions[schema["$ref"]])
 
     def alternatives(self, schema: Schema) -> list[Schema]:
         """Schemas that together allow what `schema` does. Each has one type, and no $ref or union.
@@ -82,7 +97,7 @@ class Document:
         # Each is a list of options, and a value must match one of every list.
         unions = [[each] for each in schema.get("allOf", ())]
         unions += [schema[key] for key in ("anyOf", "oneOf") if key in schema]
-        unions += [[self.target(schema)]] if "$ref" in schema else []
+        unions += [[self.definitions[schema["$ref"]]]] if "$ref" in schema else []
         branches = by_type(schema)
         for union in unions:
             options = [each for option in union for each in self.alternatives(option)]
@@ -101,7 +116,7 @@ class Document:
         """Schemas that are no unions, of which every valid value matches at least one."""
         self._step()
         if "$ref" in schema:
-            return self._branches(self.target(schema))
+            return self._branches(self.definitions[schema["$ref"]])
         options = schema.get("anyOf", schema.get("oneOf"))
         return (
             [schema] if options is None else [each for option in options for each in self._branches(option)]
@@ -110,8 +125,9 @@ class Document:
     def _read(self, source: Any, base: Schema) -> Schema:
         """`base` is the nearest enclosing schema that has an id. A JSON pointer starts there."""
         try:
-            return self._read_strictly(source, base)
-        except INVALID:
+            with naming_faults():
+                return self._read_strictly(source, base)
+        except ValueError:
             if self._is_enforced:
                 raise
             # A mistake in one argument's schema must not change how the other arguments are read.
@@ -147,7 +163,7 @@ class Document:
             const = source["const"]
             schema["enum"] = [const] if const in schema.get("enum", [const]) else []
         if "$ref" in source:
-            schema["$ref"] = "#/$defs/" + self._define(source["$ref"], base)
+            schema["$ref"] = self._define(source["$ref"], base)
         if self._is_enforced and (patterns := patterns_of(source)):
             schema["pattern"] = patterns[0]
             if patterns[1:]:
@@ -172,10 +188,10 @@ class Document:
                     target, base = resolve(each, "#" + pointer), each
         if target is None:
             raise ValueError(f"the $ref {ref!r} points to nothing in this schema")
-        if id(target) not in self._names:
-            self._names[id(target)] = name = f"d{len(self._names)}"
-            self._unread.append((name, target, base))
-        return self._names[id(target)]
+        if id(target) not in self._refs:
+            self._refs[id(target)] = f"#/$defs/d{len(self._refs)}"
+            self._unread.append((self._refs[id(target)], target, base))
+        return self._refs[id(target)]
 
     def _settle(self, union: Schema, discriminator: Any) -> None:
         """A grammar cannot say "exactly one". But where no value matches two options, oneOf is anyOf."""
@@ -241,6 +257,13 @@ def _merge(a: Schema, b: Schema) -> Schema:
     if conflicts - {"required", "allOf", "enum", "properties"}:
         raise ValueError
     return merged
+
+
+def _outer_refs(schema: Schema) -> list[str]:
+    """Those that apply to the value itself, and not to its items or properties."""
+    options = [each for key in ("allOf", "anyOf", "oneOf") for each in schema.get(key, ())]
+    own = [schema["$ref"]] if "$ref" in schema else []
+    return own + [ref for each in options for ref in _outer_refs(each)]
 
 
 def _kinds(schema: Schema) -> set[str]:

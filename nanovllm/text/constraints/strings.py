@@ -59,6 +59,9 @@ _UNENFORCED = {
 }  # fmt: skip
 
 TEXT, _EMPTY = "/(?s:.*)/", "/a{0}/"
+# Any bytes, for the open end of a term that is combined by & or ~. llguidance drops such a term once it has
+# matched. With TEXT it would go through every length to see if the text can go on, and run out of fuel.
+BYTES = r"(~/[^\s\S]/)"
 _LOOKAHEADS = "(?=", "(?!"
 # The opening of a group, an escape, a class of characters, or any other character.
 _PIECE = re.compile(r"\(\?(?:[=!:]|P?<\w+>)|\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
@@ -133,7 +136,7 @@ def _sequence(atoms: list[str], flags: str, before: str | None, after: str) -> s
         return _sequence(rest, flags, "", after)
     if atom == "$" or opening in _LOOKAHEADS:
         here = "" if before == "" else None
-        ahead = _EMPTY if atom == "$" else "~" * (opening == "(?!") + _either(inner, flags, here, TEXT)
+        ahead = _EMPTY if atom == "$" else "~" * (opening == "(?!") + _either(inner, flags, here, BYTES)
         return f"{before or ''} (({_sequence(rest, flags, here, after)}) & {ahead})"
     return _either(
         inner + "|" * is_optional, flags, before, _sequence(rest[is_optional:], flags, None, after)

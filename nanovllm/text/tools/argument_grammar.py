@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Collection
 
 from nanovllm.options.structured_outputs import StructuredOutputsParams
-from nanovllm.text.constraints.json_grammar import ORDERED, JsonGrammar, array_items
-from nanovllm.text.constraints.lark import BYTES, Lark
+from nanovllm.text.constraints.json_grammar import ORDERED, JsonGrammar, array_items, object_members
+from nanovllm.text.constraints.lark import Lark
 from nanovllm.text.constraints.schema import NEVER, Document, listed, type_of
-from nanovllm.text.constraints.strings import TEXT, choice_rule, string_terminal
+from nanovllm.text.constraints.strings import BYTES, TEXT, choice_rule, string_terminal
 from nanovllm.text.messages import Json
 from nanovllm.text.tools.values import CDATA_CLOSE, CDATA_OPEN, QUOTE, GemmaValues, JsonValues, XmlValues
 
@@ -45,23 +45,15 @@ class ArgumentGrammar:
     def _entries(self, schema: Json, keys: str, entry: Callable[[str, Json], str], comma: str) -> str:
         """An object's entries. `entry` writes one, from its key's terminal and its value's schema."""
         _refuse(schema)
-        lark, named, names = self._lark, listed(schema), self._strings(schema.get("propertyNames", {}))
+        if unfit := [key for key in listed(schema) if not re.fullmatch(keys, key)]:
+            raise ValueError(f"this model's format cannot write the key {unfit[0][:80]!r}")
 
-        def rule(key: str, value: Json) -> str:
-            return lark.rule(entry(lark.terminal(key if names == TEXT else f"{key} & {names}"), value))
+        def key(names: Json) -> str:
+            return string_terminal(names) + ("" if "enum" in names else f" & /{keys}/")
 
-        required, optional = list[str](), list[str]()
-        for key, value in named.items():
-            if not re.fullmatch(keys, key):
-                raise ValueError(f"this model's format cannot write the key {key[:80]!r}")
-            if key in schema.get("required", ()):
-                required.append(rule(choice_rule([key]), value))
-            elif self._alternatives(value):
-                optional.append(rule(choice_rule([key]), value))
-        others = schema.get("additionalProperties", {})
-        unlisted = f"/{keys}/ & ~({choice_rule(named)})" if named else f"/{keys}/"
-        some = lark.any_order(required, optional, "" if others == NEVER else rule(unlisted, others), comma)
-        return some if required or not some else f"({some})?"
+        members, other = object_members(self._lark, self._document, schema, key, entry)
+        some = self._lark.any_order(members, other, comma)
+        return some if any(members.values()) or not some else f"({some})?"
 
     def _xml_value(self, values: XmlValues, schema: Json) -> str:
         """With its closing tag. The parser takes a text for a string only if no other type fits it."""

@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from nanovllm.options.structured_outputs import StructuredOutputsParams
 from nanovllm.text.constraints.grammar import FROM_SCHEMAS, form_rule
 from nanovllm.text.constraints.lark import Lark
-from nanovllm.text.constraints.schema import INVALID
+from nanovllm.text.constraints.schema import naming_faults
 from nanovllm.text.constraints.strings import TEXT, choice_rule
 from nanovllm.text.parser import Tools
 from nanovllm.text.tools.argument_grammar import ArgumentGrammar
 from nanovllm.text.tools.dialects import BARE_CALL
-
-_CAUSES: dict[type, str] = {ValueError: "{}", RecursionError: "they refer to themselves without end"}
 
 
 class CallGrammar:
@@ -23,10 +21,10 @@ class CallGrammar:
         calls = []
         for name, schema in tools.schemas.items():
             try:
-                arguments = ArgumentGrammar(lark, schema).arguments(dialect.values)
-            except INVALID as error:
-                cause = _CAUSES.get(type(error), "not a valid schema: {}").format(error)
-                raise ValueError(f"the parameters of the tool {name!r}: {cause}") from None
+                with naming_faults():
+                    arguments = ArgumentGrammar(lark, schema).arguments(dialect.values)
+            except ValueError as error:
+                raise ValueError(f"the parameters of the tool {name!r}: {error}") from None
             if key := dialect.arguments_key:
                 calls.append(self._literal(f'"{name}", "{key}": ') + f' {arguments} "}}"')
             else:

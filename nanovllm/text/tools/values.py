@@ -7,19 +7,22 @@ unfinished. `closing` is the text that follows them.
 import ast
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nanovllm.text.constraints.schema import INVALID, Document, by_type, type_of
+from nanovllm.text.constraints.schema import Document, by_type, naming_faults, type_of
 from nanovllm.text.messages import Json
 
 NAME = r'(?P<name>[^\s"<>]{1,256}?)'
 CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
 QUOTE = '<|"|>'  # Gemma's
 
-_JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
+# Models write line breaks inside strings. NaN and Infinity are not JSON, and int() refuses them.
+_JSON = json.JSONDecoder(strict=False, parse_constant=int)
 _QUOTED = f"{re.escape(QUOTE)}(?P<string>(?s:.*?)){re.escape(QUOTE)}"
-_NOT_JSON = re.compile(rf'{_QUOTED}|(?<=[{{,])(?P<key>[^{{}}\[\],:<"]+)(?=:)|None|"(?:[^"\\]|\\.)*"')
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_NOT_JSON = re.compile(rf'{_QUOTED}|(?<=[{{,])(?P<key>[^{{}}\[\],:<"]+)(?=:)|None|{_STRING}')
 
 
 class JsonValues(NamedTuple):
@@ -67,9 +70,9 @@ class XmlValues(NamedTuple):
         # The closing tag may also stand inside a value. It counts only before what must follow it.
         value_end = rf"{loose(self.value_closing)}(?=\s*(?:{loose(self.key_opening)}|{loose(closing)}))"
         padding = "\n" if self.key_closing.endswith("\n") else ""
-        arguments = {}
+        arguments, document = {}, Document(schema, is_enforced=False)
         while key := match(key_pattern, text, start):
-            branches = _argument_types(schema, key["key"])
+            branches = _argument_types(document, key["key"])
             start, end_pattern = key.end(), value_end
             earliest = start
             if self.has_cdata and text.startswith(CDATA_OPEN, start):
@@ -83,16 +86,14 @@ class XmlValues(NamedTuple):
         return arguments, start
 
 
-def _argument_types(parameters: Json, key: str) -> list[Json]:
+def _argument_types(document: Document, key: str) -> list[Json]:
     """The alternatives for one argument. Any, if the schema is wrong: only a grammar refuses that."""
-    try:
-        document = Document(parameters, is_enforced=False)
+    with suppress(ValueError), naming_faults():
         objects = [each for each in document.alternatives(document.root) if each["type"] == "object"]
         listed = [each["properties"][key] for each in objects if key in each.get("properties", {})]
         others = [each.get("additionalProperties", {}) for each in objects]
         return document.alternatives({"anyOf": listed or others}) or by_type({})
-    except INVALID:
-        return by_type({})
+    return by_type({})
 
 
 def _typed(text: str, branches: list[Json]) -> Any:
@@ -103,10 +104,10 @@ def _typed(text: str, branches: list[Json]) -> Any:
     source = text if may_be_string else text.strip()
     # Templates write True and None, and some write lists and dicts, as Python does.
     is_python = source in ("True", "False", "None") or source.startswith(("[", "{"))
-    parsers: list[Any] = [json.loads, ast.literal_eval] if is_python else [json.loads]
+    parsers: list[Callable[[str], Any]] = [_JSON.decode, ast.literal_eval] if is_python else [_JSON.decode]
     for parse in parsers:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = json.loads(json.dumps(parse(source), allow_nan=False))
+            value = json.loads(json.dumps(parse(source)))
             kind = type_of(value)
             fits = any(each["type"] == kind and value in each.get("enum", [value]) for each in branches)
             if not may_be_string or (fits and kind != "string" and text == text.strip()):
@@ -129,6 +130,11 @@ def read_json(text: str, position: int) -> tuple[Any, int] | None:
         return _JSON.raw_decode(text, position)
     except (ValueError, RecursionError):
         return None
+
+
+def write_json(value: Any) -> str:
+    """A number beyond a float's range is read as infinity. It is written as one that is read so again."""
+    return re.sub(f"({_STRING})|Infinity", lambda m: m[1] or "1e999", json.dumps(value, ensure_ascii=False))
 
 
 def loose(tags: str) -> str:
