@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -125,7 +125,7 @@ class Chat:
     def _call_markup(self) -> str:
         return dialect.markup if (dialect := self._template.dialect(self._tool_call_parser)) else ""
 
-    def _text_of(self, conversation: Sequence[Json]) -> str:
+    def _text_of(self, conversation: list[Json]) -> str:
         text = self._template.render(conversation, self._kwargs, self._tool_call_parser)
         return check_length(text, self._max_chars)
 

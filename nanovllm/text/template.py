@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from nanovllm.text.messages import Json, as_parts, images_in, joined, plain_conversation, short_id
+from nanovllm.text.messages import Json, as_parts, images_in, joined, short_id
 from nanovllm.text.reasoning import markers_of
 from nanovllm.text.tools.dialects import DIALECTS, Dialect
 
@@ -34,11 +34,22 @@ class ChatTemplate:
         self._text = str(source or tokenizer.chat_template or "")
         self.markers = markers_of(self._text)
 
-    def render(self, messages: Any, kwargs: Mapping[str, Any], tool_call_parser: str = "auto") -> str:
-        """Only the template, and a message that is continued, write special tokens: the others hold a CUT."""
+    def render(self, messages: list[Json], kwargs: Mapping[str, Any], tool_call_parser: str = "auto") -> str:
+        """`messages` are a plain conversation. Only the template, and a message that is continued, write
+        special tokens: in all other text they hold a CUT.
+        """
         if not self._text:
             raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
-        given = [{k: v for k, v in each.items() if k != "rollout"} for each in plain_conversation(messages)]
+        try:
+            conversation, kwargs = self._fit(messages, kwargs, tool_call_parser)
+            return self._apply(conversation, **kwargs)
+        except RecursionError:
+            raise ValueError("the conversation is nested too deep") from None
+        except Exception as error:  # a template may raise whatever it likes
+            raise ValueError(f"the chat template refused the conversation: {error}") from None
+
+    def _fit(self, messages: list[Json], kwargs: Mapping[str, Any], parser: str) -> tuple[list[Json], Json]:
+        given = [{k: v for k, v in each.items() if k != "rollout"} for each in messages]
         numbers = itertools.count()  # the template needs no image itself, only the place of each
         for message in given:
             if not isinstance(parts := message["content"], str):
@@ -48,35 +59,25 @@ class ChatTemplate:
                     each | ({"image": next(numbers)} if "image" in each else {"text": each["text"] + cut})
                     for each in parts
                 ]
-        try:
-            conversation = self.escape(given)
-            # Lists, such as tools and documents, are text for the model. A single string is a setting.
-            kwargs = {
-                key: each if isinstance(each, str) else self.escape(each) for key, each in kwargs.items()
-            }
-        except RecursionError:
-            raise ValueError("the conversation is nested too deep") from None
+        conversation = self.escape(given)
+        # Lists, such as tools and documents, are text for the model. A single string is a setting.
+        kwargs = {key: each if isinstance(each, str) else self.escape(each) for key, each in kwargs.items()}
         if kwargs.get("continue_final_message"):
             conversation[-1]["content"], kwargs["add_generation_prompt"] = given[-1]["content"], False
         if kwargs.get("reasoning_effort") in EFFORTS:
             kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
         conversation = self._fit_roles(conversation)
         has_calls = any("tool_calls" in each for each in conversation)
-        if has_calls and (dialect := self.dialect(tool_call_parser)):
+        if has_calls and (dialect := self.dialect(parser)):
             conversation = self._fit_calls(conversation, dialect)
         if self.markers.header and kwargs.get("tools"):  # Harmony's template fails without a description
-            tools = kwargs["tools"]
-            kwargs["tools"] = [
-                {**each, "function": {"description": "", **each["function"]}} for each in tools
-            ]
+            for tool in kwargs["tools"]:
+                tool["function"].setdefault("description", "")
         if count := next(numbers):
             conversation = self._fit_images(conversation, kwargs, count)
         if self._takes_only_parts:
             conversation = [each | {"content": as_parts(each["content"])} for each in conversation]
-        try:
-            return self._apply(conversation, **kwargs)
-        except Exception as error:  # a template may raise whatever it likes
-            raise ValueError(f"the chat template refused the conversation: {error}") from None
+        return conversation, kwargs
 
     def escape(self, value: Any) -> Any:
         """A copy, with a CUT inside every spelling of a special token."""

@@ -10,9 +10,11 @@ from typing import Any
 from nanovllm.options import checks
 from nanovllm.options.sampling_params import SamplingParams
 from nanovllm.text.detokenizer import Detokenizer
+from nanovllm.text.messages import plain_conversation
 from nanovllm.text.parser import ReplyFormat
 from nanovllm.text.reasoning import MARKERS
 from nanovllm.text.template import CUT, ChatTemplate, is_tag
+from nanovllm.text.token_bytes import TokenBytes
 from nanovllm.text.tokenizer_files import load_tokenizer
 
 
@@ -44,6 +46,7 @@ class Tokenizer:
                     self.tag_ids[token.content] = id_
             ends = self.transformers.eos_token_id, *map(self.tag_ids.get, self.template().markers.ends)
             self.eos_ids = frozenset(id_ for id_ in ends if id_ is not None)
+        self.token_bytes = TokenBytes(self.backend)
         in_markers = "".join(each.opening + each.closing for each in MARKERS.values())
         self._turn_starts = {id_ for tag, id_ in self.tag_ids.items() if tag not in in_markers}
         self.special_tokens_in = functools.lru_cache(64)(functools.partial(_tokens_in, self.special_tokens))
@@ -54,7 +57,7 @@ class Tokenizer:
         if self.backend is not None:
             own = _without_padding(copy.deepcopy(self.backend))
             own.encode_special_tokens = self.backend.encode_special_tokens
-            self.backend = own
+            self.backend, self.token_bytes = own, TokenBytes(own)
         return self.transformers
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -130,7 +133,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
         """For a conversation with no tools. Chat takes all the options."""
-        return self.encode_rendered(self.template().render(messages, template_kwargs))
+        return self.encode_rendered(self.template().render(plain_conversation(messages), template_kwargs))
 
     def last_turn(self, ids: Sequence[int]) -> str:
         """The text from the last added token on, so that a <think> in a user's message does not count."""
@@ -143,19 +146,16 @@ class Tokenizer:
         self, prompt_ids: Sequence[int], params: SamplingParams, reply: ReplyFormat | None = None
     ) -> Detokenizer:
         """`reply` is given if the prompt is a conversation."""
-        if (backend := self.backend) is None:
-            return Detokenizer(lambda ids: "", lambda id_: False, (), ())
-        hidden = self.special_tokens if params.skip_special_tokens else ()
+        skipped = self.special_tokens if params.skip_special_tokens else ()
         tags = reply.tags if reply else {}
         if params.stop:
             tags = {**tags, **self.special_tokens_in("\0".join(params.stop_strings))}
         return Detokenizer(
-            functools.partial(backend.decode, skip_special_tokens=False),
-            # A model's vocabulary may be padded beyond its tokenizer's.
-            lambda id_: id_ not in hidden and backend.id_to_token(id_) is not None,
+            self.token_bytes,
+            skipped,
             () if reply and reply.is_new_text else prompt_ids,
             params.stop_strings,
-            tags if hidden else None,
+            tags if skipped else {},
             params.include_stop_str_in_output,
             reply.tracker if reply else None,
         )

@@ -129,6 +129,11 @@ def test_the_nearest_effort_that_the_template_knows():
     assert "<|message|>high<|end|>" in effort("harmony", "max")
 
 
+def test_a_templates_settings_of_the_wrong_type_are_a_value_error():
+    with pytest.raises(ValueError, match="chat template refused"):
+        prompt("harmony", ASK, chat_template_kwargs={"tools": [1]})
+
+
 TWO_CALLS = [
     *ASK,
     message(

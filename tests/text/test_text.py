@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from nanovllm import SamplingParams
-from nanovllm.text.detokenizer import MAX_PENDING, Detokenizer
 from nanovllm.text.tokenizer import Tokenizer
 from tests import scripted
 from tests.scripted import ID, OVERFLOW, PADDING, ids
@@ -217,13 +216,12 @@ def test_random_bytes_decode_as_the_tokenizer_decodes_them(smollm):
         assert one_by_one.take()[0] == at_once.text == decode(token_ids)
 
 
-def test_a_run_of_broken_bytes_is_decoded_a_few_at_a_time():
-    def decode(token_ids):
-        assert len(token_ids) <= 2 * MAX_PENDING
-        return bytes(token_ids).decode(errors="replace")
-
-    for length in range(100):
-        detokenizer = Detokenizer(decode, lambda id_: True, [], [])
-        for byte in b"\x80" * length + "😀".encode():
-            detokenizer.push(byte)
-        assert detokenizer.text == "\ufffd" * length + "😀"
+def test_sentencepiece_decodes_as_the_tokenizer_does_and_loses_only_broken_bytes(folder):
+    tokenizer, rng = Tokenizer(folder), random.Random(0)
+    words = [[PADDING], *map(ids, ["▁", "▁big", "ab", "<note>", "😀", " ", "\ufffd"])]
+    for skips in [True, False] * 100:
+        token_ids = [id_ for word in rng.choices(words, k=4) for id_ in word]
+        num_broken = rng.choice([0, 1, 99])
+        detokenizer = tokenizer.detokenizer([], SamplingParams(skip_special_tokens=skips))
+        detokenizer.push_all(token_ids + [ID["<0x80>"]] * num_broken + ids("中"))
+        assert detokenizer.text == tokenizer.backend.decode(token_ids, skips) + "\ufffd" * num_broken + "中"

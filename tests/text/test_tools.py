@@ -13,8 +13,9 @@ import pytest
 from nanovllm import SamplingParams
 from nanovllm.cli import main
 from nanovllm.serving.apis.bodies import CHAT
+from tests.models.window_models import WINDOW, tiny_windowed
 from tests.serving.processes import CPU, read_records, serving, start, write_lines
-from tests.support import engine
+from tests.support import engine, oracle_logprobs
 from tests.text import tool_models
 from tests.text.tool_models import ASK, CALL_PIECES, WEATHER
 
@@ -145,8 +146,8 @@ def test_a_constraint_starts_when_thinking_ends(llm):
     assert message({"enable_thinking": False}) == message({}, thinking_token_budget=0) == (None, "yes")
 
 
-@pytest.mark.parametrize(
-    ("form", "tags"), list(zip(tool_models.CALLS, ["added", "spelled", "added", *["special"] * 5]))
+@pytest.mark.parametrize(  # the next test has the last two formats
+    ("form", "tags"), list(zip(tool_models.CALLS, ["added", "spelled", "added", *["special"] * 3]))
 )
 def test_a_random_model_makes_only_valid_calls(tmp_path, form, tags):
     with engine(tool_models.random_model(tmp_path, form, tags), num_kvcache_blocks=1024) as llm:
@@ -166,6 +167,33 @@ def test_a_random_model_makes_only_valid_calls(tmp_path, form, tags):
         for name, arguments in calls_of(output["message"]):
             jsonschema.validate(arguments, SCHEMAS[name])
     assert [[name for name, _ in calls_of(output["message"])] for output in by_name] == [["book"]] * 4
+
+
+@pytest.mark.parametrize(("model", "form"), [("gemma4-small", "gemma4"), ("gpt-oss", "harmony")])
+def test_constraints_on_a_model_with_windows_in_its_own_chat_format(tmp_path, model, form):
+    end = tool_models.save_tokenizer(tmp_path, form, "special").token_to_id("<end>")
+    oracle = tiny_windowed(tmp_path, model, eos_token_id=end).oracle
+    with engine(tmp_path) as llm:
+        opening = llm.tokenizer.encode("<|channel>" if form == "gemma4" else "<|channel|>")[0]
+        params = SamplingParams(seed=0, logprobs=0, thinking_token_budget=WINDOW, logit_bias={opening: 8})
+        forms = {"json": Place}, {"choice": ["yes", "no"]}
+        outputs, tool = [], {"name": "f", "parameters": Place.model_json_schema()}
+        for thinks in False, True:
+            options = {"chat_template_kwargs": {"enable_thinking": thinks}}
+            outputs += chat(
+                llm, [ASK] * 2, [replace(params, structured_outputs=each) for each in forms], **options
+            )
+            outputs += chat(llm, params=params, tools=[tool], tool_choice=named("f"), **options)
+    assert [output["finish_reason"] for output in outputs] == ["stop", "stop", "tool_calls"] * 2
+    for as_json, as_choice, as_call in outputs[:3], outputs[3:]:
+        Place.model_validate_json(as_json["message"]["content"])
+        Place.model_validate(calls_of(as_call["message"])[0][1])
+        assert as_choice["message"]["content"] in ("yes", "no")
+    assert all(output["message"]["reasoning"] for output in outputs[3:])
+    for output in outputs:  # the masks and the forced markers changed nothing that the model computes
+        prompt, ids = output["prompt_token_ids"], output["token_ids"]
+        expected = oracle_logprobs(oracle, prompt + ids)[len(prompt) - 1 : -1][range(len(ids)), ids]
+        assert output["logprobs"] == pytest.approx(expected.tolist(), abs=2e-3)
 
 
 def schema_tool(**parameters):
