@@ -1,6 +1,7 @@
 """Splits a chat's reply into reasoning, content and tool calls, as its text arrives.
 
 The result does not depend on how the text is cut into pieces. Whatever is not a valid call is content.
+That is why we do not use transformers' parser, which raises on a call that is cut short.
 """
 
 import secrets

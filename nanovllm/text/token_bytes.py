@@ -15,7 +15,7 @@ class TokenBytes(dict[int, bytes]):
     """By id, in the middle of a text. An id that the tokenizer lacks has none: vocabularies are padded."""
 
     def __init__(self, backend: Any) -> None:
-        self._backend = backend or tokenizers.Tokenizer(tokenizers.models.BPE())  # this one has no token
+        self._backend: Any = backend or tokenizers.Tokenizer(tokenizers.models.BPE())  # one with no tokens
         self._lead_length = len(self._backend.decode([0], False))  # each token is decoded after id 0
 
     def __missing__(self, id_: int) -> bytes:
