@@ -6,6 +6,7 @@ import torch
 
 from nanovllm.models.decoder import Decoder
 from nanovllm.models.drafter import Drafter
+from nanovllm.models.fields import naming
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
@@ -16,7 +17,7 @@ from nanovllm.models.ranks import Ranks
 from nanovllm.models.vision.tower import load_tower
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.devices import choose_dtype, choose_ops
-from nanovllm.runtime.drafts.draft_checkpoint import check_head, load_head, naming_the_draft
+from nanovllm.runtime.drafts.draft_checkpoint import DRAFT_MODEL, check_head, load_head
 from nanovllm.runtime.memory import CpuBudget, DryRun, GpuBudget, tensor_bytes
 from nanovllm.runtime.sizing import context_length
 
@@ -32,7 +33,7 @@ def load_models(
 ) -> Decoder:
     """In a dry run, the decoder that `device` would get is built from shapes alone, and takes no memory.
 
-    The name table's entries are appended to `entries`. It omits the drafter, which an update leaves as it is.
+    The name table's entries are appended to `entries`. It omits a draft model, which no update writes.
     """
     length, settings = context_length(config, checkpoint.model), config.speculative_config or {}
 
@@ -64,7 +65,7 @@ def load_models(
         own, head = load_head(loader, decoder, budget.size - tensor_bytes(decoder) if is_quick else 0)
     loader.table.tensors.check_all_read()
     if checkpoint.draft:  # each rank holds all of it
-        with naming_the_draft():
+        with naming(DRAFT_MODEL):
             loader, own = load(checkpoint.draft.options, checkpoint.draft, Ranks(), [])
             loader.table.tensors.check_all_read()
         own = replace(own, drafter=Drafter(settings["num_speculative_tokens"]))

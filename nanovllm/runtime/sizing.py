@@ -122,7 +122,14 @@ class Sizing:
             rows = sizes["state"] = self.smallest(min(max(share // 2 // own.bytes_per_state, 1), rows))
         tokens = max((share - rows * own.bytes_per_state) // own.bytes_per_token, MIN_DRAFT_TOKENS)
         most = min(rows * limits.max_model_len, room // (own.bytes_per_token + self.layout.bytes_per_token))
-        given = (self.config.speculative_config or {})["num_kvcache_blocks"] or self.config.num_kvcache_blocks
+        given = self.config.num_kvcache_blocks
+        if blocks := (self.config.speculative_config or {})["num_kvcache_blocks"]:
+            if not given and (size := blocks * limits.block_size * own.bytes_per_token) > room:
+                raise NotEnoughMemory(
+                    f"speculative_config.num_kvcache_blocks={blocks} needs {size / GIB:.2f} GiB, but only "
+                    f"{room / GIB:.2f} GiB is left for both models' caches"
+                )
+            given = blocks
         sizes["paged"] = given or self.smallest(min(tokens, most) // limits.block_size + 1)
         step = min(limits.max_num_batched_tokens, DRAFT_STEP_TOKENS)
         return Limits(rows, step, limits.max_model_len, limits.block_size, sizes, max_drafts=own.max_drafts)

@@ -276,8 +276,8 @@ def test_the_draft_model_is_inside_the_memory_budget(qwen3):
 
 
 def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
-    def dry_run(draft):
-        config = json.dumps({"model": str(draft), "num_kvcache_blocks": 10})
+    def dry_run(draft, blocks=10):
+        config = json.dumps({"model": str(draft), "num_kvcache_blocks": blocks})
         return main(["serve", str(models[0]), "--dry-run", "--device", "cpu", "--speculative-config", config])
 
     with engine(models[1]) as llm:
@@ -285,6 +285,7 @@ def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
     assert dry_run(models[1]) == 0
     assert re.search(f"draft model .*{size:,} bytes of the weights, and 160 tokens", capsys.readouterr().out)
     assert dry_run(llama.folder) == 2 and "vocabulary" in capsys.readouterr().err
+    assert dry_run(models[1], 10**8) and "speculative_config.num_kvcache_blocks" in capsys.readouterr().err
 
 
 def test_a_draft_model_takes_a_tenth_of_the_cache(tmp_path):

@@ -1,5 +1,6 @@
-"""Tiny Qwen3.5 models with a multi-token prediction head. transformers' `MtpModel` is its oracle."""
+"""Tiny Qwen3.5 models with a multi-token prediction head, under its published names."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,6 @@ from torch.nn import functional as F
 
 from tests.models.hybrid_models import tiny_hybrid
 
-PUBLISHED_NAMES = {
-    "layers.0.mtp_block.": "mtp.layers.0.", "layers.0.eh_proj.": "mtp.fc.",
-    "layers.0.post_norm.": "mtp.norm.",
-    "layers.0.enorm.": "mtp.pre_fc_norm_embedding.", "layers.0.hnorm.": "mtp.pre_fc_norm_hidden.",
-}  # fmt: skip
 WORDS = 24  # tokens of the simple language
 
 
@@ -22,43 +18,51 @@ class WithHead(NamedTuple):
     oracle: Any
     head: Any
 
-    def head_outputs(self, outputs_before, ids):
-        """For [batch, tokens] ids, and the output at the position before each."""
-        positions = torch.arange(ids.shape[1]).expand(len(ids), -1)
-        return self.head.forward_layer(0, outputs_before, positions, None, input_ids=ids)
-
-    def draft_logits(self, ids, depth):
-        """For the token after `ids`, of which the last `depth` are a draft."""
-        ids = torch.tensor([ids])
-        before = self.oracle.model(ids[:, : -1 - depth]).last_hidden_state
-        for _ in range(1 + depth):
-            before = torch.cat(
-                [before, self.head_outputs(before, ids[:, 1 : 1 + before.shape[1]])[:, -1:]], 1
-            )
-        return self.oracle.lm_head(before[0, -1])
+    def head_tensors(self):
+        return {f"mtp.{name}": tensor.clone() for name, tensor in self.head.state_dict().items()}
 
     def save(self):
         self.oracle.save_pretrained(self.folder)
-        tensors = load_file(self.folder / "model.safetensors")
-        for name, tensor in self.head.state_dict().items():
-            tensors |= {
-                name.replace(a, b): tensor.clone() for a, b in PUBLISHED_NAMES.items() if name.startswith(a)
-            }
-        save_file(tensors, self.folder / "model.safetensors", {"format": "pt"})
+        file = self.folder / "model.safetensors"
+        save_file(load_file(file) | self.head_tensors(), file, {"format": "pt"})
         return self
 
 
 def tiny_with_head(folder, **options):
+    """The head is a model of one layer with another input, so any version of transformers can train it."""
+    _, oracle = tiny_hybrid(folder, **options)
+    config, generator = deepcopy(oracle.config), torch.Generator().manual_seed(1)
+    config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
+    head = type(oracle.model)(config)
+    del head.embed_tokens
+    head.pre_fc_norm_embedding, head.pre_fc_norm_hidden = deepcopy(head.norm), deepcopy(head.norm)
+    head.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+    for name, parameter in head.eval().requires_grad_(False).named_parameters():
+        spread = 0.3 if "norm" in name else 1.2 * parameter.shape[-1] ** -0.5
+        parameter.normal_(0, spread, generator=generator)
+    return WithHead(Path(folder), oracle, head).save()
+
+
+def head_oracle(folder):
+    """transformers' own head, read from the folder. It gives the logits after `ids`, which end in a draft."""
+    from transformers import AutoModelForCausalLM
     from transformers.modeling_layers import MtpModel
 
-    _, oracle = tiny_hybrid(folder, **options)
-    oracle.config.num_mtp_layers, oracle.config.mtp_layer_types = 1, ["full_attention"]
-    head, generator = MtpModel(oracle, 1).eval().requires_grad_(False), torch.Generator().manual_seed(1)
-    for name, parameter in head.layers.named_parameters():
-        parameter.normal_(
-            0, 0.3 if "norm" in name else 1.2 * parameter.shape[-1] ** -0.5, generator=generator
-        )
-    return WithHead(Path(folder), oracle, head).save()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+    head = MtpModel.from_pretrained(model)
+
+    @torch.no_grad()
+    def logits(ids, num_drafted):
+        ids = torch.tensor([ids])
+        before = model.model(ids[:, : -1 - num_drafted]).last_hidden_state
+        for length in range(before.shape[1], ids.shape[1]):
+            positions = torch.arange(length)[None]
+            outputs = head.forward_layer(0, before, positions, None, input_ids=ids[:, 1 : 1 + length])
+            before = torch.cat([before, outputs[:, -1:]], 1)
+        return model.lm_head(before[0, -1])
+
+    return logits
 
 
 def sentences(count, length, generator):
@@ -70,19 +74,21 @@ def sentences(count, length, generator):
     return ids
 
 
-def trained_with_head(folder, **options):
+def trained_with_head(folder):
     """The model and its head learn that language together. The head also learns to read its own output."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    model = tiny_with_head(folder, vocab_size=32, **layers, **options)
-    modules, generator = torch.nn.ModuleList([model.oracle, model.head]), torch.Generator().manual_seed(0)
+    _, oracle, head = model = tiny_with_head(folder, vocab_size=32, **layers)
+    modules, generator = torch.nn.ModuleList([oracle, head]), torch.Generator().manual_seed(0)
     optimizer = torch.optim.Adam(modules.requires_grad_().parameters(), 0.01)
     for _ in range(25):
         ids = sentences(12, 16, generator)
-        outputs, loss = model.oracle.model(ids[:, :-1]).last_hidden_state, 0
+        outputs, loss = oracle.model(ids[:, :-1]).last_hidden_state, 0
         for depth in 1, 2, 3:
-            loss += F.cross_entropy(model.oracle.lm_head(outputs).flatten(0, 1), ids[:, depth:].flatten())
+            loss += F.cross_entropy(oracle.lm_head(outputs).flatten(0, 1), ids[:, depth:].flatten())
             if depth < 3:
-                outputs = model.head_outputs(outputs[:, :-1], ids[:, depth:-1])
+                embedded = head.pre_fc_norm_embedding(oracle.model.embed_tokens(ids[:, depth:-1]))
+                inputs = head.fc(torch.cat([embedded, head.pre_fc_norm_hidden(outputs[:, :-1])], -1))
+                outputs = head(inputs_embeds=inputs, use_cache=False).last_hidden_state
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

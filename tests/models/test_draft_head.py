@@ -17,7 +17,7 @@ from nanovllm.engine.drafts.policy import Policy
 from nanovllm.models.drafter import Drafter, in_4_bits
 from nanovllm.ops.types import Weight
 from tests.engine.test_speculation import assert_same
-from tests.models.head_models import sentences, tiny_with_head, trained_with_head
+from tests.models.head_models import head_oracle, sentences, tiny_with_head, trained_with_head
 from tests.models.packing import pack_folder
 from tests.runtime.test_graphs import graphed, poison
 from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
@@ -67,8 +67,9 @@ def test_the_heads_logits_equal_transformers(dense, moe, tmp_path, monkeypatch):
     # Passes that would go beyond a request's `max_tokens` all run at its last position, and mean nothing.
     checked = [each for each in passes if len(each[0]) not in (33 + 20, 30 + 7, 54 + 7)]
     assert len(checked) > 25
+    oracle = head_oracle(model.folder)
     for ids, depth, logits in checked[:: 1 + moe]:
-        torch.testing.assert_close(logits, model.draft_logits(ids, depth), atol=2e-3, rtol=0)
+        torch.testing.assert_close(logits, oracle(ids, depth), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu-tiled", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -120,7 +121,7 @@ def test_drafts_on_a_state_with_preemption_and_reuse(dense, expected, method, de
         assert stats["accepted_tokens"] == stats["drafted_tokens"]
 
 
-def test_an_update_and_a_deep_sleep_leave_the_head(trained):
+def test_an_update_may_hold_the_head_or_leave_it(trained):
     prompts = sentences(2, 9, torch.Generator().manual_seed(5)).tolist()
     with engine(trained.folder, speculative_config=MTP, quantization="fp8", kv_cache_quant="int8") as llm:
         first, accepted = run(llm, prompts, greedy(12)), llm.stats()["accepted_tokens"]
@@ -128,6 +129,10 @@ def test_an_update_and_a_deep_sleep_leave_the_head(trained):
         llm.wake_up()
         llm.update_weights(trained.oracle)
         assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] == 2 * accepted > 20
+        llm.update_weights({name: 0 * tensor for name, tensor in trained.head_tensors().items()})
+        assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] < 2.2 * accepted
+        llm.update_weights(trained.folder)
+        assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] >= 3 * accepted
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the packer needs Python 3.11")

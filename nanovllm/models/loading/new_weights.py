@@ -48,7 +48,6 @@ def plan_update(source: Any, writer: Writer, loaded: Checkpoint) -> WeightUpdate
     check_updatable(loaded, "update_weights")
     if isinstance(source, str | os.PathLike):
         own: Any = {"revision": None, "adapter": None, "quantization": None, "load_format": "auto"}
-        own["speculative_config"] = None  # so that no head is fetched
         checkpoint = open_checkpoint(replace(loaded.options, model=source, **own), base=loaded.folder)
         check_updatable(checkpoint, "update_weights")
         _check_same_model(checkpoint, loaded.model)

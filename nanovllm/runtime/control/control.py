@@ -10,7 +10,7 @@ import torch
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
-from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, is_tower, some_of
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, is_spare, some_of
 from nanovllm.models.loading.new_weights import WeightGroup
 from nanovllm.models.loading.outliers import protect_keys_again
 from nanovllm.models.loading.table import Entry
@@ -114,8 +114,8 @@ class Control:
         with self._on_device():
             self._wait()
             self.status.asleep, self._runtime = set(TAGS), None
-            # A trainer may hold only the language model, so the tower's weights are always kept.
-            entries = [entry for entry in self.writer.entries if not is_tower(entry.part.name)]
+            # A trainer may hold only the language model, so a tower and a draft head are always kept.
+            entries = [entry for entry in self.writer.entries if not is_spare(entry.part.name)]
             weights = tensors_in([entry.destination for entry in entries])
             weights = [each for each in weights if each.device.type == self._device.type]  # not a HostTable
             self._offloaded = self._offloaded or Offloaded(weights, tensors_in(self.decoder))

@@ -1,13 +1,12 @@
 """Opens a draft model's files, and loads a checkpoint's own head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
 from nanovllm.models.decoder import Attention, Decoder
 from nanovllm.models.drafter import Head, in_4_bits
+from nanovllm.models.fields import naming
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.tensors import Part, RandomTensors, Tensors
@@ -15,6 +14,7 @@ from nanovllm.ops.int4 import LARGEST_GROUP
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.speculative_config import SpeculativeConfig
 
+DRAFT_MODEL = "speculative_config's model"  # as errors call it
 COPY_SHARE = 0.2  # of the memory that is left after the weights, the most that a 4-bit `lm_head` may take
 
 
@@ -23,7 +23,7 @@ def open_draft(
 ) -> Checkpoint:
     """Raises if it cannot draft for the main model, before its weights are downloaded."""
     shared = "device", "dtype", "load_format", "kv_cache_quant", "attention_backend", "download_dir"
-    with naming_the_draft():
+    with naming(DRAFT_MODEL):
         own = EngineConfig(
             settings.model,
             language_model_only=True,
@@ -35,14 +35,6 @@ def open_draft(
         _check_vocabulary(draft, main)
         draft = open_checkpoint(own) if with_weights else draft
     return replace(draft, model=replace(draft.model, frees_blocks=False))  # it uses the ordinary blocks
-
-
-@contextmanager
-def naming_the_draft() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"speculative_config's model: {error}") from None
 
 
 def check_head(checkpoint: Checkpoint, tensors: Tensors) -> None:
@@ -64,8 +56,7 @@ def load_head(loader: Loader, main: Decoder, room: int) -> tuple[Decoder, Head]:
         (i, each.mixer) for i, each in enumerate(main.layers) if isinstance(each.mixer, Attention)
     )
     config, hidden = replace(main.config.of_layer(index), num_layers=1), main.config.hidden_size
-    # An update leaves the head as it is, since a trainer's model has none. So the name table omits it.
-    loader = replace(loader, config=config, table=replace(loader.table, entries=[]))
+    loader = replace(loader, config=config)
     head = Head(
         loader.norm("mtp.pre_fc_norm_embedding", hidden),
         loader.norm("mtp.pre_fc_norm_hidden", hidden),
