@@ -1,5 +1,6 @@
 """Start-up: from an engine's options to an engine."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,13 +9,15 @@ from nanovllm.engine.drafts import costs
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.loop import Engine
 from nanovllm.log import logger
+from nanovllm.models.decoder import Decoder
 from nanovllm.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nanovllm.models.vision.tower import TowerError
+from nanovllm.ops.types import Weight
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.options.speculative_config import SpeculativeConfig, read_speculative_config
 from nanovllm.runtime.drafts.draft_checkpoint import open_draft
 from nanovllm.runtime.executor import Executor
-from nanovllm.runtime.memory import DryRun, NotEnoughMemory, weight_bytes
+from nanovllm.runtime.memory import DryRun, NotEnoughMemory, tensor_bytes, tensors_in
 
 
 class Started(NamedTuple):
@@ -66,20 +69,25 @@ def _start(config: EngineConfig, dry: DryRun | None, checkpoint: Checkpoint) -> 
 
 
 def _policy(settings: SpeculativeConfig, executor: Executor) -> Policy:
-    config, decoder, layout = executor.config, executor.control.decoder, executor.control.layout
-    machine, ranks = costs.CPU, config.tensor_parallel_size
+    decoder, layout, machine = executor.control.decoder, executor.control.layout, costs.CPU
     if executor.device.type == "cuda":
         machine = costs.GPU if executor.control.runtime.launcher.graphs else costs.EAGER_GPU
-    pass_cost = None
-    if own_layout := layout.head or layout.draft_model:
-        own = decoder.drafter.decoder  # a pass reads its layers and its lm_head, but not its embeddings
-        size = weight_bytes(replace(own, embedding=own.lm_head.data))
-        model, split = replace(own.config, tied_embeddings=True), ranks if layout.head else 1
-        pass_cost = costs.StepCost.of(model, machine, size, own_layout.bytes_per_token, split)
+    own = layout.head or layout.draft_model
+    pass_cost = _cost(decoder.drafter.decoder, machine, own.bytes_per_token) if own else None
     if not settings.adaptive:
         return Policy(settings.num_speculative_tokens, pass_cost)
-    if config.batch_invariant:  # each token reads its context by itself, and one token has no quicker kernels
+    # With batch invariance each token reads its context by itself, and one token has no quicker kernels.
+    if executor.config.batch_invariant:
         machine = machine._replace(tile_rows=1, layer_alone=machine.layer)
-    size = weight_bytes(replace(decoder, drafter=None, tower=None))
-    cost = costs.StepCost.of(decoder.config, machine, size, executor.kv_bytes_per_token, ranks)
+    cost = _cost(decoder, machine, layout.bytes_per_token)
     return AdaptivePolicy(settings.num_speculative_tokens, cost, pass_cost)
+
+
+def _cost(decoder: Decoder, machine: costs.Machine, kv_bytes_per_token: int) -> costs.StepCost:
+    model, matrices = decoder.config, tensors_in([decoder.layers, decoder.lm_head], Weight)
+    dense, experts = ([each for each in matrices if len(each.shape) == ndim] for ndim in (2, 3))
+    share = model.moe.top_k / model.moe.num_experts if model.moe else 0.0
+    used = sum(math.prod(each.shape) * (share if len(each.shape) == 3 else 1) for each in matrices)
+    tokens_per_read = max(machine.tile_rows * model.num_kv_heads // model.num_heads, 1)
+    sizes = tensor_bytes(dense), tensor_bytes(experts), share, used, kv_bytes_per_token, tokens_per_read
+    return costs.StepCost(machine, len(decoder.layers), *sizes)

@@ -93,12 +93,12 @@ def new_budget(config: EngineConfig, device: torch.device, dry: DryRun | None) -
     return GpuBudget(device, config.gpu_memory_utilization, dry.card_gib if dry else None)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """All tensors in a tree of dataclasses, tuples and lists, each once."""
+def tensors_in(value: Any, kind: type = torch.Tensor) -> list[Any]:
+    """All tensors, or all of another `kind`, in a tree of dataclasses, tuples and lists, each once."""
     found, stack = {}, [value]
     while stack:
         item = stack.pop()
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, kind):
             found[id(item)] = item
         elif isinstance(item, tuple | list):
             stack += item

@@ -12,19 +12,20 @@ from nanovllm.engine.drafts import costs
 from nanovllm.engine.drafts.draft_cache import DraftCache
 from nanovllm.engine.loop import Engine
 from nanovllm.engine.request import Request
-from nanovllm.models.families import read_model_config
 from nanovllm.step import IN_FLIGHT, Limits, StepPlan, StepResult
 
 PARAMS = SamplingParams(prompt_logprobs=0)
 VOCAB, EOS = 3, 2
 KEYS = [{}, {0: b"salt"}, {2: b"red"}, {2: b"blue"}]  # a request's noise_key is an index into these
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151_936, "hidden_size": 4096, "head_dim": 128,
-    "intermediate_size": 12_288, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
-    "max_position_embeddings": 40_960,
-}  # fmt: skip
-COST = costs.StepCost.of(read_model_config(QWEN3_8B), costs.GPU, 16_400_000_000, 147_456, num_ranks=1)
-HEAD_COST = replace(COST, num_layers=1, dense_weights=COST.dense_weights / 16)
+
+
+def cost_of(num_layers, num_weights):
+    return costs.StepCost(
+        costs.GPU, num_layers, 2 * num_weights, 0, 0, num_weights, 147_456, tokens_per_read=4
+    )
+
+
+COST, HEAD_COST = cost_of(36, 7.6e9), cost_of(1, 0.47e9)  # of Qwen3-8B, and of a head for it
 
 
 def limits_of(rows, tokens, length, block_size, blocks, copies=None, spare_chunks=0, groups=0, tail=0):

@@ -17,7 +17,6 @@ from nanovllm.options.flags import add_engine_flags, engine_options
 from nanovllm.runtime.memory import DryRun
 from nanovllm.start import start
 from tests import scripted, support
-from tests.engine.simulation import QWEN3_8B
 from tests.runtime.test_batch_invariant import MOE, bits, mixed_requests
 from tests.runtime.test_graphs import graphed
 from tests.scripted import ID, byte_ids
@@ -285,26 +284,24 @@ def test_a_dry_run_checks_and_counts_the_draft_model(models, llama, capsys):
     assert dry_run(models[1]) == 0
     assert re.search(f"draft model .*{size:,} bytes of the weights, and 160 tokens", capsys.readouterr().out)
     assert dry_run(llama.folder) == 2 and "vocabulary" in capsys.readouterr().err
-    assert dry_run(models[1], 10**8) and "speculative_config.num_kvcache_blocks" in capsys.readouterr().err
+    assert dry_run(models[1], 10**8) == 1 and "config.num_kvcache_blocks" in capsys.readouterr().out
 
 
-def test_a_draft_model_takes_a_tenth_of_the_cache(tmp_path):
+def test_a_draft_model_takes_a_tenth_of_the_cache_and_is_priced_by_its_weights(tmp_path):
     """Qwen3-0.6B beside Qwen3-8B, on a card of 80 GB."""
-    small = {
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_attention_heads": 16,
-        "num_hidden_layers": 28,
-    }
-    for name, sizes in ("main", {}), ("draft", small):
+    common = {"architectures": ["Qwen3ForCausalLM"], "vocab_size": 151_936, "max_position_embeddings": 40_960}
+    common |= {"head_dim": 128, "num_key_value_heads": 8}
+    keys = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
+    for name, sizes in ("main", (4096, 12_288, 32, 36)), ("draft", (1024, 3072, 16, 28)):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(QWEN3_8B | sizes))
+        (tmp_path / name / "config.json").write_text(json.dumps(common | dict(zip(keys, sizes))))
     plain, paired = (
-        start(EngineConfig(tmp_path / "main", speculative_config=config), DryRun(80)).stats()
+        start(EngineConfig(tmp_path / "main", speculative_config=config), DryRun(80))
         for config in (None, {"model": tmp_path / "draft"})
     )
-    assert paired["kv_bytes_per_token"] == plain["kv_bytes_per_token"]
-    assert 0.85 < paired["total_blocks"] / plain["total_blocks"] < 0.9
+    assert paired.stats()["kv_bytes_per_token"] == plain.stats()["kv_bytes_per_token"]
+    assert 0.85 < paired.stats()["total_blocks"] / plain.stats()["total_blocks"] < 0.9
+    assert paired.assembly._drafts.pass_cost.dense_bytes == pytest.approx(2 * 0.6e9, rel=0.01)
 
 
 def test_the_flag_takes_json(capsys):

@@ -2,14 +2,13 @@
 
 import random
 from array import array
-from dataclasses import replace
 from itertools import count
 
 from nanovllm import SamplingParams
 from nanovllm.engine.drafts.policy import AdaptivePolicy, Policy
 from nanovllm.engine.request import Request
 from nanovllm.step import NOT_FINITE, StepResult
-from tests.engine.simulation import COST, HEAD_COST, PARAMS, Device, Simulation, limits_of, run_alone
+from tests.engine.simulation import COST, HEAD_COST, PARAMS, Device, Simulation, cost_of, limits_of, run_alone
 
 
 def test_no_step_waits_for_the_one_before(monkeypatch):
@@ -72,7 +71,7 @@ def test_the_policy_drafts_less_as_the_batch_grows_or_acceptance_falls():
 def test_a_draft_model_computes_nothing_until_the_batch_is_small():
     own = limits_of(64, 1024, 4096, 16, 512)._replace(max_drafts=4)
     limits = limits_of(1024, 8192, 4096, 16, 8192)._replace(max_drafts=4, draft_model=own)
-    small, steps = replace(COST, num_layers=28, dense_weights=COST.dense_weights / 13), []
+    small, steps = cost_of(28, 0.6e9), []
     simulation = Simulation(limits, drafts=AdaptivePolicy(4, COST, small))
 
     def sample(masks):
@@ -94,7 +93,7 @@ def test_the_policy_tries_a_failed_drafter_again():
 
 
 def test_a_good_drafter_that_starts_with_two_errors_is_not_stopped():
-    slow = replace(COST, num_layers=9, dense_weights=COST.dense_weights / 4)  # half its tokens must be kept
+    slow = cost_of(9, 1.9e9)  # half its tokens must be kept
     assert drafts_per_token(lambda made: made < 2, 1, 100, AdaptivePolicy(4, COST, slow)) > 0.6
 
 

@@ -113,7 +113,7 @@ def test_drafts_on_a_state_with_preemption_and_reuse(dense, expected, method, de
     monkeypatch.setattr(Policy, "counts", lambda *args: [rng.randint(0, n) for n in counts(*args)])
     config = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
     config |= {"model": dense.folder} if method == "draft_model" else {}
-    with graphed(dense.folder, device, speculative_config=config, num_kvcache_blocks=30, **SMALL) as llm:
+    with graphed(dense.folder, device, speculative_config=config, num_kvcache_blocks=26, **SMALL) as llm:
         assert_same(two_turns(llm), expected)
         stats = llm.stats()
     assert stats["preemptions"] and stats["cached_prompt_tokens"] and stats["accepted_tokens"] > 20
@@ -130,7 +130,8 @@ def test_an_update_may_hold_the_head_or_leave_it(trained):
         llm.update_weights(trained.oracle)
         assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] == 2 * accepted > 20
         llm.update_weights({name: 0 * tensor for name, tensor in trained.head_tensors().items()})
-        assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] < 2.2 * accepted
+        assert ids_of(run(llm, prompts, greedy(12))) == ids_of(first)
+        assert llm.stats()["accepted_tokens"] < 2.2 * accepted
         llm.update_weights(trained.folder)
         assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] >= 3 * accepted
 

@@ -1,1 +1,1 @@
-"""Speculative decoding. docs/speculation.md explains it; then read verification.py and scheduler.py."""
+"""Speculative decoding. docs/speculation.md explains it; then read verification.py and speculation.py."""

@@ -30,18 +30,8 @@ def place(table: DraftTable, token_ids: Tensor, batch: Batch, sampling: Sampling
 def trim_tiles(tiles: Tiles, positions: Tensor, window: int | None, block_size: int) -> Tensor:
     out, count = torch.empty_like(tiles.decode), tiles.decode.shape[0]
     parts = tiles.parts if tiles.parts.shape[0] else None
-    launch(
-        _trim,
-        (cdiv(count, _TILES),),
-        tiles.decode,
-        out,
-        parts,
-        positions,
-        count,
-        window or 0,
-        block_size,
-        _TILES,
-    )
+    grid = (cdiv(count, _TILES),)
+    launch(_trim, grid, tiles.decode, out, parts, positions, count, window or 0, block_size, _TILES)
     return out
 
 
