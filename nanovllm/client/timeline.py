@@ -130,28 +130,27 @@ def as_html(lanes: Sequence[Lane], steps: Sequence[StepRecord], limits: Limits) 
 
 
 def as_chrome_events(lanes: Sequence[Lane], steps: Sequence[StepRecord]) -> dict[str, Any]:
-    """The Trace Event Format. A request is a thread, the steps are thread 0, and times are in µs."""
+    """The Trace Event Format, in which times are in µs. The steps are a thread, and so is each request."""
     events: list[dict[str, Any]] = []
 
-    def add(phase: str, name: str, thread: int, start: float = 0, **fields: Any) -> None:
-        events.append(
-            {"ph": phase, "name": name, "pid": 1, "tid": thread, "ts": round(start * 1e6), **fields}
-        )
+    def add(phase: str, name: str, thread: int, start: float, args: dict[str, Any], **fields: Any) -> None:
+        where = {"pid": 1, "tid": thread, "ts": round(start * 1e6)}
+        events.append({"ph": phase, "name": name, **where, "args": args, **fields})
 
-    def span(name: str, thread: int, start: float, end: float, /, **args: Any) -> None:
-        add("X", name, thread, start, dur=round(end * 1e6) - round(start * 1e6), args=args)
+    def span(name: str, thread: int, period: Period | StepRecord, args: dict[str, Any]) -> None:
+        add("X", name, thread, period.start, args, dur=round(period.end * 1e6) - round(period.start * 1e6))
 
-    add("M", "thread_name", 0, args={"name": "steps"})
+    add("M", "thread_name", 1, 0, {"name": "steps"})  # not 0, which Perfetto merges with the main thread
     for step in steps:
-        span("step", 0, step.start, step.end, **_numbers(step))
-        add("C", "free blocks", 0, step.start, args={"blocks": step.free_blocks})
-        add("C", "tokens", 0, step.start, args={"tokens": sum(step.counts)})
-    for lane in lanes:
-        add("M", "thread_name", lane.number + 1, args={"name": f"request {lane.number}: {lane.label}"})
+        span("step", 1, step, _numbers(step))
+        add("C", "blocks", 1, step.start, {"free": step.free_blocks})
+        add("C", "tokens", 1, step.start, {"computed": sum(step.counts)})
+    for thread, lane in enumerate(lanes, 2):
+        add("M", "thread_name", thread, 0, {"name": f"request {lane.number}: {lane.label}"})
         for period in lane.periods:
-            span(period.kind, lane.number + 1, period.start, period.end)
+            span(period.kind, thread, period, {})
         for time, count in lane.cached:
-            add("i", "cached", lane.number + 1, time, s="t", args={"tokens": count})
+            add("i", "cached", thread, time, {"tokens": count}, s="t")
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 

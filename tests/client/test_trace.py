@@ -114,7 +114,8 @@ def test_the_files_keep_a_prompt_as_text(tmp_path):
     trace.save(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text("utf-8"))["traceEvents"]
     assert all({"ph", "name", "pid", "tid", "ts"} <= event.keys() for event in events)
-    for thread, names in (0, ["step"] * 3), (1, ["waiting", "prefill", "decode"]):
+    assert all(event["tid"] for event in events)  # Perfetto merges thread 0 with the process's main thread
+    for thread, names in (1, ["step"] * 3), (2, ["waiting", "prefill", "decode"]):
         spans = [event for event in events if event["ph"] == "X" and event["tid"] == thread]
         assert [span["name"] for span in spans] == names
         assert all(
