@@ -62,7 +62,8 @@ class Limits(NamedTuple):
     @property
     def image_rows(self) -> int:
         """The runner's table of image embeddings holds this many: a step's, and some that are kept."""
-        return 2 * (self.max_num_batched_tokens + self.max_image_tokens)
+        rows = 2 * (self.max_num_batched_tokens + self.max_image_tokens)
+        return rows + -rows % self.block_size
 
     @property
     def num_blocks(self) -> int:
