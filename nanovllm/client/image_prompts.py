@@ -12,7 +12,7 @@ import numpy as np
 
 from nanovllm.engine.caches.image_rows import PromptImage
 from nanovllm.models.vision.pictures import Picture, is_data_url
-from nanovllm.models.vision.processors import ImageShape, Pixels, QwenGrid, Vision, new_processor
+from nanovllm.models.vision.processors import Pixels, QwenGrid, Vision, new_processor
 from nanovllm.options import checks
 from nanovllm.step import Limits
 from nanovllm.text.tokenizer import Tokenizer
@@ -26,11 +26,10 @@ def split_prompt(prompt: Mapping[str, Any]) -> tuple[Any, list[Any]]:
     data = checks.parse("multi_modal_data", prompt.get("multi_modal_data") or {}, dict)
     for kind in data:
         checks.choice("each key of multi_modal_data", kind, ("image",))
-    images = [] if data.get("image") is None else data["image"]
+    if not isinstance(images := data.get("image"), list | tuple):
+        images = [] if images is None else [images]
     is_text = isinstance(prompt.get("prompt"), str) and "prompt_token_ids" not in prompt
-    return prompt["prompt"] if is_text else prompt, list(images) if isinstance(images, list | tuple) else [
-        images
-    ]
+    return prompt["prompt"] if is_text else prompt, list(images)
 
 
 class ImagePrompts:
@@ -43,7 +42,7 @@ class ImagePrompts:
         if not isinstance(vision, str):
             self._processor = new_processor(vision)
             self._processor.limit(limits.max_image_tokens)
-            self._tokens = functools.lru_cache(256)(functools.partial(_tokens, self._processor, tokenizer))
+            self._tokens = functools.lru_cache(256)(functools.partial(_tokens, tokenizer))
 
     def read(self, sources: Sequence[Any], is_remote: bool = False) -> list[Picture]:
         """A remote caller cannot name a file. Its images are decoded now, so that an error is its reply."""
@@ -68,8 +67,13 @@ class ImagePrompts:
 
     def widen(self, ids: "array[int]", pictures: Sequence[Picture]) -> tuple["array[int]", list[PromptImage]]:
         """The leading images may be wide already, as in the ids of an earlier output."""
-        placeholder = _placeholder(self._processor, self._tokenizer)
-        places = np.flatnonzero(np.frombuffer(ids, np.int32) == placeholder).tolist()
+        if (own := self._tokenizer.transformers) is None:
+            raise ValueError("images need a tokenizer, and this checkpoint has none")
+        placeholder = self._processor.config.get("image_token_id") or own.image_token_id
+        name = self._tokenizer.decode([placeholder])
+        if self._tokenizer.encode(name * 2, add_special_tokens=False) != [placeholder] * 2:
+            raise ValueError(f"the tokenizer lacks the placeholder of images, which is token {placeholder}")
+        places = _find(ids, placeholder).tolist()
         is_whole = self._processor.attends_both_ways
         most = self._limits.max_num_batched_tokens if is_whole else self._limits.image_rows
         wide, images, used, done = array("i"), [], 0, 0  # `used` counts `places`, and `done` counts `ids`
@@ -77,7 +81,7 @@ class ImagePrompts:
             shape = self._processor.shape(picture.width, picture.height)
             if (count := sum(shape.runs)) > most:
                 raise ValueError(f"image {number} has {count} tokens at once: raise max_num_batched_tokens")
-            tokens, lead, offsets = self._tokens(shape, number)
+            tokens, lead, offsets = self._tokens(self._processor.text(shape, number, name, own), placeholder)
             first = places[min(used, len(places) - 1)]
             has_enough = len(places) - used - len(offsets) >= len(pictures) - number - 1
             is_wide = has_enough and ids[max(first - lead, 0) : first - lead + len(tokens)] == tokens
@@ -90,7 +94,6 @@ class ImagePrompts:
             done = first - lead + len(tokens) if is_wide else first + 1
             used += len(offsets) if is_wide else 1
         if used != len(places) or len(images) < len(pictures):
-            name = self._tokenizer.decode([placeholder])
             raise ValueError(f"it has {len(pictures)} images, but {len(places)} of the placeholder {name}")
         return wide + ids[done:], images
 
@@ -102,21 +105,12 @@ class ImagePrompts:
         return self._one_large if picture.width * picture.height > LARGE_PIXELS else nullcontext()
 
 
-def _placeholder(processor: Any, tokenizer: Tokenizer) -> int:
-    if tokenizer.transformers is None:
-        raise ValueError("images need a tokenizer, and this checkpoint has none")
-    id_ = processor.config.get("image_token_id")
-    return tokenizer.transformers.image_token_id if id_ is None else id_
-
-
-def _tokens(
-    processor: Any, tokenizer: Tokenizer, shape: ImageShape, number: int
-) -> tuple["array[int]", int, np.ndarray]:
+def _tokens(tokenizer: Tokenizer, text: str, placeholder: int) -> tuple["array[int]", int, np.ndarray]:
     """An image's ids, the number of markers before its first placeholder, and `PromptImage.offsets`."""
-    placeholder = _placeholder(processor, tokenizer)
-    text = processor.text(shape, number, tokenizer.decode([placeholder]), tokenizer.transformers)
     ids = array("i", tokenizer.encode(text, add_special_tokens=False))
-    places = np.flatnonzero(np.frombuffer(ids, np.int32) == placeholder)
-    if len(places) != sum(shape.runs):
-        raise ValueError(f"the tokenizer lacks the placeholder of images, which is token {placeholder}")
+    places = _find(ids, placeholder)
     return ids, int(places[0]), places - places[0]
+
+
+def _find(ids: "array[int]", id_: int) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(ids, np.int32) == id_)

@@ -44,7 +44,7 @@ def read_pooling(files: Files, values: dict[str, Any], num_labels: int) -> Pooli
 
 def _read_modules(files: Files) -> Pooling:
     def optional(name: str) -> Fields:
-        return Fields(files.json(name) if files.has(name) else {})
+        return Fields(files.json(name, is_optional=True))
 
     modules = files.json("modules.json", list[dict[str, Any]])
     folders = {str(each.get("type")).rpartition(".")[2]: each.get("path") for each in modules}

@@ -29,7 +29,7 @@ from nanovllm.runtime.outputs.logits import LogitsProcessor
 from nanovllm.runtime.outputs.sampling import SamplingStates
 from nanovllm.runtime.placing import Placer
 from nanovllm.runtime.runner import Runner
-from nanovllm.runtime.sizing import USEFUL_CONTEXT, Sizing, context_length, image_cap, longest_request
+from nanovllm.runtime.sizing import USEFUL_CONTEXT, Sizing, context_length, longest_request
 from nanovllm.runtime.step_memory import estimate_step_bytes, trial_plans
 from nanovllm.runtime.transfer import on_stream, step_stream
 from nanovllm.step import MAX_PASS_ROWS, Limits, StepPlan
@@ -63,12 +63,8 @@ def build_runtime(
 
         needed += ", one step's activations and a KV cache"
         sizing = Sizing(config, CacheLayout(decoder, config.kv_cache_quant), smallest)
-        limits = sizing.step_limits(context_length(config, decoder.config), room, device.type == "cuda")
-        if decoder.tower:
-            cap = image_cap(limits, room, device.type == "cuda")
-            limits = limits._replace(
-                max_image_tokens=min(decoder.tower.processor.limit(cap), limits.max_model_len)
-            )
+        length = context_length(config, decoder.config)
+        limits = sizing.step_limits(length, room, device.type == "cuda", decoder.tower)
         if isinstance(budget, GpuBudget) and dry:
             budget.planned += estimate_step_bytes(decoder, limits, has_graphs=not config.enforce_eager)
             room = budget.left()
@@ -114,7 +110,8 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
     memory = CacheMemory(layout, limits, device)
     cutter = _cutter(config, layout, ranks, limits, device)
     sampling = SamplingStates(limits.max_num_seqs, model.vocab_size, model.suppressed_ids, _slack(limits))
-    requests = RequestStates(limits, sampling, cutter, device, decoder.tower and Placer(decoder, limits))
+    placer = decoder.tower and Placer(decoder, limits, config.batch_invariant)
+    requests = RequestStates(limits, sampling, cutter, device, placer)
     tables, processed = requests.device_block_tables, config.logprobs_mode == "processed_logprobs"
     sampler = LogitsProcessor(decoder, limits, sampling, tables, memory.token_ids, processed)
 

@@ -18,10 +18,11 @@ from nanovllm.step import ImageChunk, Limits, NewImage, StepPlan
 
 
 class Placer:
-    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, limits: Limits, batch_invariant: bool) -> None:
         self._tower, self._device, model = decoder.tower, decoder.embedding.device, decoder.config
-        self._table = decoder.embedding.new_empty(table_shape(decoder, limits))
-        self._batch_rows = _batch_rows(limits)
+        self._table = decoder.embedding.new_empty(limits.image_rows, self._tower.num_sets, model.hidden_size)
+        # torch's matmuls round differently at each size, so for the same bits an image goes alone.
+        self._batch_rows = 0 if batch_invariant else _batch_rows(limits)
         self._pad_id = self._tower.model.config.text_config.pad_token_id or 0
         self._axes = torch.tensor(model.rope_axes * 2, device=self._device) if model.rope_axes else None
         # For each row, the RoPE position of a token behind all its images, less the token's index.
@@ -43,7 +44,9 @@ class Placer:
     def _encode(self, images: list[NewImage]) -> None:
         """In batches whose activations the memory plan has allowed for."""
         while images:
-            totals = np.cumsum([len(image.rows) for image in images])
+            totals = np.cumsum(
+                [max(len(image.rows), self._tower.processor.padded_tokens) for image in images]
+            )
             count = max(int((totals <= self._batch_rows).sum()), 1)
             batch, images = images[:count], images[count:]
             pixels = [{k: to_device(v, self._device) for k, v in image.pixels.items()} for image in batch]
@@ -62,10 +65,8 @@ class Placer:
         for chunk in plan.image_chunks:
             if offsets is not None and chunk.positions is not None:
                 tokens = slice(chunk.first, chunk.first + len(chunk.positions))
-                rope_rows[tokens], offsets[tokens] = (
-                    chunk.positions[:, 0],
-                    chunk.positions - chunk.positions[:, :1],
-                )
+                rope_rows[tokens] = chunk.positions[:, 0]
+                offsets[tokens] = chunk.positions - chunk.positions[:, :1]
         return rope_rows, offsets
 
 
@@ -78,10 +79,6 @@ def _runs(chunks: list[ImageChunk], positions: np.ndarray) -> list[tuple[int, in
     ]
 
 
-def table_shape(decoder: Decoder, limits: Limits) -> tuple[int, int, int]:
-    return limits.image_rows, decoder.tower.num_sets, decoder.config.hidden_size
-
-
 def largest_chunk(decoder: Decoder, limits: Limits, num_tokens: int) -> ImageChunk:
     """For a trial step whose first chunk has `num_tokens`: the tower's largest batch, and one image."""
     processor, side = decoder.tower.processor, 32 * math.isqrt(limits.max_image_tokens)
@@ -92,11 +89,9 @@ def largest_chunk(decoder: Decoder, limits: Limits, num_tokens: int) -> ImageChu
 
 
 def estimate_image_bytes(decoder: Decoder, limits: Limits) -> int:
-    """What that trial would measure, from the shapes alone. A token is made of at most 16 patches."""
-    config, itemsize = decoder.tower.model.config.vision_config, decoder.embedding.dtype.itemsize
-    patches = _batch_rows(limits) * getattr(config, "spatial_merge_size", 4) ** 2
-    per_patch = 2 * config.intermediate_size + 8 * config.hidden_size
-    return itemsize * (patches * per_patch + math.prod(table_shape(decoder, limits)))
+    """What that trial would measure, from the shapes alone: the tower's activations, and the table."""
+    table = limits.image_rows * decoder.tower.num_sets * decoder.config.hidden_size
+    return decoder.embedding.dtype.itemsize * (_batch_rows(limits) * decoder.tower.width + table)
 
 
 def _batch_rows(limits: Limits) -> int:

@@ -9,16 +9,18 @@ from dataclasses import dataclass, replace
 
 from nanovllm.log import logger
 from nanovllm.models.config import ModelConfig
+from nanovllm.models.vision.tower import Tower
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.storage import CacheLayout
-from nanovllm.runtime.memory import GIB, MIB, NotEnoughMemory
+from nanovllm.runtime.memory import GIB, MIB, NotEnoughMemory, tensor_bytes
 from nanovllm.step import MAX_PASS_ROWS, Limits
 
 # (max_num_seqs, max_num_batched_tokens). Larger steps are more efficient, but take memory from the KV cache.
 # So on a GPU the defaults depend on the memory that is left after the weights, which is the key here.
 GPU_STEPS = {16 * GIB: (1024, 16_384), 2 * GIB: (256, 2048), 0: (64, 512)}
 CPU_STEPS = 64, 1024
-GPU_IMAGE_TOKENS = {16 * GIB: 16_384, 2 * GIB: 2048, 0: 512}  # likewise, the default cap on an image's tokens
+# Likewise, the default cap on an image's tokens. Qwen's tower needs about 0.2 MiB for each.
+GPU_IMAGE_TOKENS = {32 * GIB: 16_384, 16 * GIB: 4096, 4 * GIB: 2048, 2 * GIB: 1024, 0: 512}
 CPU_IMAGE_TOKENS = 2048
 LARGEST_STEPS = 4096, 65_536  # options are capped at this: more gains nothing, and takes memory
 MAX_DRAFTING_CHUNKS = 256  # a small max_num_seqs gets room for its drafts, up to this many chunks in a step
@@ -46,26 +48,17 @@ def longest_request(limits: Limits) -> int:
     return blocks * limits.block_size
 
 
-def image_cap(limits: Limits, room: int, is_gpu: bool) -> int:
-    """An image may take half of the context, so that a photograph leaves room for a question and a reply."""
-    cap = (
-        GPU_IMAGE_TOKENS[max(size for size in GPU_IMAGE_TOKENS if size <= room)]
-        if is_gpu
-        else CPU_IMAGE_TOKENS
-    )
-    return min(cap, limits.max_model_len // 2)
-
-
 @dataclass(frozen=True)
 class Sizing:
     config: EngineConfig
     layout: CacheLayout
     smallest: Callable[[int], int]  # over the ranks, which must all have the same limits
 
-    def step_limits(self, length: int, room: int, is_gpu: bool) -> Limits:
+    def step_limits(self, length: int, room: int, is_gpu: bool, tower: Tower | None) -> Limits:
         """The limits before the KV cache has any blocks. `room` is the memory left after the weights."""
         config = self.config
-        defaults = GPU_STEPS[max(size for size in GPU_STEPS if size <= room)] if is_gpu else CPU_STEPS
+        for_text = room + tensor_bytes(tower)  # so that a tower does not make the steps of text smaller
+        defaults = GPU_STEPS[max(size for size in GPU_STEPS if size <= for_text)] if is_gpu else CPU_STEPS
         rows = min(config.max_num_seqs or defaults[0], LARGEST_STEPS[0])
         tokens = min(config.max_num_batched_tokens or defaults[1], LARGEST_STEPS[1], rows * length)
         rows, sizes = min(rows, tokens), {"paged": 0}
@@ -75,6 +68,10 @@ class Sizing:
         spare_chunks = max(min(rows * (1 + drafts), MAX_DRAFTING_CHUNKS, tokens) - rows, 0)
         limits = Limits(rows, tokens, length, config.kvcache_block_size, sizes, spare_chunks)
         limits = limits._replace(max_drafts=drafts, lookahead=int(bool(self.layout.head)))
+        if tower:  # an image may take half of the context, which leaves room for a question and a reply
+            key = max(size for size in GPU_IMAGE_TOKENS if size <= room)
+            cap = min(GPU_IMAGE_TOKENS[key] if is_gpu else CPU_IMAGE_TOKENS, length // 2)
+            limits = limits._replace(max_image_tokens=min(tower.processor.limit(cap), length))
         if self.layout.draft_model:
             limits = limits._replace(draft_model=self._draft_limits(self.layout.draft_model, limits, room))
         if (spec := self.layout.window_spec) and spec.window and self.layout.num_groups:
@@ -113,7 +110,8 @@ class Sizing:
                 "tokens. Lower it, raise gpu_memory_utilization or num_kvcache_blocks, or set kv_cache_quant."
             )
         logger.info("max_model_len is cut to the %d tokens that the KV cache holds", capacity)
-        return limits._replace(max_model_len=capacity)
+        cap = min(limits.max_image_tokens, (capacity + 1) // 2)
+        return limits._replace(max_model_len=capacity, max_image_tokens=cap)
 
     def _draft_limits(self, own: CacheLayout, limits: Limits, room: int) -> Limits:
         """By default, a draft model's cache holds no more tokens than the main model's."""

@@ -175,7 +175,6 @@ def test_an_iterator_may_reuse_its_image_and_is_read_as_memory_allows(model, llm
                 "num_speculative_tokens": 2,
             }
         },
-        {"batch_invariant": True, "enable_prefix_caching": False},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -185,6 +184,18 @@ def test_images_combine_with_other_features(model, options):
         assert llm.stats()["drafted_tokens"] or "speculative_config" not in options
     for output, image in zip(outputs, (WIDE, TALL)):
         assert_sees(model, output, [image])
+
+
+def test_a_batch_invariant_image_has_the_same_bits_beside_others(model):
+    conversations = [ask(noise(16 + 8 * seed, 16, seed), "What?") for seed in range(4)]
+    with engine(model.folder, batch_invariant=True, enable_prefix_caching=False) as llm:
+        sizes = count_encoded(llm)
+        together = chat(llm, [*conversations, ask(TALL, *[noise(16, 16, seed) for seed in (8, 9)])])
+        for conversation, output in zip(conversations, together):
+            llm.reset_prefix_cache()
+            assert chat(llm, conversation)[0]["logprobs"] == output["logprobs"]
+    assert set(sizes) == {1}  # a CPU may give the same bits even so, but a GPU does not
+    assert_sees(model, together[0], [noise(16, 16)])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -211,7 +222,11 @@ def test_the_cap_on_tokens_leaves_room_unless_it_is_given(model):
         with engine(model.folder, **options) as llm:
             return chat(llm, ask(noise(200, 200)), greedy(1))[0]["prompt_token_ids"].count(IMAGE)
 
-    assert (count_tokens(), count_tokens(max_model_len=72)) == (64, 36)
+    assert (count_tokens(), count_tokens(max_model_len=72), count_tokens(num_kvcache_blocks=4)) == (
+        64,
+        36,
+        25,
+    )
     assert count_tokens(max_model_len=160, mm_processor_kwargs={"max_pixels": 6400}) == 100
     with pytest.raises(ValueError, match="max_pixel'"):
         count_tokens(mm_processor_kwargs={"max_pixel": 6400})
@@ -310,8 +325,12 @@ def test_a_model_drafts_behind_an_image(method, tmp_path):
 
 
 def test_the_tower_is_in_the_memory_plan_and_yields_to_the_context(model):
-    config = EngineConfig(model.folder, hf_overrides={"vision_config": {"intermediate_size": 1 << 18}})
-    roomy, tight = (start(config, DryRun(gib)).executor for gib in (24, 1.5))
+    def planned(gib, **tower):
+        return start(EngineConfig(model.folder, hf_overrides={"vision_config": tower}), DryRun(gib)).executor
+
+    roomy, tight = (planned(gib, intermediate_size=1 << 18) for gib in (12, 1.5))
+    heavy = planned(3.5, num_position_embeddings=1 << 24).limits  # it leaves less than 2 GiB
+    assert heavy.max_image_tokens and heavy.max_num_batched_tokens == 2048  # as for text alone
     assert roomy.limits.max_image_tokens == 64 and roomy.weight_bytes > 1 << 26
     assert tight.limits.max_image_tokens == 0 and tight.limits.max_model_len == 1024
 

@@ -90,6 +90,11 @@ FAMILIES = {
         "Gemma4", "Gemma4", _gemma("gemma4-experts", use_bidirectional_attention="vision"),
         _GEMMA_TOWER | {"standardize": True}, _GEMMA_IDS, _GEMMA_PIXELS,
     ),
+    "gemma4-unified": (
+        "Gemma4Unified", "Gemma4", _gemma("gemma4-unified", use_bidirectional_attention="vision"),
+        {"patch_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}, _GEMMA_IDS,
+        _GEMMA_PIXELS,
+    ),
 }  # fmt: skip
 
 
@@ -152,6 +157,19 @@ def ask(*parts):
     return [{"role": "user", "content": content}]
 
 
+def _as_squares(patches, positions):
+    """Joins 3 x 3 patches of 2 x 2 pixels, as the 12B's processor does, which needs torchvision."""
+    squares, places = torch.zeros(len(patches), 70, 6, 6, 3), torch.full((len(patches), 70, 2), -1)
+    for image, own in enumerate(positions.tolist()):
+        columns = (max(x for x, _ in own) + 1) // 3
+        for patch, (x, y) in zip(patches[image], own):
+            if x >= 0:
+                index, top, left = y // 3 * columns + x // 3, y % 3 * 2, x % 3 * 2
+                squares[image, index, top : top + 2, left : left + 2] = patch.view(2, 2, 3)
+                places[image, index, 0], places[image, index, 1] = x // 3, y // 3
+    return {"pixel_values": squares.flatten(2), "image_position_ids": places}
+
+
 def seen_logprobs(model, ids, images):
     """[len(ids), vocab]: row p is the distribution of the token after position p."""
     inputs = dict(model.processor(images, return_tensors="pt"))
@@ -160,6 +178,13 @@ def seen_logprobs(model, ids, images):
     ids = torch.tensor([ids])
     if inputs.keys() & {"image_grid_thw", "image_position_ids"}:
         inputs["mm_token_type_ids"] = (ids == model.oracle.config.image_token_id).int()
+    if type(model.oracle).__name__.startswith("Gemma4Unified"):
+        inputs |= _as_squares(inputs["pixel_values"], inputs["image_position_ids"])
+        # The masks that its generate() uses. Without them, forward() opens an image in every layer.
+        embedded = model.oracle.get_input_embeddings()(ids)
+        inputs["attention_mask"] = model.oracle.create_masks_for_generate(
+            model.oracle.config, embedded, None, None, None, inputs["mm_token_type_ids"]
+        )
     with torch.no_grad():
         return model.oracle(input_ids=ids, **inputs).logits[0].float().log_softmax(-1)
 
@@ -173,8 +198,8 @@ def assert_sees(model, output, images, tolerance=2e-3):
 
 
 def count_encoded(llm):
-    """A list that gets an entry for each image that goes through the tower."""
+    """A list that gets an entry for each image that goes through the tower: the size of its batch."""
     tower, encoded = llm._client.executor.control.decoder.tower, []
     encode = tower.encode
-    vars(tower)["encode"] = lambda images: (encoded.extend(map(len, images)), encode(images))[1]
+    vars(tower)["encode"] = lambda images: (encoded.extend([len(images)] * len(images)), encode(images))[1]
     return encoded

@@ -26,6 +26,8 @@ def plain_name(name: str) -> str:
     name = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
     name = name.replace(".q_gate_proj.", ".q_proj.")  # transformers renames it while it holds MiniCPM5-MoE
     name = name.replace("language_model.lm_head.", "lm_head.")
+    # And it renames the image embedder of Gemma 4 12B.
+    name = name.replace("vision_embedder.", "embed_vision.").replace(".multimodal_embedder.", ".")
     return _BODY.sub("model.", name.removeprefix("base_model.model."), count=1)
 
 

@@ -41,6 +41,7 @@ class ImageProcessor:
     channel_axis: ClassVar[int] = 1  # the colour is the slowest index along this axis of "pixel_values"
 
     attends_both_ways = False  # in the decoder's window layers, a token sees the later ones of its image
+    padded_tokens = 0  # the tower computes at least this many for an image
 
     def __init__(self, vision: Vision) -> None:
         # From its own module: in transformers 5.17, the top-level name may ask for torchvision.
@@ -53,7 +54,6 @@ class ImageProcessor:
         self.vision, self.config = vision, vision.config
         self.own = kind(**copy.deepcopy(self._settings()))
         checks.choice("the image processor's do_resize", self.own.do_resize, (True,))
-        self.tower_options: dict[str, Any] = {}
 
     def shape(self, width: int, height: int) -> ImageShape:
         raise NotImplementedError
@@ -64,13 +64,18 @@ class ImageProcessor:
 
     def limit(self, cap: int) -> int:
         """Apply the engine's default cap on an image's tokens. Returns those of a huge square image."""
-        return sum(self.shape(_LONG_SIDE, _LONG_SIDE).runs)
+        return self.padded_tokens or sum(self.shape(_LONG_SIDE, _LONG_SIDE).runs)
 
     def pixels(self, image: Any) -> Pixels:
         """They stay 8-bit, which takes a quarter of the memory. The device normalizes them."""
         found = self.own([image], do_rescale=False, do_normalize=False, do_pad=False)
         arrays = {name: np.asarray(found[name]) for name in self.inputs}
         return arrays | {"pixel_values": arrays["pixel_values"].astype(np.uint8, copy=False)}
+
+    def rows(self, model: Any, **inputs: Any) -> list[Any]:
+        """Run the tower. Each set of rows is one tensor, or one for each image."""
+        output = model.get_image_features(**inputs, return_dict=True)
+        return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
     def _settings(self) -> dict[str, Any]:
         return self.vision.settings | self.vision.overrides
@@ -97,6 +102,10 @@ class Idefics3Tiles(ImageProcessor):
             for row in range(rows)
         ]
         return "".join(lines) + ("\n" if rows else "") + f"{edge}<global-img>{run}{edge}"
+
+    def rows(self, model: Any, **inputs: Any) -> list[Any]:
+        """get_image_features() would search for padding, and then make the host wait for the tower's end."""
+        return [model.connector(model.vision_model(inputs["pixel_values"][0].to(model.dtype))[0])]
 
 
 class QwenGrid(ImageProcessor):
@@ -139,7 +148,6 @@ class MiniCPMSlices(ImageProcessor):
         if tuple(map(int, version.split(".")[:2])) < (5, 27):
             raise ValueError(f"MiniCPM-V's images need transformers 5.27 or later, and this is {version}")
         super().__init__(vision)
-        self.tower_options = {"downsample_mode": self.own.downsample_mode}
         self._sizes = self.own.scale_resolution, self.own.patch_size, self.own.downsample_mode
 
     def shape(self, width: int, height: int) -> ImageShape:
@@ -163,24 +171,25 @@ class MiniCPMSlices(ImageProcessor):
         label = marked("image_id", str(number)) if self.own.use_image_id else ""
         return label + marked("image", placeholder * shape.runs[0]) + slices
 
+    def rows(self, model: Any, **inputs: Any) -> list[Any]:
+        return super().rows(model, **inputs, downsample_mode=self.own.downsample_mode)
+
 
 class GemmaGrid(ImageProcessor):
     """The image is scaled, up or down, to at most `max_soft_tokens` squares."""
 
     transformers_class = "gemma4", "Gemma4ImageProcessorPil"
-    modules = "vision_tower", "embed_vision"
+    modules: ClassVar[tuple[str, ...]] = "vision_tower", "embed_vision"
     inputs = {"pixel_values": 0, "image_position_ids": 0}
 
     def __init__(self, vision: Vision) -> None:
         super().__init__(vision)
         # Its colours are interleaved, which `channel_axis` cannot say. They are all scaled alike.
         checks.choice("the image processor's do_normalize", self.own.do_normalize, (False,))
-        text = self.config["text_config"]
-        if text.get("use_bidirectional_attention"):
-            checks.choice(
-                "'num_kv_shared_layers' with such attention", text.get("num_kv_shared_layers", 0), (0,)
-            )
-            self.attends_both_ways = True
+        text, self.padded_tokens = self.config["text_config"], self.own.max_soft_tokens
+        self.attends_both_ways = bool(text.get("use_bidirectional_attention"))
+        if self.attends_both_ways and text.get("num_kv_shared_layers"):
+            raise ValueError("'use_bidirectional_attention' with 'num_kv_shared_layers' is not supported")
 
     def shape(self, width: int, height: int) -> ImageShape:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
@@ -196,9 +205,24 @@ class GemmaGrid(ImageProcessor):
         return opening + placeholder * shape.runs[0] + closing
 
 
+class GemmaSquares(GemmaGrid):
+    """The 12B embeds each square whole. transformers' processor for it needs torchvision.
+
+    It gives the same as the other sizes' does, if a square is one patch.
+    """
+
+    modules = ("embed_vision",)
+
+    def _settings(self) -> dict[str, Any]:
+        settings = super()._settings()
+        side = settings.get("patch_size", 16) * settings.get("pooling_kernel_size", 3)
+        return settings | {"patch_size": side, "pooling_kernel_size": 1}
+
+
 # By config.json's model_type.
 PROCESSORS: dict[str, type[ImageProcessor]] = {
-    "idefics3": Idefics3Tiles, "smolvlm": Idefics3Tiles, "minicpmv4_6": MiniCPMSlices, "gemma4": GemmaGrid,
+    "idefics3": Idefics3Tiles, "smolvlm": Idefics3Tiles, "minicpmv4_6": MiniCPMSlices,
+    "gemma4": GemmaGrid, "gemma4_unified": GemmaSquares,
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"], QwenGrid),
 }  # fmt: skip
 
@@ -212,7 +236,7 @@ def read_vision(files: Files, values: dict[str, Any], options: EngineConfig) -> 
     if (kind := str(values.get("model_type"))) not in PROCESSORS:
         return f"the vision tower of {kind} is not supported"
     try:
-        combined = files.json("processor_config.json") if files.has("processor_config.json") else {}
+        combined = files.json("processor_config.json", is_optional=True)
         settings = combined.get("image_processor") or files.json("preprocessor_config.json")
     except (OSError, ValueError) as error:
         return str(error)

@@ -1,19 +1,32 @@
 """transformers' vision tower, with its weights from our name table. Every rank has all of it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nanovllm.models.loading.names import plain_name
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import META, Part
 from nanovllm.models.vision.processors import ImageProcessor, Vision, new_processor
 
 
 class TowerError(ValueError):
-    """The tower cannot be loaded. The model may still run on text."""
+    """The tower cannot be used. The model may still run on text."""
+
+
+@contextmanager
+def _as_tower_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # transformers has many kinds, for settings that it does not accept
+        raise TowerError(f"cannot {action} the vision tower: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,13 @@ class Tower:
         """Of rows. Qwen3-VL has more than one (*deepstack*): see `PlacedRows`."""
         return 1 + len(getattr(self.model.config.vision_config, "deepstack_visual_indexes", None) or ())
 
+    @property
+    def width(self) -> int:
+        """About how many values a row takes at the peak. It is made of side x side patches."""
+        config = self.model.config.vision_config
+        side = getattr(config, "spatial_merge_size", None) or getattr(config, "pooling_kernel_size", 4)
+        return side**2 * 6 * getattr(config, "intermediate_size", 3 * config.patch_size**2)
+
     def encode(self, images: list[dict[str, Tensor]]) -> Tensor:
         """[rows, sets, hidden_size] for these images' `Pixels`, one image after the other."""
         processor = self.processor
@@ -40,23 +60,14 @@ class Tower:
         colours = pixels.view(*pixels.shape[: processor.channel_axis], len(self.scale), -1)
         normalized = torch.addcmul(self.offset[:, None], colours, self.scale[:, None])
         inputs["pixel_values"] = normalized.view(pixels.shape)
-        output = self.model.get_image_features(**inputs, **processor.tower_options, return_dict=True)
-        sets = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        # Depending on the family and the version, a set is one tensor, or one for each image.
+        with _as_tower_error("run"):
+            sets = processor.rows(self.model, **inputs)
         joined = [each if isinstance(each, Tensor) else torch.cat(list(each)) for each in sets]
         return torch.stack([each.flatten(0, -2) for each in joined], 1)
 
 
+@_as_tower_error("load")
 def load_tower(vision: Vision, table: Table) -> Tower:
-    try:
-        return _load(vision, table)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # transformers has many kinds, for settings that it does not accept
-        raise TowerError(f"cannot load the vision tower: {error}") from None
-
-
-def _load(vision: Vision, table: Table) -> Tower:
     import transformers
 
     processor, device = new_processor(vision), table.tensors.device
@@ -72,7 +83,7 @@ def _load(vision: Vision, table: Table) -> Tower:
             setattr(model, name, None)
 
     stored = model.state_dict()
-    weights = {name: table.tensor(Part(f"model.{name}", tuple(each.shape))) for name, each in stored.items()}
+    weights = {k: table.tensor(Part(plain_name(f"model.{k}"), tuple(v.shape))) for k, v in stored.items()}
     for prefix, module in model.named_modules():
         # No file holds some buffers, such as RoPE's frequencies. transformers computes them.
         if any(f"{prefix}.{name}" not in stored for name, _ in module.named_buffers(recurse=False)):
