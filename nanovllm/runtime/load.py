@@ -10,6 +10,7 @@ from nanovllm.models.fields import naming
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
+from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Entry, Table
 from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.loading.variants import loader_class
@@ -53,8 +54,9 @@ def load_models(
             ops = choose_ops(replace(config, attention_backend="torch"), model, torch.device("cpu"))
         else:
             ops = choose_ops(config, model, device)
-        loader = loader_class(model)(model, table, ranks, quantized_cache=config.kv_cache_quant is not None)
-        return loader, loader.decoder(ops, length)
+        loader = loader_class(model)(model, table, ranks)
+        decoder = loader.decoder(ops, length)
+        return loader, protect_keys(decoder, ranks) if config.kv_cache_quant else decoder
 
     loader, decoder = load(config, checkpoint, ranks, entries)
     if not isinstance(checkpoint.vision, str):
@@ -63,11 +65,12 @@ def load_models(
     if settings.get("method") == "mtp":
         is_quick = isinstance(budget, GpuBudget) and (dry or decoder.ops.is_capturable)  # at 4-bit matmuls
         own, head = load_head(loader, decoder, budget.size - tensor_bytes(decoder) if is_quick else 0)
-    loader.table.tensors.check_all_read()
+        own = protect_keys(own, ranks) if config.kv_cache_quant else own
+    loader.table.tensors.check_all_read(checkpoint.model)
     if checkpoint.draft:  # each rank holds all of it
         with naming(DRAFT_MODEL):
             loader, own = load(checkpoint.draft.options, checkpoint.draft, Ranks(), [])
-            loader.table.tensors.check_all_read()
+            loader.table.tensors.check_all_read(own.config)
         own = replace(own, drafter=Drafter(settings["num_speculative_tokens"]))
     if not settings:
         return decoder

@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nanovllm import LLM, SamplingParams
-from nanovllm.models.loading import loader
 from tests.support import engine, greedy, ids_of, oracle_logprobs, random_prompts, run, tiny_model
 
 PASSAGE = Path(__file__).parents[2] / "benchmarks" / "inputs" / "passage.txt"
@@ -43,7 +42,7 @@ class Text(NamedTuple):
     def unprotected_drift(self, **options):
         """The harm shows within the first 512 tokens, in half the time."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loader, "protect_keys", lambda layer, *_: layer)
+            patch.setattr("nanovllm.runtime.load.protect_keys", lambda decoder, _: decoder)
             print("unprotected", end=" ")
             return self._replace(ids=self.ids[:512], expected=self.expected[:511]).drift(**options)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import peft
 import pytest
@@ -119,15 +120,59 @@ def test_a_draft_model_with_windows(models):
         assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 30
 
 
+def scores_of(oracle, prompt):
+    return oracle_logprobs(oracle, prompt)[range(len(prompt) - 1), prompt[1:]]
+
+
+def in_fp8(matrix):
+    """The values after rounding, with a scale for each block of 128 x 128. It may be a stack of matrices."""
+    if matrix.ndim == 3:
+        return torch.stack([in_fp8(each) for each in matrix])
+    rounded = matrix.clone()
+    for block in (block for rows in rounded.split(128) for block in rows.split(128, 1)):
+        scale = block.abs().max() / 448
+        block.copy_((block / scale).to(torch.float8_e4m3fn).float() * scale)
+    return rounded
+
+
 @pytest.mark.parametrize("name", NEW_PARTS)
-def test_8_bit_caches_and_weights_stay_close(models, name):
-    model, (prompt,) = models[name], random_prompts(90)
-    expected = oracle_logprobs(model.oracle, prompt)[range(89), prompt[1:]]
-    for options, limit in ({"kv_cache_quant": "int8"}, 0.02), ({"quantization": "fp8"}, 0.2):
-        with engine(model.folder, max_num_batched_tokens=40, **options) as llm:
-            poison(llm)
-            (output,) = run(llm, [prompt], greedy(2, prompt_logprobs=0))
-        assert 0 < (torch.tensor(output["prompt_logprobs"][1:]) - expected).abs().median() < limit
+def test_fp8_weights_give_what_their_rounded_values_give(models, name):
+    model = reloaded(models[name], models[name].folder)
+    for key, weight in model.oracle.state_dict().items():
+        if key.endswith(("_proj", "_proj.weight", "_projection.weight", "input_gate.weight")):
+            weight.copy_(in_fp8(weight))
+    with engine(model.folder, quantization="fp8", max_num_batched_tokens=40) as llm:
+        assert_matches(model.oracle, run(llm, random_prompts(60), greedy(4)))
+
+
+@pytest.mark.parametrize("name", NEW_PARTS)
+def test_an_8_bit_cache_gives_what_rounded_keys_and_values_give(models, name, monkeypatch):
+    model, (prompt,) = reloaded(models[name], models[name].folder), random_prompts(90)
+    with engine(model.folder, kv_cache_quant="int8", max_num_batched_tokens=40) as llm:
+        poison(llm)
+        (output,) = run(llm, [prompt], greedy(2, prompt_logprobs=0))
+        layers = llm._client.executor.control.decoder.layers
+    found, unrounded = torch.tensor(output["prompt_logprobs"][1:]), scores_of(model.oracle, prompt)
+
+    def in_int8(x, balance=1):
+        scale = (x / balance).abs().amax(-1, keepdim=True) / 127
+        return (x / balance / scale).round() * scale * balance
+
+    def attend(module, q, k, v, *args, **kwargs):
+        rotary = layers[module.layer_idx].mixer.rotary
+        balance = torch.ones(k.shape[1], k.shape[3]) if rotary.balance is None else rotary.balance
+        # The engine keeps the channels that RoPE turns at the start of a head.
+        turned = torch.arange(k.shape[3]) % (k.shape[3] // 2) < rotary.table.shape[1] // 2
+        balance = balance[:, (~turned).argsort(stable=True).argsort()]
+        return plain(module, q, in_int8(k, balance[:, None]), in_int8(v), *args, **kwargs)
+
+    family = sys.modules[type(model.oracle).__module__]
+    plain = family.eager_attention_forward
+    monkeypatch.setattr(family, "eager_attention_forward", attend)
+    model.oracle.set_attn_implementation("eager")
+    # The last bit of a key now and then tips it to the next code, so the two are not always equal.
+    error, drift = ((found - each).abs().median() for each in (scores_of(model.oracle, prompt), unrounded))
+    assert error < drift / 10 and drift < 0.02
 
 
 @pytest.mark.parametrize("name", NEW_PARTS)
@@ -153,13 +198,15 @@ def test_sleep_and_an_update(models, tmp_path, name):
 
 @pytest.mark.filterwarnings("ignore:::peft")
 def test_adapters(models, tmp_path):
-    def trained(model, **settings):
-        base = reloaded(model, model.folder).oracle
+    def trained(model, base=None, **settings):
+        base = base or reloaded(model, model.folder).oracle
         adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **settings)).eval()
         adapted.save_pretrained(tmp_path)
         return model._replace(oracle=adapted)
 
     check(trained(models["gemma4-small"], target_modules="all-linear"), lengths=[60], adapter=str(tmp_path))
+    packed = in_mxfp4(models["gpt-oss"], tmp_path / "packed")  # its attention is in 16 bits
+    check(trained(packed, packed.oracle, target_modules="all-linear"), lengths=[60], adapter=str(tmp_path))
     model = trained(models["gpt-oss"], target_modules=[], target_parameters=["mlp.experts.down_proj"])
     with pytest.raises(ValueError, match="gpt-oss's experts is not supported"):
         LLM(model.folder, adapter=str(tmp_path), device="cpu")
@@ -266,6 +313,8 @@ def test_gemma4_as_published(models, tmp_path, name):
     if name == "gemma4-small":
         unused = {"model.layers.3.self_attn.k_proj.weight": torch.ones(32, 64)}
         edit_tensors(tmp_path, lambda tensors: tensors.update(unused))
+        with engine(tmp_path) as llm:
+            llm.update_weights(load_file(tmp_path / "model.safetensors"))
     sizes = {"global_head_dim": 64, "num_global_key_value_heads": 1}
     as_published(
         tmp_path, "Gemma4ForConditionalGeneration", "model.language_model.", ["per_layer_config"], **sizes

@@ -216,10 +216,12 @@ def test_what_is_not_new_weights_for_this_model(models, tmp_path):
 
 
 def test_half_an_update_never_runs(models, monkeypatch):
-    old, new = models
+    (old, new), write = models, Writer.write
     with engine(old.folder) as llm:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Writer, "_write_matrix", lambda *_: 1 / 0)
+            patch.setattr(
+                Writer, "write", lambda own, name, *rest: 1 / (name != K_PROJ) and write(own, name, *rest)
+            )
             llm.update_weights(new.folder)
         with pytest.raises(RuntimeError, match="failed update"):
             run(llm, PROMPTS, greedy())

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
-from nanovllm.models.fields import FACTOR_RANGE, Fields
+from nanovllm.models.fields import FACTOR_RANGE, Fields, naming
 from nanovllm.models.loading.files import CONFIG_FILE, WEIGHTS_FILE, Files
 from nanovllm.models.loading.names import EMBEDDING, plain_name
 from nanovllm.models.loading.tensors import open_safetensors
@@ -82,10 +82,8 @@ class Adapter:
 
 def read_adapter(files: Files) -> Adapter:
     values = files.json(CONFIG_FILE)
-    try:
+    with naming(files.folder / CONFIG_FILE):
         return _read_settings(files.folder / WEIGHTS_FILE, Fields(values))
-    except ValueError as error:
-        raise ValueError(f"{files.folder / CONFIG_FILE}: {error}") from None
 
 
 def split_model(model: Any) -> tuple[dict[str, Tensor], list[tuple[Adapter, dict[str, Tensor]]]]:

@@ -14,7 +14,7 @@ from nanovllm.models.fields import Fields, naming
 from nanovllm.models.loading.adapters import Adapter, read_adapter
 from nanovllm.models.loading.files import CONFIG_FILE, TOKENIZER_FILES, Files
 from nanovllm.models.loading.merging import MergedTensors
-from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, plain_name
+from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
 from nanovllm.models.loading.tensors import META, RandomTensors, StoredTensors, Tensors
 from nanovllm.models.pooling import Pooling, read_pooling
 from nanovllm.models.quantization import check_option
@@ -45,22 +45,8 @@ class Checkpoint:
     def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
         # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
         twins = (EMBEDDING, LM_HEAD) if self.model.tied_embeddings and (self.adapter or for_update) else ()
-        files = self.weight_files
-        unused = tuple(  # some files have these for layers that read another layer's keys and values
-            f"model.layers.{i}.self_attn.{module}."
-            for i, layer in enumerate(self.model.layers)
-            for module in ("k_proj", "v_proj", "k_norm")
-            if layer.only_queries
-        )
-        base = StoredTensors(files, device, twins, unused) if files else RandomTensors(device)
-        if not self.adapter:
-            return base
-        own = {
-            key: each
-            for key, each in self.adapter.tensors().items()
-            if not plain_name(key).startswith(unused)
-        }
-        return MergedTensors(base, self.adapter, own, self.model)
+        base = StoredTensors(self.weight_files, device, twins) if self.weight_files else RandomTensors(device)
+        return MergedTensors(base, self.adapter, self.adapter.tensors(), self.model) if self.adapter else base
 
 
 def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path | None = None) -> Checkpoint:
@@ -83,7 +69,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
 
     adapter, tokenizer_folder = None, files.folder
     if adapter_files:
-        if model.quantization:
+        if model.quantization and model.quantization.method != "mxfp4":  # that format has only experts
             raise ValueError(
                 f"an adapter cannot be merged into {files.folder}, whose weights are quantized. Give the "
                 "unquantized model and adapter=, with quantization='fp8' to save memory."
@@ -96,7 +82,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
             tokenizer_folder = adapter_files.folder
     also = ("mtp.",) if (config.speculative_config or {}).get("method") == "mtp" else ()
     vision, has_files = read_vision(files, values, config), with_weights and config.load_format != "dummy"
-    weight_files = files.require_weights(also, isinstance(vision, Vision)) if has_files else []
+    weight_files = files.weights(also, isinstance(vision, Vision)) if has_files else []
     if weight_files and files.has("modules.json") and not model.tied_embeddings:  # an embedding model
         model = replace(model, has_lm_head=LM_HEAD in StoredTensors(weight_files, META))
     pooling = read_pooling(files, values, len(model.labels))

@@ -63,19 +63,24 @@ class Files:
         return checks.parse(str(path), values, kind)
 
     def has_weights(self) -> bool:
-        return self.has(_INDEX) or bool(self._model_weights())
+        return self.has(_INDEX) or bool(self._unsharded())
 
-    def require_weights(self, also: tuple[str, ...] = (), with_tower: bool = False) -> list[Path]:
-        """Files that hold only spare tensors are left out, unless their names begin with one of `also`."""
-        if not (files := self._model_weights(also)):
+    def weights(self, also: tuple[str, ...] = (), with_tower: bool = False) -> list[Path]:
+        """Shards that hold only spare tensors are left out, unless their names begin with one of `also`."""
+        needed = self._shards(lambda name: not is_spare(name))
+        asked = [shard for shard in self._shards(lambda name: name.startswith(also)) if shard not in needed]
+        if not needed or self.has("model.safetensors"):  # as in transformers, that file wins over an index
+            needed, with_tower = self._unsharded(), False
+        if not needed:
             raise FileNotFoundError(
                 f"{self.folder} has no .safetensors weights. Pickled ones (.bin, .pt) are not supported, "
                 "since loading them can run code. For random weights, use load_format='dummy'."
             )
-        if with_tower and not self.has("model.safetensors") and (shards := self._shard_names(is_tower)):
-            self._download(shards)  # if one is still missing, the model runs on text alone
-            files += [path for path in map(self._path, filter(self.has, shards)) if path not in files]
-        return files
+        tower = self._shards(is_tower) if with_tower else []
+        if missing := [name for name in (*needed, *asked, *tower) if not self.has(name)]:
+            self._download(missing)
+        # If a shard of the tower is still missing, the model runs on text alone.
+        return [self._path(name) for name in dict.fromkeys([*needed, *asked, *filter(self.has, tower)])]
 
     def adapter_weights(self) -> Path:
         self._download([WEIGHTS_FILE])
@@ -86,16 +91,12 @@ class Files:
             )
         return self._path(WEIGHTS_FILE)
 
-    def _model_weights(self, also: tuple[str, ...] = ()) -> list[Path]:
-        shards = self._shard_names(lambda name: name.startswith(also) or not is_spare(name))
-        self._download(shards or ["model*.safetensors"])
-        if self.has("model.safetensors"):
-            needed = self._shard_names(lambda name: not is_spare(name))
-            shards = ["model.safetensors", *(set(shards) - set(needed))]
+    def _unsharded(self) -> list[str]:
+        self._download(["model*.safetensors"])
         found = sorted(file.name for file in self.folder.glob("*.safetensors") if file.name != WEIGHTS_FILE)
-        return [self._path(name) for name in shards or found]
+        return ["model.safetensors"] if "model.safetensors" in found else found
 
-    def _shard_names(self, is_wanted: Callable[[str], bool]) -> list[str]:
+    def _shards(self, is_wanted: Callable[[str], bool]) -> list[str]:
         if not self.has(_INDEX):
             return []
         name = f"{self.folder / _INDEX}: weight_map"

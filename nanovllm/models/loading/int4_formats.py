@@ -5,7 +5,7 @@ Each packs eight 4-bit values into an int32 word, and counts its nibbles from th
 
 import math
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,28 @@ from nanovllm.ops import int4
 from nanovllm.ops.types import Weight
 
 _SYMMETRIC_ZERO = 8
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 _DUMMY_SCALE = 0.007  # the codes then cover nearly three standard deviations of the dummy values
 
+
+class _Layout(NamedTuple):
+    """How a format stores a matrix. The first four fields are the suffixes of its tensors."""
+
+    codes: str
+    zeros: str  # eight outputs share a word
+    scales: str
+    groups: str  # optional: each input's group
+    is_transposed: bool  # its tensors are [inputs or groups, outputs]
+    packs_outputs: bool  # a word of codes holds eight outputs, and not eight inputs
+    nibbles: list[int] | slice = ALL  # the nibble that holds each of a word's eight values
+
+
+_LAYOUTS = {
+    "awq": _Layout("qweight", "qzeros", "scales", "g_idx", True, True, [0, 4, 1, 5, 2, 6, 3, 7]),
+    "gptq": _Layout("qweight", "qzeros", "scales", "g_idx", True, False),
+    "compressed-tensors": _Layout(
+        "weight_packed", "weight_zero_point", "weight_scale", "weight_g_idx", False, False
+    ),
+}
 # The codes [rows, columns], the zeros and the scales [rows, all groups], and the group size.
 Unpacked = tuple[Tensor, Tensor, Tensor, int]
 
@@ -42,130 +61,67 @@ def is_expected(tensors: Tensors, part: Part, quantization: Quantization | None)
 
 
 def read_matrix(tensors: Tensors, part: Part, quantization: Quantization | None) -> Weight:
-    if quantization is None or not quantization.is_4_bit:
+    if quantization is None or quantization.method not in _LAYOUTS or not quantization.is_4_bit:
         raise ValueError(f"{part.name} is packed, but config.json has no 'quantization_config' for 4 bits")
     height, width = part.shape
-    rows, columns = slice(*part.rows.indices(height)), slice(*part.columns.indices(width))
-    module = part.name.removesuffix(".weight")
     if width % int4.RUN:
-        raise ValueError(f"{module} has {width} inputs, but 4-bit weights need a multiple of {int4.RUN}")
-    stored = _PackedMatrix(tensors, module, quantization, height, width, rows, columns)
-    reader = _dummy if isinstance(tensors, RandomTensors) else _READERS[quantization.method]
-    codes, zeros, scales, stored_size = reader(stored)
+        raise ValueError(f"{part.name} has {width} inputs, but 4-bit weights need a multiple of {int4.RUN}")
+    part = part._replace(rows=slice(*part.rows.indices(height)), columns=slice(*part.columns.indices(width)))
+    reader = _dummy if isinstance(tensors, RandomTensors) else _unpack
+    codes, zeros, scales, stored_size = reader(tensors, part, quantization)
 
     # The kernels need whole groups of at most 128. So a stored group that is larger, or that a rank's edge
     # or the row's end cuts, becomes several smaller groups with the same zero and scale.
     size = math.gcd(stored_size, codes.shape[1], int4.LARGEST_GROUP)
-    groups = torch.arange(columns.start, columns.stop, size, device=codes.device) // stored_size
+    groups = torch.arange(part.columns.start, part.columns.stop, size, device=codes.device) // stored_size
     return int4.pack(codes, zeros[:, groups], scales[:, groups])
 
 
-@dataclass(frozen=True)
-class _PackedMatrix:
-    """One module's tensors, and the rows (outputs) and columns (inputs) that this rank needs."""
+def _unpack(tensors: Tensors, part: Part, quantization: Quantization) -> Unpacked:
+    layout, module = _LAYOUTS[quantization.method], part.name.removesuffix(".weight")
+    (height, width), order = part.shape, -1 if layout.is_transposed else 1
 
-    tensors: Tensors
-    module: str
-    quantization: Quantization
-    height: int
-    width: int
-    rows: slice
-    columns: slice
+    def nibbles(suffix: str, length: int, columns: slice, packs_outputs: bool, added: int = 0) -> Tensor:
+        """uint8: these `columns` of our rows, from a tensor that stands for [height, length] values."""
+        shape, index, axis = [height, length], [part.rows, columns], 0 if packs_outputs else 1
+        start, stop = index[axis].start, index[axis].stop
+        shape[axis], index[axis] = math.ceil(shape[axis] / 8), slice(start // 8, math.ceil(stop / 8))
+        words = tensors.read(f"{module}.{suffix}", (*shape[::order],), (*index[::order],), torch.int32)
+        words = (words + added).T if layout.is_transposed != packs_outputs else words + added
+        pairs = words.reshape(-1).view(torch.uint8)  # the packed axis is now the last
+        values = torch.stack([pairs & 15, pairs >> 4], -1).view(*words.shape, 8)[:, :, layout.nibbles]
+        values = values.flatten(1).narrow(1, start % 8, stop - start)
+        return values.T if packs_outputs else values
 
-    def has(self, suffix: str) -> bool:
-        return f"{self.module}.{suffix}" in self.tensors
+    codes = nibbles(layout.codes, width, part.columns, layout.packs_outputs)
+    # If config.json allows several group sizes, the shape of the scales tells which one this matrix has.
+    sizes = {(height, math.ceil(width / size))[::order]: size for size in quantization.group_sizes}
+    scales = read_scales(tensors, f"{module}.{layout.scales}", list(sizes))
+    if not scales.isfinite().all():
+        raise ValueError(f"the tensor {module}.{layout.scales} holds NaN or infinity")
+    group_size, scales = sizes[scales.shape], (scales.T if layout.is_transposed else scales)[part.rows]
 
-    def read(self, suffix: str, shape: tuple[int, ...], *index: slice, dtype: torch.dtype) -> Tensor:
-        return self.tensors.read(f"{self.module}.{suffix}", shape, index, dtype)
+    if (name := f"{module}.{layout.groups}") in tensors:
+        groups = tensors.read(name, (width,), (), torch.int64)
+        if not torch.equal(groups, torch.arange(width, device=groups.device) // group_size):
+            raise ValueError(
+                f"the tensor {name} reorders the inputs ('desc_act' or 'actorder'), "
+                "which is not supported: a group must be consecutive inputs"
+            )
+    if (name := f"{module}.weight_shape") in tensors:
+        found = tensors.read(name, (2,), (), torch.int64).tolist()
+        if found != [height, width]:
+            raise ValueError(f"the tensor {name} is {found}, not {[height, width]}")
 
-    def scales(self, suffix: str, transposed: bool) -> tuple[Tensor, int]:
-        """[rows, groups], and the group size, which the shape tells if config.json allows several."""
-        name, order = f"{self.module}.{suffix}", -1 if transposed else 1
-        sizes = self.quantization.group_sizes
-        shapes = {size: (self.height, math.ceil(self.width / size))[::order] for size in sizes}
-        scales = read_scales(self.tensors, name, list(shapes.values()))
-        if not scales.isfinite().all():
-            raise ValueError(f"the tensor {name} holds NaN or infinity")
-        size = next(size for size in sizes if shapes[size] == scales.shape)
-        return (scales.T if transposed else scales)[self.rows], size
-
-    def words_of_rows(self) -> tuple[int, slice, slice]:
-        """If eight rows share a word: the number of words, those that we need, and our rows within those."""
-        first, last = self.rows.start // 8, math.ceil(self.rows.stop / 8)
-        kept = slice(self.rows.start - 8 * first, self.rows.stop - 8 * first)
-        return math.ceil(self.height / 8), slice(first, last), kept
-
-    def words_of_columns(self) -> slice:
-        return slice(self.columns.start // 8, self.columns.stop // 8)
-
-    def check_order(self, suffix: str, group_size: int) -> None:
-        """The tensor, if there is one, gives each input's group."""
-        if self.has(suffix):
-            groups = self.read(suffix, (self.width,), dtype=torch.int64)
-            if not torch.equal(groups, torch.arange(self.width, device=groups.device) // group_size):
-                raise ValueError(
-                    f"the tensor {self.module}.{suffix} reorders the inputs ('desc_act' or 'actorder'), "
-                    "which is not supported: a group must be consecutive inputs"
-                )
+    if not quantization.has_zeros and f"{module}.{layout.zeros}" not in tensors:
+        return codes, torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8), scales, group_size
+    # 1 is added to all nibbles of a word at once, because a zero of 0 borrowed from the next nibble.
+    added = 0x11111111 if quantization.zeros_less_one else 0
+    return codes, nibbles(layout.zeros, scales.shape[1], ALL, True, added), scales, group_size
 
 
-def _awq(stored: _PackedMatrix) -> Unpacked:
-    """Everything is [inputs or groups, outputs], and the outputs are packed."""
-    count, words, kept = stored.words_of_rows()
-
-    def unpack(suffix: str, length: int, index: slice) -> Tensor:
-        nibbles = _nibbles(stored.read(suffix, (length, count), index, words, dtype=torch.int32))
-        return nibbles.unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1).T[kept]
-
-    codes = unpack("qweight", stored.width, stored.columns)
-    scales, group_size = stored.scales("scales", transposed=True)
-    return codes, unpack("qzeros", scales.shape[1], ALL), scales, group_size
-
-
-def _gptq(stored: _PackedMatrix) -> Unpacked:
-    """Everything is [inputs or groups, outputs]. The codes pack the inputs, and the zeros the outputs."""
-    shape = stored.width // 8, stored.height
-    codes = stored.read("qweight", shape, stored.words_of_columns(), stored.rows, dtype=torch.int32)
-    scales, group_size = stored.scales("scales", transposed=True)
-    stored.check_order("g_idx", group_size)
-    count, words, kept = stored.words_of_rows()
-    zeros = stored.read("qzeros", (scales.shape[1], count), ALL, words, dtype=torch.int32)
-    if stored.quantization.zeros_less_one:
-        zeros += 0x11111111  # to the whole word, because a zero of 0 borrowed from the next nibble
-    return _nibbles(codes.T), _nibbles(zeros).T[kept], scales, group_size
-
-
-def _compressed_tensors(stored: _PackedMatrix) -> Unpacked:
-    """Everything is [outputs, inputs or groups]. The codes pack the inputs, and the zeros the outputs."""
-    shape = stored.height, stored.width // 8
-    codes = stored.read("weight_packed", shape, stored.rows, stored.words_of_columns(), dtype=torch.int32)
-    if stored.has("weight_shape"):
-        found, expected = stored.read("weight_shape", (2,), dtype=torch.int64), [stored.height, stored.width]
-        if found.tolist() != expected:
-            raise ValueError(f"the tensor {stored.module}.weight_shape is {found.tolist()}, not {expected}")
-    scales, group_size = stored.scales("weight_scale", transposed=False)
-    stored.check_order("weight_g_idx", group_size)
-    if not stored.quantization.has_zeros and not stored.has("weight_zero_point"):
-        zeros = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
-        return _nibbles(codes), zeros, scales, group_size
-    count, words, kept = stored.words_of_rows()
-    zeros = stored.read("weight_zero_point", (count, scales.shape[1]), words, dtype=torch.int32)
-    return _nibbles(codes), _nibbles(zeros.T).T[kept], scales, group_size
-
-
-_READERS = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}
-
-
-def _dummy(stored: _PackedMatrix) -> Unpacked:
-    shape = stored.height, stored.width
-    values = stored.read("weight", shape, stored.rows, stored.columns, dtype=torch.float16)
+def _dummy(tensors: Tensors, part: Part, quantization: Quantization) -> Unpacked:
+    values, group_size = part.read(tensors, torch.float16), quantization.group_sizes[0]
     codes = values.div_(_DUMMY_SCALE).round_().clamp_(-7, 7).add_(_SYMMETRIC_ZERO).to(torch.uint8)
-    group_size = stored.quantization.group_sizes[0]
-    zeros = codes.new_full((len(codes), math.ceil(stored.width / group_size)), _SYMMETRIC_ZERO)
+    zeros = codes.new_full((len(codes), math.ceil(part.shape[1] / group_size)), _SYMMETRIC_ZERO)
     return codes, zeros, torch.full_like(zeros, _DUMMY_SCALE, dtype=torch.float16), group_size
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    """int32 [m, n] to uint8 [m, 8 * n]."""
-    pairs = words.reshape(-1).view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], -1).view(len(words), -1)

@@ -12,7 +12,6 @@ from nanovllm.models.decoder import MLP, Attention, Decoder, FeedForward, KVSpec
 from nanovllm.models.loading import int4_formats
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD
-from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Table
 from nanovllm.models.loading.tensors import ALL, Part
 from nanovllm.models.mixers import DeltaNet
@@ -31,7 +30,6 @@ class Loader:
     config: ModelConfig
     table: Table
     ranks: Ranks
-    quantized_cache: bool  # the KV cache will be 8-bit
 
     def decoder(self, ops: Ops, max_model_len: int) -> Decoder:
         config = self.config
@@ -77,13 +75,12 @@ class Loader:
             if config.has_post_norms:
                 post_norm = self.norm(f"{name}.post_attention_layernorm", config.hidden_size)
                 mixer = replace(mixer, post_norm=post_norm)
-        layer = Layer(
+        return Layer(
             mixer_norm=self.norm(f"{name}.input_layernorm", config.hidden_size),
             mixer=mixer,
             mlp_norm=self.norm(f"{name}.{config.names.mlp_norm}", config.hidden_size),
             mlp=self._feed_forward(name),
         )
-        return protect_keys(layer, self.ranks) if self.quantized_cache else layer
 
     def _feed_forward(self, name: str) -> FeedForward:
         moe = self.config.moe
@@ -104,19 +101,15 @@ class Loader:
         values = keys if config.values_are_keys else keys._replace(name=f"{name}.v_proj.weight")
         stored = [] if config.only_queries else [*self._in_rope_order(keys), values]
         qkv = self._linear(*self._in_rope_order(*queries), *stored, *gates, bias=config.qkv_bias)
-        out = self._linear(
-            Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows), bias=config.out_bias
-        )
+        o_proj = Part(f"{name}.o_proj.weight", (hidden, q_width), columns=q_rows)
+        out = self._linear(o_proj, bias=config.out_bias)
         q_norm = k_norm = sinks = None
-        if (
-            config.qk_norm
-        ):  # the ops divide scores by sqrt(head_dim), so any other scale goes into the queries
+        if config.qk_norm:  # the ops divide scores by sqrt(head_dim), so another scale goes into the queries
             scale = config.attention_scale * head_dim**0.5 if config.attention_scale else 1.0
             q_norm = self.norm(f"{name}.q_norm", head_dim, scale, are_heads=True)
             k_norm = self.norm(f"{name}.k_norm", head_dim, are_heads=True) if stored else None
         if config.has_sinks:
-            part = Part(f"{name}.sinks", (config.num_heads,), self.ranks.share(config.num_heads))
-            sinks = self.table.tensor(part, dtype=torch.float32)
+            sinks = self._floats(f"{name}.sinks", config.num_heads, self.ranks.share(config.num_heads))
         rotary = Rotary(q_norm, k_norm, rotations, None, config.normalizes_values, config.only_queries)
         heads = config.num_heads // self.ranks.size, kv_heads.stop - kv_heads.start, head_dim
         spec = KVSpec(*heads, window=config.window, owner=config.kv_owner)
@@ -158,16 +151,12 @@ class Loader:
         else:
             matrices = table.matrix(*qkvz, *ba), None
 
-        conv = table.tensor(
-            *(Part(f"{name}.conv1d.weight", (channels, 1, sizes.taps), rows) for rows in shares)
-        )
-        log_rate, rate_bias = (
-            table.tensor(Part(f"{name}.{tensor}", (sizes.value_heads,), heads), dtype=torch.float32)
-            for tensor in ("A_log", "dt_bias")
-        )
+        taps = [Part(f"{name}.conv1d.weight", (channels, 1, sizes.taps), rows) for rows in shares]
+        log_rate = self._floats(f"{name}.A_log", sizes.value_heads, heads)
+        rate_bias = self._floats(f"{name}.dt_bias", sizes.value_heads, heads)
         # Unlike the model's other norms, this one stores its weight as it is used.
-        norm = table.tensor(Part(f"{name}.norm.weight", (sizes.value_dim,)), dtype=torch.float32)
-        rule = DeltaRule(conv.squeeze(1), log_rate, rate_bias, Norm(norm, self.config.norm_eps))
+        norm = Norm(self._floats(f"{name}.norm.weight", sizes.value_dim), self.config.norm_eps)
+        rule = DeltaRule(table.tensor(*taps).squeeze(1), log_rate, rate_bias, norm)
         out = table.matrix(Part(f"{name}.out_proj.weight", (hidden, value_width), columns=values))
         return DeltaNet(*matrices, rule, out, sizes.key_dim)
 
@@ -203,8 +192,8 @@ class Loader:
         if moe.sigmoid_scale is None:
             return Experts(Weight(self.table.tensor(router)), gate_up, down, moe.top_k, moe.renormalize)
         # This router runs in fp32, because many of its scores are too close for 16 bits to rank them.
-        parts = router, Part(f"{layer}.{names.router}.e_score_correction_bias", (moe.num_experts,))
-        matrix, bias = (self.table.tensor(part, dtype=torch.float32) for part in parts)
+        matrix = self.table.tensor(router, dtype=torch.float32)
+        bias = self._floats(f"{layer}.{names.router}.e_score_correction_bias", moe.num_experts)
         return Experts(Weight(matrix), gate_up, down, moe.top_k, moe.renormalize, bias, moe.sigmoid_scale)
 
     def _expert_parts(self, name: str, moe: MoEConfig, expert: int) -> tuple[Part, Part, Part]:
@@ -229,6 +218,11 @@ class Loader:
         # If the matrix is split by columns, the ranks' results are summed. So only rank 0 adds the bias.
         is_added_elsewhere = parts[0].columns != ALL and self.ranks.rank > 0
         return weight._replace(bias=None if is_added_elsewhere else values)
+
+    def _floats(self, name: str, size: int, rows: slice = ALL, scale: float = 1.0) -> Tensor:
+        """A vector in fp32, whatever the model's dtype is."""
+        part = Part(name, (size,), rows)
+        return self.table.tensor(part, dtype=torch.float32, transform=lambda w: w * scale)
 
     def norm(self, name: str, size: int, scale: float = 1.0, are_heads: bool = False) -> Norm:
         part, offset = Part(f"{name}.weight", (size,)), self.config.norm_offset

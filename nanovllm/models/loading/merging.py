@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from nanovllm.models.config import ModelConfig
+from nanovllm.models.fields import naming
 from nanovllm.models.loading.adapters import Adapter
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, plain_name
 from nanovllm.models.loading.tensors import META, GivenTensors, Index, Shape, Tensors
@@ -23,9 +23,10 @@ class MergedTensors(Tensors):
 
     def __init__(self, base: Tensors, adapter: Adapter, tensors: Mapping[str, Tensor], model: ModelConfig):
         self.device, self._base, self._adapter = base.device, base, adapter
+        self._misfit = f"{adapter.file} does not fit the model"
         self._modules: dict[str, tuple[int, float]] = {}  # those that change, with their rank and scale
         own: dict[str, Tensor] = {}
-        with self._naming_the_adapter():
+        with naming(self._misfit):
             for module, kind, tensor, rank_and_scale in _by_module(adapter, tensors, model):
                 own[f"{module}.{kind}"] = tensor
                 if kind.startswith("lora_") or module not in self._modules:
@@ -50,11 +51,11 @@ class MergedTensors(Tensors):
             self._last = {(name, expert): self._merged(name, shape, expert)}
         return self._last[name, expert][index].to(dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, model: ModelConfig) -> None:
         self._last = {}
-        self._base.check_all_read()
-        with self._naming_the_adapter():
-            self._own.check_all_read()
+        self._base.check_all_read(model)
+        with naming(self._misfit):
+            self._own.check_all_read(model)
 
     def _changes(self, name: str) -> bool:
         module, _, kind = name.rpartition(".")
@@ -73,7 +74,7 @@ class MergedTensors(Tensors):
             values = torch.empty(shape, device=self.device)
         else:
             values = self._base.read(name, shape, expert, torch.float32).clone()
-        with self._naming_the_adapter():
+        with naming(self._misfit):
             if not expert:
                 self._apply(module, kind, values)
             else:
@@ -115,13 +116,6 @@ class MergedTensors(Tensors):
         values.addmm_(b, a, alpha=scale)
         if lengths is not None:  # DoRA trains the length of each row by itself
             values *= (lengths / values.norm(dim=1))[:, None]
-
-    @contextmanager
-    def _naming_the_adapter(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self._adapter.file} does not fit the model: {error}") from None
 
 
 def _initial_product(matrix: Tensor, init: object, rank: int, scale: float) -> Tensor:

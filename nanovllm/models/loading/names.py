@@ -1,6 +1,9 @@
 """The names of tensors. Checkpoints spell them in several ways, and the loader knows only one."""
 
 import re
+from collections.abc import Iterable
+
+from nanovllm.models.config import ModelConfig
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Path components that wrappers insert: torch.compile, DDP, FSDP, activation checkpointing, TRL and PEFT.
@@ -31,8 +34,11 @@ def plain_name(name: str) -> str:
     return _BODY.sub("model.", name.removeprefix("base_model.model."), count=1)
 
 
-def is_redundant(name: str) -> bool:
-    return bool(_REDUNDANT.fullmatch(name))
+def without_redundant(names: Iterable[str], model: ModelConfig) -> list[str]:
+    """Some files also hold weights for the keys and values of layers that read another layer's."""
+    readers = (index for index, layer in enumerate(model.layers) if layer.only_queries)
+    unused = tuple(f"model.layers.{index}.self_attn.{kind}_" for index in readers for kind in "kv")
+    return [name for name in names if not (_REDUNDANT.fullmatch(name) or name.startswith(unused))]
 
 
 def is_spare(name: str) -> bool:

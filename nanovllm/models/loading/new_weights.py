@@ -51,7 +51,8 @@ def plan_update(source: Any, writer: Writer, loaded: Checkpoint) -> WeightUpdate
         checkpoint = open_checkpoint(replace(loaded.options, model=source, **own), base=loaded.folder)
         check_updatable(checkpoint, "update_weights")
         _check_same_model(checkpoint, loaded.model)
-        names = writer.check(*(checkpoint.tensors(to, for_update=True) for to in (torch.device("cpu"), META)))
+        stored, shapes = (checkpoint.tensors(to, for_update=True) for to in (torch.device("cpu"), META))
+        names = writer.check(stored, shapes, loaded.model)
         return WeightUpdate([WeightGroup(name, {}) for name in names], checkpoint)
 
     source, adapters = split_model(source) if isinstance(source, torch.nn.Module) else (source, [])
@@ -71,7 +72,7 @@ def plan_update(source: Any, writer: Writer, loaded: Checkpoint) -> WeightUpdate
     given = read_to(writer.device)
     groups = [
         WeightGroup(name, {each: as_sent(each) for each in (name, scales_name(given, name)) if each})
-        for name in writer.check(given, read_to(META))
+        for name in writer.check(given, read_to(META), loaded.model)
     ]
     return WeightUpdate(groups, given=given)
 

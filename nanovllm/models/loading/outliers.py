@@ -6,6 +6,7 @@ A key vector has one scale, so one large channel makes all its other channels lo
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from nanovllm.models.decoder import Attention, Decoder, Layer
 from nanovllm.models.ranks import Ranks
@@ -15,28 +16,16 @@ HUGE_BIAS = 16  # times the typical channel of its head
 
 def worst_case(layer: Layer) -> Layer:
     """The result of `protect_keys` that needs the most KV cache, whatever the layer's values are."""
-    if not isinstance(attention := layer.mixer, Attention):
-        return layer
-    return replace(layer, mixer=_with_keys(attention, attention.qkv.bias is not None))
+    has_bias = isinstance(layer.mixer, Attention) and layer.mixer.qkv.bias is not None
+    return _with_balance(layer, None) if has_bias else layer
 
 
-def protect_keys_again(decoder: Decoder, ranks: Ranks) -> Decoder:
-    """After the weights have changed. It returns another decoder only if the cache needs another layout."""
-    layers, has_changed = [], False
-    for layer in decoder.layers:
-        if isinstance(old := layer.mixer, Attention):
-            plain = replace(old, rotary=old.rotary._replace(balance=None))
-            layer = protect_keys(replace(layer, mixer=plain), ranks)
-            new = layer.mixer
-            assert isinstance(new, Attention)
-            has_changed |= new.cache_spec != old.cache_spec
-            if old.rotary.balance is not None and new.rotary.balance is not None:
-                old.rotary.balance.copy_(new.rotary.balance)  # CUDA graphs hold its address
-        layers.append(layer)
-    return replace(decoder, layers=layers) if has_changed else decoder
+def protect_keys(decoder: Decoder, ranks: Ranks) -> Decoder:
+    """Call it again when the weights have changed. The cache may then need another layout."""
+    return replace(decoder, layers=[_protected(layer, ranks) for layer in decoder.layers])
 
 
-def protect_keys(layer: Layer, ranks: Ranks) -> Layer:
+def _protected(layer: Layer, ranks: Ranks) -> Layer:
     """There are two remedies. Both are chosen from the weights, assuming that the input is white noise.
 
     A channel that is large because of its weights is balanced: it is divided in the keys and multiplied
@@ -60,7 +49,7 @@ def protect_keys(layer: Layer, ranks: Ranks) -> Layer:
 
     is_huge = bias[keys].abs() > HUGE_BIAS * sizes[keys].median(1, keepdim=True).values
     if ranks.all_reduce(is_huge.sum()[None]).item():
-        return replace(layer, mixer=_with_keys(attention, unquantized=True))
+        return _with_balance(layer, None)
 
     power = sizes.square() + bias.square()
     q_power, k_power = power[queries], power[keys]
@@ -75,9 +64,13 @@ def protect_keys(layer: Layer, ranks: Ranks) -> Layer:
     )
     balance = k_power**0.25 / q_power**0.25
     balance = (balance / balance.median(1, keepdim=True).values).clamp(1 / 256, 256)
-    rotary = rotary._replace(balance=balance)
-    return replace(layer, mixer=_with_keys(replace(attention, rotary=rotary), unquantized=False))
+    # After an update it must stay where it is, since CUDA graphs hold its address.
+    return _with_balance(layer, balance if rotary.balance is None else rotary.balance.copy_(balance))
 
 
-def _with_keys(attention: Attention, unquantized: bool) -> Attention:
-    return replace(attention, cache_spec=attention.cache_spec._replace(keeps_unquantized_keys=unquantized))
+def _with_balance(layer: Layer, balance: Tensor | None) -> Layer:
+    """Without a balance, the layer keeps its keys unquantized."""
+    old = layer.mixer
+    assert isinstance(old, Attention)
+    spec = old.cache_spec._replace(keeps_unquantized_keys=balance is None)
+    return replace(layer, mixer=replace(old, rotary=old.rotary._replace(balance=balance), cache_spec=spec))

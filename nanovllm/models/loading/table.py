@@ -5,34 +5,24 @@ The loader gets every weight from here. So the table ends up knowing all of them
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanovllm.models.loading import formats
 from nanovllm.models.loading.tensors import META, Part, RandomTensors, Tensors
+from nanovllm.ops.quantize import Fp8Format, rows_per_scale
 from nanovllm.ops.types import Weight
 
 HOST_SLICE = 1 << 26  # elements
 Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
 
 
-@dataclass(frozen=True, eq=False)
-class TensorEntry:
+class Entry(NamedTuple):
     part: Part
-    destination: Tensor  # a view of the rows that `part` fills
-    transform: Transform
-
-
-@dataclass(frozen=True, eq=False)
-class MatrixEntry:
-    part: Part
-    destination: Weight  # the whole fused matrix
-    expert: tuple[int, ...]  # the index of its first dimension, if it has experts
-    rows: slice  # those that `part` fills
-
-
-Entry = TensorEntry | MatrixEntry
+    destination: Weight  # a view of the rows that `part` fills
+    transform: Transform = lambda values: values
 
 
 @dataclass
@@ -56,19 +46,18 @@ class Table:
         if padding:
             pieces.append(pieces[0].new_zeros(padding, *pieces[0].shape[1:]))
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        for part, rows in zip(parts, whole.split([len(piece) for piece in pieces]) if whole.ndim else pieces):
-            self.entries.append(TensorEntry(part, rows, transform))
+        rows = whole.split([len(piece) for piece in pieces]) if whole.ndim else pieces
+        self.entries += [Entry(part, Weight(own), transform) for part, own in zip(parts, rows)]
         return whole
 
     def on_host(self, part: Part) -> Tensor:
         """A whole matrix, for the host's memory. It passes through the device, so it is read in slices."""
-        whole = torch.empty(
-            part.shape, dtype=self.dtype, device=META if self.tensors.device == META else "cpu"
-        )
+        device = META if self.tensors.device == META else "cpu"
+        whole = torch.empty(part.shape, dtype=self.dtype, device=device)
         height = max(HOST_SLICE // part.shape[1], 1)
         for top, rows in zip(range(0, len(whole), height), whole.split(height)):
             piece = part._replace(rows=slice(top, top + height))
-            self.entries.append(TensorEntry(piece, rows, lambda values: values))
+            self.entries.append(Entry(piece, Weight(rows)))
             if isinstance(self.tensors, RandomTensors):  # it would make the whole tensor for each slice
                 piece = Part(f"{part.name}.{top}", tuple(rows.shape))
             rows.copy_(piece.read(self.tensors, self.dtype))
@@ -89,7 +78,7 @@ class Table:
         stacked = formats.fuse([self._fused(parts) for parts in experts], self.dtype, torch.stack)
         weight = formats.finish(stacked, experts[0], self.storage)
         for expert, parts in enumerate(experts):
-            self._record(parts, weight, expert)
+            self._record(parts, weight.of_expert(expert))
         self._free_pieces()
         return weight
 
@@ -106,8 +95,12 @@ class Table:
         if self.tensors.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _record(self, parts: tuple[Part, ...], weight: Weight, *expert: int) -> None:
-        top = 0
+    def _record(self, parts: tuple[Part, ...], weight: Weight) -> None:
+        if weight.format and not isinstance(weight.format, Fp8Format):  # 4-bit weights take no update
+            return
+        top, step = 0, rows_per_scale(weight)
         for part in parts:
-            self.entries.append(MatrixEntry(part, weight, expert, slice(top, top + part.height)))
-            top += part.height
+            bottom = top + part.height
+            scales = None if weight.scales is None else weight.scales[top // step : bottom // step]
+            self.entries.append(Entry(part, Weight(weight.data[top:bottom], weight.format, scales)))
+            top = bottom

@@ -12,7 +12,8 @@ from torch import Tensor
 from xxhash import xxh32_intdigest
 
 from nanovllm.log import logger
-from nanovllm.models.loading.names import is_redundant, is_spare, likely_cause, plain_name, some_of
+from nanovllm.models.config import ModelConfig
+from nanovllm.models.loading.names import is_spare, likely_cause, plain_name, some_of, without_redundant
 
 Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
@@ -44,8 +45,8 @@ class Tensors:
         """`tensor[index]` in `dtype`. `shape` is what the whole tensor must have."""
         raise NotImplementedError
 
-    def check_all_read(self) -> None:
-        """Raise if a tensor was never read, unless it is known to be of no use."""
+    def check_all_read(self, model: ModelConfig) -> None:
+        """Raise if a tensor was never read, unless it is known to be of no use to `model`."""
 
 
 class Part(NamedTuple):
@@ -76,9 +77,8 @@ class Part(NamedTuple):
     def read(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         if self.is_transposed:
             (count, height, width), (expert, rows, columns) = self.shape, self.selection
-            return tensors.read(
-                self.name, (count, width, height), (expert, columns, rows), dtype
-            ).T.contiguous()
+            stored = tensors.read(self.name, (count, width, height), (expert, columns, rows), dtype)
+            return stored.T.contiguous()
         return tensors.read(self.name, self.shape, self.selection, dtype)
 
 
@@ -117,8 +117,8 @@ class GivenTensors(Tensors):
         self._unread.discard(name)
         return whole[index].to(self.device, dtype, copy=self._copies, memory_format=torch.contiguous_format)
 
-    def check_all_read(self) -> None:
-        unread = sorted(name for name in self._unread if not (is_redundant(name) or self._is_filler(name)))
+    def check_all_read(self, model: ModelConfig) -> None:
+        unread = sorted(name for name in without_redundant(self._unread, model) if not self._is_filler(name))
         if surplus := [name for name in unread if not is_spare(name)]:
             raise ValueError(f"the model has no place for {some_of(surplus)}{likely_cause(surplus)}")
         if unread and self.device != META:
@@ -144,17 +144,8 @@ class StoredTensors(GivenTensors):
 
     _copies = True  # the model must stay valid if a file is later changed or deleted
 
-    def __init__(
-        self,
-        files: Iterable[Path],
-        device: torch.device,
-        twins: Collection[str] = (),
-        unused: tuple[str, ...] = (),
-    ) -> None:
-        """If only one of the two `twins` is stored, it is read under both names.
-
-        A tensor whose name starts with one of `unused` may be left unread.
-        """
+    def __init__(self, files: Iterable[Path], device: torch.device, twins: Collection[str] = ()) -> None:
+        """If only one of the two `twins` is stored, it is read under both names."""
         super().__init__({}, device)
         self._place_of: dict[str, tuple[Path, str]] = {}  # the file, and the tensor's name in it
         self._open: dict[Path, Any] = {}
@@ -164,11 +155,8 @@ class StoredTensors(GivenTensors):
             for key in handle.keys():  # noqa: SIM118 (not a dict)
                 if first := self._place_of.get(name := plain_name(key)):
                     raise ValueError(f"the tensor {name} is in both {first[0].name} and {file.name}")
-                self._place_of[name], self._shapes[name] = (
-                    (file, key),
-                    tuple(handle.get_slice(key).get_shape()),
-                )
-        self._unread = {name for name in self._place_of if not name.startswith(unused)}
+                self._place_of[name], self._shapes[name] = (file, key), (*handle.get_slice(key).get_shape(),)
+        self._unread = set(self._place_of)
         for name, other in permutations(twins, 2):
             if name not in self and other in self:
                 self._place_of[name], self._shapes[name] = self._place_of[other], self._shapes[other]
@@ -209,9 +197,8 @@ class RandomTensors(Tensors):
             return whole.fill_(1)[index]
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
         if dtype == torch.uint8:  # MXFP4's scales, which are 2**-7 here, or its codes
-            part = whole.random_(*(120, 121) if name.endswith("_scales") else (0, 256), generator=generator)[
-                index
-            ]
+            whole.random_(*(120, 121) if name.endswith("_scales") else (0, 256), generator=generator)
         else:
-            part = whole.normal_(0, 0.02, generator=generator)[index]
+            whole.normal_(0, 0.02, generator=generator)
+        part = whole[index]
         return part if part.numel() == whole.numel() else part.clone(memory_format=torch.contiguous_format)

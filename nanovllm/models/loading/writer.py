@@ -4,29 +4,26 @@ from collections.abc import Iterable
 
 import torch
 
-from nanovllm.models.loading import formats
-from nanovllm.models.loading.formats import Storage
-from nanovllm.models.loading.table import Entry, MatrixEntry, TensorEntry
-from nanovllm.models.loading.tensors import Part, Tensors
-from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
+from nanovllm.models.config import ModelConfig
+from nanovllm.models.loading.formats import Storage, read_matrix, scales_name
+from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.tensors import ALL, Part, Tensors
+from nanovllm.ops.quantize import FP8_BLOCK, W8A8, rows_per_scale, scales_per_row
+from nanovllm.ops.types import Weight
 
 
 class Writer:
     """`missing` holds the name of each entry, by its index, whose destination has no valid values."""
 
-    def __init__(
-        self, entries: list[Entry], dtype: torch.dtype, device: torch.device, storage: Storage
-    ) -> None:
+    def __init__(self, entries: list[Entry], dtype: torch.dtype, device: torch.device) -> None:
         self.entries, self._dtype, self.device = entries, dtype, device
-        # A matrix that the engine keeps in FP8 may be given in 16 bits, even if the checkpoint's was not.
-        self._to_fp8 = Storage(to_fp8=storage.to_fp8 or "blocks")
         self.missing: dict[int, str] = {}
         self._places: dict[str, list[tuple[int, Part]]] = {}  # what each name fills, under either spelling
         for index, entry in enumerate(entries):
             for part in filter(None, (entry.part, entry.part.alias)):
                 self._places.setdefault(part.name, []).append((index, part))
 
-    def check(self, tensors: Tensors, shapes: Tensors) -> list[str]:
+    def check(self, tensors: Tensors, shapes: Tensors, model: ModelConfig) -> list[str]:
         """Raise unless all of `tensors` can be written. Returns the names to give to `write`.
 
         `shapes` are the same tensors, read to the meta device.
@@ -35,18 +32,24 @@ class Writer:
         given: dict[int, Part] = {}
         for name in known:
             for index, part in self._places[name]:
-                self._check_entry(self.entries[index], part, shapes)
+                self._check_fits(self.entries[index].destination, part, shapes)
                 if (other := given.setdefault(index, part)) is not part:
                     self._check_equal(other, part, tensors)
-        shapes.check_all_read()
+        shapes.check_all_read(model)
         return known
 
     def write(self, name: str, tensors: Tensors) -> None:
         for index, part in self._places[name]:
-            if isinstance(entry := self.entries[index], TensorEntry):
-                entry.destination.copy_(entry.transform(part.read(tensors, entry.destination.dtype)))
-            else:
-                self._write_matrix(entry, part, tensors)
+            _, old, transform = self.entries[index]
+            if old.scales is None:
+                dtype = old.data.dtype
+                old.data.copy_(transform(read_matrix(tensors, part, dtype, Storage()).values(dtype)))
+            else:  # it may be given in 16 bits, even if the checkpoint was in FP8
+                by_rows = old.format is W8A8 and old.scales.shape == (part.height, 1)
+                new = read_matrix(tensors, part, self._dtype, Storage(to_fp8="rows" if by_rows else "blocks"))
+                assert new.scales is not None
+                old.data.copy_(new.data)
+                old.scales.copy_(new.scales[:: rows_per_scale(old)])
             self.missing.pop(index, None)
 
     def forget(self, names: Iterable[str]) -> None:
@@ -54,39 +57,20 @@ class Writer:
         for name in dict.fromkeys(names):
             self.missing.update((index, self.entries[index].part.name) for index, _ in self._places[name])
 
-    def _write_matrix(self, entry: MatrixEntry, part: Part, tensors: Tensors) -> None:
-        whole, rows = entry.destination, entry.rows
-        storage = Storage() if whole.scales is None else self._to_fp8
-        new = formats.read_matrix(tensors, part, self._dtype, storage)
-        if whole.scales is None:
-            whole.data[entry.expert][rows].copy_(new.values(self._dtype))
+    def _check_fits(self, old: Weight, part: Part, shapes: Tensors) -> None:
+        new = read_matrix(shapes, part, self._dtype, Storage())
+        if old.scales is None or not (scales := scales_name(shapes, part.name)):
             return
-        assert new.scales is not None
-        whole.data[entry.expert][rows].copy_(new.data)
-        step = rows_per_scale(whole)
-        whole.scales[entry.expert][rows.start // step : rows.stop // step].copy_(new.scales[::step])
-
-    def _check_entry(self, entry: Entry, part: Part, shapes: Tensors) -> None:
-        if isinstance(entry, TensorEntry):
-            part.read(shapes, self._dtype)
-            return
-        whole, new = entry.destination, formats.read_matrix(shapes, part, self._dtype, Storage())
-        if whole.scales is None or new.scales is None:
-            return
-        if scales_per_row(new) > scales_per_row(whole):
+        if scales_per_row(new) > scales_per_row(old):
             raise ValueError(f"{part.name} has a scale for each block, but the engine keeps one for each row")
-        has_row_scales = shapes.shape_of(formats.scales_name(shapes, part.name) or "") == (
-            *part.shape[:-1],
-            1,
-        )
-        if rows_per_scale(whole) == FP8_BLOCK and has_row_scales:
+        if rows_per_scale(old) == FP8_BLOCK and shapes.shape_of(scales) == (*part.shape[:-1], 1):
             raise ValueError(f"{part.name} has a scale for each row, but the engine keeps one for each block")
 
     def _check_equal(self, first: Part, second: Part, tensors: Tensors) -> None:
         """Both fill the same weight, as tied embeddings do. Whole tensors are compared, so ranks agree."""
         if first.shape != second.shape:
             raise ValueError(f"{first.name} and {second.name} hold the same weight: give only one")
-        wholes = [part._replace(rows=slice(None)) for part in (first, second)]
+        wholes = [part._replace(rows=ALL) for part in (first, second)]
         if not torch.equal(*(p.read(tensors, self._dtype) for p in wholes)):
             raise ValueError(
                 f"{first.name} and {second.name} are tied in this engine, but they differ. Keep them tied, "

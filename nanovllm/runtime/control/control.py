@@ -9,10 +9,9 @@ import torch
 
 from nanovllm.log import logger
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, is_spare, some_of
 from nanovllm.models.loading.new_weights import WeightGroup
-from nanovllm.models.loading.outliers import protect_keys_again
+from nanovllm.models.loading.outliers import protect_keys
 from nanovllm.models.loading.table import Entry
 from nanovllm.models.loading.tensors import GivenTensors, Tensors
 from nanovllm.models.loading.writer import Writer
@@ -68,8 +67,7 @@ class Control:
             self.budget = new_budget(config, device, dry)
             runtime = build_runtime(config, checkpoint, device, ranks, self.budget, entries, dry)
         self.decoder, self.limits = runtime.runner.decoder, runtime.runner.limits
-        storage = Storage.choose(config.quantization, checkpoint.model.quantization, is_dummy=False)
-        self.writer = Writer(entries, self.decoder.embedding.dtype, device, storage)
+        self.writer = Writer(entries, self.decoder.embedding.dtype, device)
         self.status = Status(self.layout.bytes_per_token, self.writer.missing)
         self.given: Tensors | None = None  # only on rank 0, during `write`
         self._runtime: Runtime | None = runtime
@@ -171,9 +169,10 @@ class Control:
     def _protect_keys_again(self) -> None:
         """How a quantized cache stores keys depends on the weights. No request has keys in it now."""
         with self._on_device():
-            decoder = protect_keys_again(self.decoder, self._ranks)
+            decoder = protect_keys(self.decoder, self._ranks)
         self._has_stale_keys = False
-        if decoder is not self.decoder:
+        pairs = zip(decoder.layers, self.decoder.layers)
+        if any(new.mixer.cache_spec != old.mixer.cache_spec for new, old in pairs):
             logger.info("the new weights change which layers keep 16-bit keys, so the KV cache is rebuilt")
             self.decoder, self._runtime = decoder, None
             self.wake_up([])

@@ -29,42 +29,35 @@ class GemmaLoader(Loader):
         config, width = self.config, self.config.per_layer_width
         total, half = config.num_layers * width, math.sqrt(0.5)  # the sum of the two terms is scaled by that
         table = self.table.on_host(Part("model.embed_tokens_per_layer.weight", (config.vocab_size, total)))
-        projection = self._linear(
-            Part("model.per_layer_model_projection.weight", (total, config.hidden_size))
-        )
+        matrix = self._linear(Part("model.per_layer_model_projection.weight", (total, config.hidden_size)))
         # The projection is divided by sqrt(hidden_size) before its norm. A larger eps has the same effect.
         norm = self.norm("model.per_layer_projection_norm", width, half)
         norm = norm._replace(eps=norm.eps * config.hidden_size)
         scale = self._rounded(math.sqrt(width)) * half
-        return PerLayerEmbeddings(HostTable(table, self.table.tensors.device), scale, projection, norm)
+        return PerLayerEmbeddings(HostTable(table, self.table.tensors.device), scale, matrix, norm)
 
     def _rounded(self, factor: float) -> float:
         """Gemma rounds its embeddings' factors to the model's dtype."""
         return torch.tensor(factor, dtype=self.table.dtype, device="cpu").item()
 
     def _feed_forward(self, name: str) -> GemmaFeedForward:
-        config, scale = self.config, Part(f"{name}.layer_scalar", (1,))
+        config = self.config
         return GemmaFeedForward(
             self._mlp(f"{name}.mlp", config.mlp_width),
             self.norm(f"{name}.post_feedforward_layernorm", config.hidden_size),
             self._routed(name) if config.moe else None,
             self._per_layer(name) if config.per_layer_width else None,
-            self.table.tensor(scale, dtype=torch.float32) if config.has_layer_scales else None,
+            self._floats(f"{name}.layer_scalar", 1) if config.has_layer_scales else None,
         )
 
     def _routed(self, name: str) -> RoutedBranch:
         moe, hidden = self.config.moe, self.config.hidden_size
         assert moe
-        scales = self.table.tensor(
-            Part(f"{name}.router.per_expert_scale", (moe.num_experts,)), dtype=torch.float32
-        )
-        gains = self.table.tensor(
-            Part(f"{name}.router.scale", (hidden,)), dtype=torch.float32, transform=lambda w: w * hidden**-0.5
-        )
+        scales = self._floats(f"{name}.router.per_expert_scale", moe.num_experts)
         return RoutedBranch(
             self._experts(name, moe)._replace(expert_scales=scales),
             self.norm(f"{name}.pre_feedforward_layernorm_2", hidden),
-            Norm(gains, self.config.norm_eps),
+            Norm(self._floats(f"{name}.router.scale", hidden, scale=hidden**-0.5), self.config.norm_eps),
             self.norm(f"{name}.post_feedforward_layernorm_2", hidden),
             self.norm(f"{name}.post_feedforward_layernorm_1", hidden),
         )

@@ -5,28 +5,22 @@ from torch import Tensor
 
 from nanovllm.models.config import MoEConfig
 from nanovllm.models.loading.loader import Loader
-from nanovllm.models.loading.tensors import ALL, Part
+from nanovllm.models.loading.tensors import ALL, Part, Shape
 from nanovllm.ops import mxfp4
 from nanovllm.ops.types import Experts, Weight
 
 
 class GptOssLoader(Loader):
     def _experts(self, layer: str, moe: MoEConfig) -> Experts:
-        table, name, count, hidden = (
-            self.table,
-            f"{layer}.mlp.experts",
-            moe.num_experts,
-            self.config.hidden_size,
-        )
-        share = self.ranks.share(moe.width)
+        table, count, hidden = self.table, moe.num_experts, self.config.hidden_size
+        name, share = f"{layer}.mlp.experts", self.ranks.share(moe.width)
         pairs = slice(2 * share.start, 2 * share.stop)
-        router = Part(f"{layer}.mlp.router.weight", (count, hidden))
         if self.config.quantization and f"{name}.gate_up_proj" not in table.tensors:
-            gate_up = mxfp4.pack(
-                *map(_gates_first, self._packed(f"{name}.gate_up_proj", 2 * moe.width, hidden, pairs, ALL))
-            )
-            down = mxfp4.pack(*self._packed(f"{name}.down_proj", hidden, moe.width, ALL, share))
-            experts = Experts(Weight(table.tensor(router)), gate_up, down, moe.top_k, moe.renormalize)
+            interleaved = self._packed(f"{name}.gate_up_proj", (count, 2 * moe.width, hidden), pairs, ALL)
+            gate_up = mxfp4.pack(*map(_gates_first, interleaved))
+            down = mxfp4.pack(*self._packed(f"{name}.down_proj", (count, hidden, moe.width), ALL, share))
+            router = Weight(table.tensor(Part(f"{layer}.mlp.router.weight", (count, hidden))))
+            experts = Experts(router, gate_up, down, moe.top_k, moe.renormalize)
         else:
             experts = super()._experts(layer, moe)
         router_bias = table.tensor(Part(f"{layer}.mlp.router.bias", (count,)))
@@ -37,9 +31,8 @@ class GptOssLoader(Loader):
         return experts._replace(
             router=experts.router._replace(bias=router_bias),
             gate_up=experts.gate_up._replace(bias=gate_up_bias, activation=self.config.activation),
-            down=experts.down._replace(
-                bias=None if self.ranks.rank else down_bias
-            ),  # ranks' results are summed
+            # The ranks' results are summed, so only rank 0 adds this bias.
+            down=experts.down._replace(bias=None if self.ranks.rank else down_bias),
         )
 
     def _expert_parts(self, name: str, moe: MoEConfig, expert: int) -> tuple[Part, Part, Part]:
@@ -53,15 +46,13 @@ class GptOssLoader(Loader):
             down._replace(alias=down.alias._replace(is_transposed=True)),
         )
 
-    def _packed(
-        self, name: str, height: int, width: int, rows: slice, columns: slice
-    ) -> tuple[Tensor, Tensor]:
-        """The codes and the scales of all experts' matrices in MXFP4, which are [experts, out, in]."""
-        assert self.config.moe
+    def _packed(self, name: str, whole: Shape, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        """The codes and the scales of all experts' matrices in MXFP4. `whole` is [experts, out, in]."""
+        count, height, width = whole
         if width % mxfp4.GROUP:
             raise ValueError(f"{name} has {width} inputs, but MXFP4 needs a multiple of {mxfp4.GROUP}")
         left, right, _ = columns.indices(width)
-        shape = self.config.moe.num_experts, height, width // mxfp4.GROUP
+        shape = count, height, width // mxfp4.GROUP
         index, read = (ALL, rows, slice(left // mxfp4.GROUP, right // mxfp4.GROUP)), self.table.tensors.read
         codes = read(f"{name}_blocks", (*shape, mxfp4.GROUP // 2), index, torch.uint8)
         return codes, read(f"{name}_scales", shape, index, torch.uint8)
