@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import chain
 from typing import TextIO
 
 from nanovllm.client.client import Client
@@ -52,18 +53,16 @@ def _lines() -> Iterator[str]:
 
 def _answer(client: Client, completion: Completion) -> Json:
     """Print the reply as it comes, and return its message. Reasoning goes to stderr."""
-    content, reasoning, start, (choice,) = "", "", time.perf_counter(), completion.choices
+    content, reasoning, start = "", "", time.perf_counter()
     try:
         with client.submit(completion.specs, stream=True) as call:
-            for updates in call:
-                for update in updates:
-                    completion.receive(update)
-                if piece := choice.take(streamed=True):
-                    delta = piece["delta"]
-                    reasoning += _show(delta.get("reasoning", ""), sys.stderr)
-                    if reasoning and delta["content"] and not content:
+            for update in chain.from_iterable(call):
+                completion.receive(update)
+                if new := update.parsed:
+                    reasoning += _show(new.reasoning, sys.stderr)
+                    if reasoning and new.content and not content:
                         _show("\n\n", sys.stderr)
-                    content += _show(delta["content"], sys.stdout)
+                    content += _show(new.content, sys.stdout)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise

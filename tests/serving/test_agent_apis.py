@@ -281,6 +281,7 @@ def test_any_value_of_any_field_is_taken_or_explained(api, url, body_type):
                 refused += 1
                 assert "\n" not in str(error)  # one cause, and not pydantic's whole report
             else:
+                reply.receive(Update(0, parsed=Parsed()))
                 json.dumps(reply.events(), allow_nan=False)
     assert refused > 50
 
@@ -406,7 +407,7 @@ def test_a_stream_stays_alive_while_a_call_is_held_back(api, url, monkeypatch):
 
     def events_of_a_silent_token(seconds):
         monkeypatch.setattr(completion, "KEEP_ALIVE_SECONDS", seconds)
-        reply.receive(Update(0, token_ids=[5], parsed=Parsed()))
+        reply.receive(Update(0, token_ids=[5], parsed=Parsed(), is_first=not reply.num_tokens[0]))
         return reply.events()
 
     assert events_of_a_silent_token(1000) and not events_of_a_silent_token(1000)

@@ -1,8 +1,10 @@
 """No client may keep the server from answering the others. One server process, with 256 file descriptors."""
 
 import json
-from contextlib import ExitStack, suppress
+import time
+from contextlib import ExitStack
 from http.client import HTTPConnection, HTTPResponse
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -107,11 +109,23 @@ def test_requests_leave_file_descriptors_for_health(server):
     server.wait_until_idle()
 
 
-def test_a_client_that_neither_sends_nor_reads_is_dropped(server):
+@pytest.mark.parametrize(
+    "earlier", [b"", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"], ids=["first", "second"]
+)
+def test_a_client_that_never_ends_its_headers_is_dropped(server, earlier):
+    with (
+        server.fault("short wait for headers"),
+        server.connect() as connection,
+        pytest.raises(ConnectionError),
+    ):
+        connection.sendall(earlier + b"GET /health HTTP/1.1\r\nName: ")
+        for _ in range(10_000):  # fewer bytes than h11 allows, and none of them starts the wait again
+            time.sleep(0.02)
+            connection.sendall(b"x")
+
+
+def test_a_client_that_does_not_read_is_dropped(server):
     before = server.metrics()["nanovllm_requests_total", "cancelled"]
-    with server.fault("short wait for headers"), server.connect() as connection, suppress(ConnectionError):
-        connection.sendall(b"GET /health HTTP/1.1\r\n")
-        assert connection.recv(1) == b""
     body = {"prompt": ".", "max_tokens": 1000, "n": 16, "logprobs": 20, "stream": True}
     with server.fault("short wait for reading"), server.send(body):
         wait_for(lambda: server.metrics()["nanovllm_requests_total", "cancelled"] > before)
@@ -150,10 +164,17 @@ def test_generated_logprobs_are_limited(server):
     assert status == 400 and "log-probabilities" in text
 
 
+def test_streams_in_the_queue_do_not_slow_those_that_run():
+    replier = replies.Replier(SimpleNamespace(limits=SimpleNamespace(max_num_seqs=251)), None, None)
+    for count, seconds in (1, 0), (251, 0.5), (8000, 0.5):
+        replier._num_streamed = count
+        assert replier._interval() == seconds
+
+
 def test_json_in_pieces_is_the_same_json():
     choice = {"text": "é", "logprobs": {"tokens": [{"a": [i]} for i in range(200)], "top": []}, "delta": {}}
     value = {"choices": [choice, None, choice], "usage": {1: 2}}
-    assert replies.encode_in_pieces(value, lambda: None) == replies.encode(value)
+    assert replies.encode_in_pieces(value) == replies.encode(value)
 
 
 def test_only_small_requests_are_taken_while_memory_is_full():

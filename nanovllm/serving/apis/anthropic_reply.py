@@ -1,6 +1,7 @@
 """A chat's reply as a message of Anthropic's Messages API, or as its events."""
 
 import json
+from collections.abc import Iterator
 
 from nanovllm.serving.apis.bodies import Json
 from nanovllm.serving.apis.translation import ReplyBlock, Translation
@@ -13,8 +14,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 # By a block's kind: the type of its deltas, and the key of their text.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
-    "content": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
+    "message": ("text_delta", "text"),
+    "function_call": ("input_json_delta", "partial_json"),
 }
 
 
@@ -33,22 +34,23 @@ class MessagesReply(Translation):
     def _beginning(self) -> list[Json]:
         return [{"type": "message_start", "message": self._message()}]
 
-    def _keep_alive(self) -> list[Json]:
-        return [{"type": "ping"}]
+    def _keep_alive(self, number: int) -> Json:
+        return {"type": "ping"}
 
     def _ending(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._message()["usage"]}
         return [last, {"type": "message_stop"}]
 
-    def _opened(self, block: ReplyBlock) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
+    def _opened(self, block: ReplyBlock) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
     def _grown(self, block: ReplyBlock, text: str) -> Json:
         return _delta(block, *_DELTAS[block.kind], text)
 
-    def _closed(self, block: ReplyBlock) -> list[Json]:
-        signature = [_delta(block, "signature_delta", "signature", block.key)] * (block.kind == "reasoning")
-        return [*signature, {"type": "content_block_stop", "index": block.index}]
+    def _closed(self, block: ReplyBlock) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            yield _delta(block, "signature_delta", "signature", block.key)
+        yield {"type": "content_block_stop", "index": block.index}
 
     def _message(self) -> Json:
         chat_usage = self.usage()
@@ -63,19 +65,18 @@ class MessagesReply(Translation):
         return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
 
     def _stop(self) -> Json:
-        last = self._choice.latest
+        (last,) = self.latest
         if last.finish_reason == "stop" and last.stop_string is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
         return {"stop_reason": _STOP_REASONS[str(last.finish_reason)], "stop_sequence": None}
 
 
 def _content(block: ReplyBlock) -> Json:
+    if call := block.call:
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(block.text or "{}")}
     if block.kind == "reasoning":  # clients do not send unsigned thinking back. Nothing checks the signature
-        return {"type": "thinking", "thinking": block.text, "signature": "" if block.is_open else block.key}
-    if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    arguments = json.loads(block.text or "{}")
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+        return {"type": "thinking", "thinking": block.text, "signature": block.key if block.text else ""}
+    return {"type": "text", "text": block.text}
 
 
 def _delta(block: ReplyBlock, kind: str, key: str, text: str) -> Json:

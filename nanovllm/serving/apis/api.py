@@ -17,8 +17,7 @@ from nanovllm.serving.apis.bodies import (
     Json,
     plain_fields,
 )
-from nanovllm.serving.apis.choices import Choice
-from nanovllm.serving.apis.completion import Completion, most_logprobs, openai_error
+from nanovllm.serving.apis.completion import Completion, Prepared, most_logprobs, openai_error
 from nanovllm.serving.apis.embeddings import EmbeddingsBody, EmbeddingsReply
 from nanovllm.serving.apis.openai_bodies import ChatBody, DetokenizeBody, TextBody, TokenizeBody
 from nanovllm.serving.apis.responses_body import ResponsesBody
@@ -38,27 +37,26 @@ class Api:
     GENERATING = CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS  # the URLs of `prepare`
     CONVERTING = "/tokenize", "/detokenize", f"{MESSAGES}/count_tokens"  # those of `convert`
 
-    def __init__(self, client: Client, model_name: str) -> None:
-        self._client, self._model_name = client, model_name
+    def __init__(
+        self, client: Client, model_name: str, check_cancelled: Callable[[], None] = lambda: None
+    ) -> None:
+        self._client, self._model_name, self._check_cancelled = client, model_name, check_cancelled
         self._factory, self._tokenizer = client.factory, client.tokenizer
         self._spelling = Spelling(client.tokenizer)
         self._max_chars = max(MAX_CHARS_PER_TOKEN * client.limits.max_model_len, MIN_CHAR_LIMIT)
 
-    def prepare(
-        self, url: str, fields: Json, check_cancelled: Callable[[], None] = lambda: None
-    ) -> Completion:
+    def prepare(self, url: str, fields: Json) -> Completion:
         """Check and tokenize a request."""
         if url == EMBEDDINGS:
-            return self._embeddings(EmbeddingsBody.read(plain_fields(fields)))
-        request = ResponsesBody.read(fields) if url == RESPONSES else None
-        translated = MessagesBody.read(fields) if url == MESSAGES else request
-        given = plain_fields(translated.chat_fields() if translated else fields)
-        body_type: type[ChatBody | TextBody] = TextBody if url == COMPLETIONS else ChatBody
-        body = body_type.read({**self._client.checkpoint.sampling_defaults, **given})
-        choices = self._choices(body, check_cancelled)
-        if request:
-            return ResponsesReply(body, self._model_name, choices, request, plain_fields(fields), self._count)
-        return (MessagesReply if translated else Completion)(body, self._model_name, choices)
+            return self._embeddings(EmbeddingsBody.read(fields))
+        if url == MESSAGES:
+            return MessagesReply(self._prepare(ChatBody, MessagesBody.read(fields).chat_fields()))
+        if url == RESPONSES:
+            request = ResponsesBody.read(fields)
+            return ResponsesReply(
+                self._prepare(ChatBody, request.chat_fields()), request, plain_fields(fields)
+            )
+        return Completion(self._prepare(ChatBody if url == CHAT else TextBody, fields))
 
     def convert(self, url: str, fields: Json) -> Json:
         """The reply to a request that needs only the tokenizer."""
@@ -70,12 +68,13 @@ class Api:
     def error_body(url: str, status: int, message: str) -> Json:
         return (anthropic_error if url.startswith(MESSAGES) else openai_error)(status, message)
 
-    def _choices(self, body: ChatBody | TextBody, check_cancelled: Callable[[], None]) -> list[Choice]:
+    def _prepare(self, body_type: type[ChatBody | TextBody], fields: Json) -> Prepared:
+        body = body_type.read({**self._client.checkpoint.sampling_defaults, **plain_fields(fields)})
         params, chat = body.params, self._chat(body) if isinstance(body, ChatBody) else None
         specs: list[RequestSpec] = []
         num_scores = 0
         for index, prompt in enumerate(body.prompts if isinstance(body, TextBody) else [body.messages]):
-            check_cancelled()
+            self._check_cancelled()
             try:
                 if isinstance(body, TextBody) and isinstance(prompt, str):
                     prompt = self._encode(prompt, body.add_special_tokens)
@@ -90,16 +89,15 @@ class Api:
                     f"the reply could hold more than {MAX_LOGPROBS} log-probabilities: "
                     "lower max_tokens, n, the number of prompts or the number of alternatives"
                 )
-        return [Choice(index, spec, body, self._spelling) for index, spec in enumerate(specs)]
+        return Prepared(body, specs, self._model_name, self._spelling)
 
     def _embeddings(self, request: EmbeddingsBody) -> Completion:
         embedder = Embedder(self._factory, request.dimensions, request.truncate_prompt_tokens)
         body = TextBody.read({"prompt": request.input})
         for text in body.prompts:
             check_length(text, self._max_chars)
-        specs = embedder.requests(body.prompts)
-        choices = [Choice(index, spec, body, self._spelling) for index, spec in enumerate(specs)]
-        return EmbeddingsReply(body, self._model_name, choices, embedder, request.encoding_format == "base64")
+        prepared = Prepared(body, embedder.requests(body.prompts), self._model_name, self._spelling)
+        return EmbeddingsReply(prepared, embedder, request.encoding_format)
 
     def _chat(self, body: ChatBody) -> Chat:
         parser = self._client.config.tool_call_parser
@@ -107,9 +105,6 @@ class Api:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(check_length(text, self._max_chars), add_special_tokens)
-
-    def _count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, False))
 
     def _tokenize(self, fields: Json) -> Json:
         """The ids that a request would have. They need not fit in max_model_len."""

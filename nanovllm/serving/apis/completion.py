@@ -2,12 +2,16 @@
 
 import secrets
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from nanovllm.client.requests import RequestSpec
-from nanovllm.client.updates import Update
+from nanovllm.client.updates import Update, merge
 from nanovllm.serving.apis.bodies import Json
-from nanovllm.serving.apis.choices import Choice
-from nanovllm.serving.apis.openai_bodies import GenerationBody
+from nanovllm.serving.apis.choices import ChoiceWriter
+from nanovllm.serving.apis.openai_bodies import ChatBody, TextBody
+from nanovllm.text.spelling import Spelling
 
 # A tool call is sent once it is whole, which may take minutes, and clients give up on a silent stream.
 # Some count only events, so a comment line would not do.
@@ -27,50 +31,65 @@ def openai_error(status: int, message: str) -> Json:
     return {"error": {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status)}}
 
 
+class Prepared(NamedTuple):
+    """A checked body with its requests, and what a reply must know of the model."""
+
+    body: ChatBody | TextBody
+    specs: list[RequestSpec]
+    model: str
+    spelling: Spelling
+
+
 class Completion:
-    """Give it the updates of `specs`, and then take its reply, or its events as they come."""
+    """Give it the updates of `specs`, and then take its reply, or its events as they come.
+
+    It writes OpenAI's chat and text completions. A subclass writes the forms of another API.
+    """
 
     names_events = False  # True: each event is sent under its "type", and no [DONE] follows the last
 
-    def __init__(self, body: GenerationBody, model: str, choices: list[Choice]) -> None:
-        self.body, self.choices = body, choices
+    def __init__(self, prepared: Prepared) -> None:
+        body, specs, self._model, self._spelling = prepared
         offsets = not body.is_chat and body.params.logprobs is not None  # only those have `text_offset`
-        self.specs = [choice.spec._replace(offsets=offsets) for choice in choices]
-        self.error: str | None = None  # one failed choice fails the whole completion
-        self.is_closed = False  # its last event has been taken
-        self._num_unfinished = len(choices)
+        self.body, self.specs = body, [spec._replace(offsets=offsets) for spec in specs]
+        self.latest = [Update(number) for number in range(len(specs))]
+        self.num_tokens = [0] * len(specs)
+        self.error: str | None = None  # one failed request fails the whole completion
+        self._num_unfinished = len(specs)
+        self._unsent: defaultdict[int, list[Update]] = defaultdict(list)
         self._last_event_time = time.monotonic()
-        reply_id = ("chatcmpl-" if body.is_chat else "cmpl-") + secrets.token_hex(16)
-        self._head: Json = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._writer = ChoiceWriter(body, self._spelling)
+        self._key, self._created = secrets.token_hex(16), int(time.time())
 
     def receive(self, update: Update) -> None:
         self.error = self.error or update.error
-        self.choices[update.number].receive(update)
+        self.latest[update.number] = update
+        self.num_tokens[update.number] += len(update.token_ids)
         self._num_unfinished -= update.finish_reason is not None
+        self._unsent[update.number].append(update)
 
     @property
     def has_ended(self) -> bool:
         return not self._num_unfinished or self.error is not None
 
     def reply(self) -> Json:
+        choices = [self._writer.write(spec, update, False) for spec, update in zip(self.specs, self._take())]
         kind = "chat.completion" if self.body.is_chat else "text_completion"
-        choices = [choice.take(streamed=False) for choice in self.choices]
-        reply = {**self._head, "object": kind, "choices": choices, "usage": self.usage()}
-        if self.body.is_chat and choices[0] and "prompt_logprobs" in choices[0]:  # where vLLM has them
+        reply = {**self._head(kind), "choices": choices, "usage": self.usage()}
+        if self.body.is_chat and "prompt_logprobs" in choices[0]:  # where vLLM has them
             reply["prompt_logprobs"] = choices[0]["prompt_logprobs"]
         return reply | self._prompt_ids()
 
     def events(self) -> list[Json]:
         """What is new in the stream since the last call."""
-        events, now = self._news(), time.monotonic()
-        self.is_closed = all(choice.is_closed for choice in self.choices)
-        if error := self.error:
-            self.is_closed = True
-            events.append(self.error_event(500, error))
-        elif self.is_closed:
+        updates, now = self._take(), time.monotonic()
+        events = list(self._news(updates))
+        if self.error:
+            events.append(self.error_event(500, self.error))
+        elif self.has_ended:
             events += self._ending()
-        elif not events and now - self._last_event_time >= KEEP_ALIVE_SECONDS:
-            events = self._keep_alive()
+        elif updates and not events and now - self._last_event_time >= KEEP_ALIVE_SECONDS:
+            events.append(self._keep_alive(updates[0].number))
         if events:
             self._last_event_time = now
         return events
@@ -79,10 +98,10 @@ class Completion:
         return openai_error(status, message)
 
     def usage(self) -> Json:
-        firsts = self.choices[:: self.body.n]  # a prompt counts once
-        prompt = sum(len(choice.spec.prompt_ids) for choice in firsts)
-        cached = sum(choice.latest.num_cached_tokens for choice in firsts)
-        completion = sum(choice.num_tokens for choice in self.choices)
+        firsts = slice(0, None, self.body.n)  # a prompt counts once
+        prompt = sum(len(spec.prompt_ids) for spec in self.specs[firsts])
+        cached = sum(update.num_cached_tokens for update in self.latest[firsts])
+        completion = sum(self.num_tokens)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -90,36 +109,44 @@ class Completion:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _news(self) -> list[Json]:
-        """One chunk for each choice that has something to show."""
-        pieces = []
-        is_first = not any(choice.has_begun for choice in self.choices)
-        for choice in filter(Choice.has_news, self.choices):
+    def _take(self) -> list[Update]:
+        """One update for each request that has news and has not failed, in their order."""
+        unsent, self._unsent = self._unsent, defaultdict(list)
+        return [merge(unsent[number]) for number in sorted(unsent) if not self.latest[number].error]
+
+    def _news(self, updates: list[Update]) -> Iterator[Json]:
+        body = self.body
+        usage = self.usage() if body.stream_options.continuous_usage_stats else None
+        shows_tokens = body.return_token_ids or body.params.logprobs is not None
+        for update in updates:
             # The role has a chunk of its own: the openai package would count log-probabilities in it twice.
-            needs_role = self.body.is_chat and not choice.has_begun
-            if piece := choice.take(streamed=True):
-                pieces += [choice.empty_piece(role="assistant", refusal=None)] * needs_role + [piece]
-        chunks = self._chunks(pieces)
-        if chunks and is_first:
-            chunks[0] |= self._prompt_ids()
-        return chunks
+            if update.is_first and body.is_chat:
+                role = self._empty_choice(update.number, role="assistant", refusal=None)
+                yield self._chunk([role], usage) | self._prompt_ids()
+            has_text = any(update.parsed) if update.parsed else update.text
+            if has_text or shows_tokens or update.is_first or update.finish_reason:
+                yield self._chunk([self._writer.write(self.specs[update.number], update, True)], usage)
 
     def _ending(self) -> list[Json]:
         return [self._chunk([], self.usage())] if self.body.stream_options.include_usage else []
 
-    def _keep_alive(self) -> list[Json]:
-        running = (choice for choice in self.choices if choice.has_begun and not choice.is_closed)
-        return self._chunks([choice.empty_piece() for choice in running][:1])
+    def _keep_alive(self, number: int) -> Json:
+        usage = self.usage() if self.body.stream_options.continuous_usage_stats else None
+        return self._chunk([self._empty_choice(number)], usage)
+
+    def _empty_choice(self, number: int, **delta: str | None) -> Json:
+        nothing = {"delta": {"content": "", **delta}} if self.body.is_chat else {"text": ""}
+        return {"index": number, "finish_reason": None, "logprobs": None, **nothing}
 
     def _prompt_ids(self) -> Json:
         is_wanted = self.body.is_chat and self.body.return_token_ids
         return {"prompt_token_ids": list(self.specs[0].prompt_ids)} if is_wanted else {}
 
-    def _chunks(self, pieces: list[Json]) -> list[Json]:
-        usage = self.usage() if self.body.stream_options.continuous_usage_stats else None
-        return [self._chunk([piece], usage) for piece in pieces]
-
-    def _chunk(self, pieces: list[Json], usage: Json | None) -> Json:
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
         kind = "chat.completion.chunk" if self.body.is_chat else "text_completion"
         tail = {"usage": usage} if usage or self.body.stream_options.include_usage else {}
-        return {**self._head, "object": kind, "choices": pieces, **tail}
+        return {**self._head(kind), "choices": choices, **tail}
+
+    def _head(self, kind: str) -> Json:
+        prefix = "chatcmpl-" if self.body.is_chat else "cmpl-"
+        return {"id": prefix + self._key, "created": self._created, "model": self._model, "object": kind}

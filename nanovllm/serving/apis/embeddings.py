@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from nanovllm.client.vectors import Embedder
 from nanovllm.serving.apis.bodies import Body, Json
-from nanovllm.serving.apis.choices import Choice
-from nanovllm.serving.apis.completion import Completion
-from nanovllm.serving.apis.openai_bodies import BOOKKEEPING, TextBody
+from nanovllm.serving.apis.completion import Completion, Prepared
+from nanovllm.serving.apis.openai_bodies import BOOKKEEPING
 
 
 class EmbeddingsBody(Body):
@@ -21,18 +20,16 @@ class EmbeddingsBody(Body):
 
 
 class EmbeddingsReply(Completion):
-    """Each input is a choice that ends without a token."""
+    """Each input is a request that ends without a token."""
 
-    def __init__(
-        self, body: TextBody, model: str, choices: list[Choice], embedder: Embedder, is_base64: bool
-    ) -> None:
-        super().__init__(body, model, choices)
-        self._embedder, self._is_base64 = embedder, is_base64
+    def __init__(self, prepared: Prepared, embedder: Embedder, encoding_format: str) -> None:
+        super().__init__(prepared)
+        self._embedder, self._is_base64 = embedder, encoding_format == "base64"
 
     def reply(self) -> Json:
         data = []
-        for choice in self.choices:
-            vector = self._embedder.vector(choice.latest).astype("<f4")
+        for update in self.latest:
+            vector = self._embedder.vector(update).astype("<f4")
             values = base64.b64encode(vector.tobytes()).decode() if self._is_base64 else vector.tolist()
-            data.append({"object": "embedding", "index": choice.index, "embedding": values})
-        return {**self._head, "object": "list", "data": data, "usage": self.usage()}
+            data.append({"object": "embedding", "index": update.number, "embedding": values})
+        return {**self._head("list"), "data": data, "usage": self.usage()}

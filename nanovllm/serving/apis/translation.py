@@ -5,15 +5,17 @@ Both give a reply as a list of blocks: reasoning, text and calls. In a stream, o
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from nanovllm.client.updates import Update
 from nanovllm.serving.apis.bodies import Entry, Json, Many, T, plain_fields
-from nanovllm.serving.apis.choices import Choice
-from nanovllm.serving.apis.completion import Completion
-from nanovllm.serving.apis.openai_bodies import SAMPLING, GenerationBody
+from nanovllm.serving.apis.completion import Completion, Prepared
+from nanovllm.serving.apis.openai_bodies import SAMPLING
+from nanovllm.text.parser import Parsed, ToolCall
 
 # The fields of a chat that these APIs take too. Their replies have no place for what the others ask for.
 CHAT_FIELDS = {*SAMPLING, "stream", "chat_template_kwargs"} - {"n", "logprobs", "prompt_logprobs"}
@@ -55,57 +57,55 @@ def add_call(messages: list[Json], call_id: str, name: str, arguments: str | Jso
 @dataclass
 class ReplyBlock:
     index: int
-    kind: str  # "reasoning", "content" or "call"
-    call_id: str = ""
-    name: str = ""  # of the tool
+    kind: str  # "reasoning", "message" or a kind of call
+    call: ToolCall | None
     text: str = ""  # of a call: its arguments
-    is_open: bool = True
-    is_cut: bool = False  # by max_tokens
+    status: str = "in_progress"  # then "completed", or "incomplete" if max_tokens cut it
     key: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 class Translation(Completion, ABC):
-    """A subclass writes the events of its API. A plain reply is what a stream of one piece adds up to."""
+    """A subclass writes the events of its API. A plain reply is what a stream of one update adds up to."""
 
     names_events = True
 
-    def __init__(self, body: GenerationBody, model: str, choices: list[Choice]) -> None:
-        super().__init__(body, model, choices)
-        (self._choice,) = choices
-        self._model, self._key = model, secrets.token_hex(16)
+    def __init__(self, prepared: Prepared) -> None:
+        super().__init__(prepared)
         self._blocks: list[ReplyBlock] = []
 
     def reply(self) -> Json:
-        self._news()
+        list(self._news(self._take()))
         return self._whole()
 
-    def _news(self) -> list[Json]:
-        events = [] if self._choice.has_begun else self._beginning()
-        if not (self._choice.has_news() and (piece := self._choice.take(streamed=True))):
-            return events
-        for kind in "reasoning", "content":
-            if text := piece["delta"].get(kind):
-                is_open = self._blocks and self._blocks[-1].kind == kind
-                events += ([] if is_open else self._open(kind)) + self._write(text)
-        for call in piece["delta"].get("tool_calls", ()):  # a call comes whole
-            events += self._open("call", call["id"], call["function"]["name"])
-            events += self._write(call["function"]["arguments"]) + self._close()
-        return events + (self._close(piece["finish_reason"] == "length") if self._choice.is_closed else [])
+    def _news(self, updates: list[Update]) -> Iterator[Json]:
+        for update in updates:
+            if update.is_first:
+                yield from self._beginning()
+            reasoning, content, calls = update.parsed or Parsed()
+            for kind, text in ("reasoning", reasoning), ("message", content):
+                if text:
+                    yield from self._write(kind, text)
+            for call in calls:  # a call comes whole
+                yield from self._write(*self._kind_and_text(call), call)
+                yield from self._close()
+            if update.finish_reason:
+                yield from self._close("incomplete" if update.finish_reason == "length" else "completed")
 
-    def _open(self, kind: str, call_id: str = "", name: str = "") -> list[Json]:
-        events = self._close()
-        self._blocks.append(ReplyBlock(len(self._blocks), kind, call_id, name))
-        return events + self._opened(self._blocks[-1])
-
-    def _write(self, text: str) -> list[Json]:
+    def _write(self, kind: str, text: str, call: ToolCall | None = None) -> Iterator[Json]:
+        if call or not self._blocks or self._blocks[-1].kind != kind:
+            yield from self._close()
+            self._blocks.append(ReplyBlock(len(self._blocks), kind, call))
+            yield from self._opened(self._blocks[-1])
         self._blocks[-1].text += text
-        return [self._grown(self._blocks[-1], text)]
+        yield self._grown(self._blocks[-1], text)
 
-    def _close(self, is_cut: bool = False) -> list[Json]:
-        if not (self._blocks and self._blocks[-1].is_open):
-            return []
-        self._blocks[-1].is_open, self._blocks[-1].is_cut = False, is_cut
-        return self._closed(self._blocks[-1])
+    def _close(self, status: str = "completed") -> Iterator[Json]:
+        if self._blocks and self._blocks[-1].status == "in_progress":
+            self._blocks[-1].status = status
+            yield from self._closed(self._blocks[-1])
+
+    def _kind_and_text(self, call: ToolCall) -> tuple[str, str]:
+        return "function_call", call.arguments
 
     @abstractmethod
     def _whole(self) -> Json: ...
@@ -114,10 +114,10 @@ class Translation(Completion, ABC):
     def _beginning(self) -> list[Json]: ...
 
     @abstractmethod
-    def _opened(self, block: ReplyBlock) -> list[Json]: ...
+    def _opened(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def _grown(self, block: ReplyBlock, text: str) -> Json: ...
 
     @abstractmethod
-    def _closed(self, block: ReplyBlock) -> list[Json]: ...
+    def _closed(self, block: ReplyBlock) -> Iterator[Json]: ...

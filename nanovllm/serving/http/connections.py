@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any
 
-from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 HEADER_SECONDS = 30  # for a request's headers to arrive
@@ -40,9 +39,7 @@ class Connection(H11Protocol):
     def __init__(self, limit: int, waiting: dict["Connection", None], **options: Any) -> None:
         super().__init__(**options)
         self._limit, self._waiting = limit, waiting  # all connections share `waiting`, an ordered set
-        self._app, self.app = self.app, self._serve
-        self._num_requests = 0  # two, if the next has arrived while the last one's handler is returning
-        self._wants_body = self._is_unread = False
+        self._wait: str | None = None  # "headers", "body" or "reading"
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -55,49 +52,44 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
         self._update()
 
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._update()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._update()
+
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._is_unread = True
         self._update()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._is_unread = False
         self._update()
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_body = False
-
-        async def receive_body() -> Message:
-            nonlocal has_body
-            self._wants_body = not has_body
-            self._update()
-            message = await receive()
-            has_body, self._wants_body = not message.get("more_body"), False
-            self._update()
-            return message
-
-        self._num_requests += 1
-        self._wants_body = False
-        self._update()
-        try:
-            await self._app(scope, receive_body, send)
-        finally:
-            self._num_requests -= 1
-            self._update()
 
     def _update(self) -> None:
-        """Start the wait that the new state calls for. A body's deadline is in exchange.py."""
+        """Start the wait that uvicorn's state calls for. A body's deadline is in exchange.py."""
+        before, self._wait = self._wait, self._what_it_waits_for()
+        if self._wait == before != "body":  # only a body's bytes count as progress
+            return
         self._waiting.pop(self, None)
         if self._timer:
             self._timer.cancel()
-        if self not in self.connections:
-            return
-        if self._is_unread or not self._num_requests:
-            seconds = UNREAD_SECONDS if self._is_unread else HEADER_SECONDS
-            self._timer = self.loop.call_later(seconds, self.drop)
-        if self._is_unread or not self._num_requests or self._wants_body:
+        if self._wait:
             self._waiting[self] = None
+        if self._wait in ("headers", "reading"):
+            seconds = HEADER_SECONDS if self._wait == "headers" else UNREAD_SECONDS
+            self._timer = self.loop.call_later(seconds, self.drop)
+
+    def _what_it_waits_for(self) -> str | None:
+        if self not in self.connections:
+            return None
+        if self.flow.write_paused:
+            return "reading"
+        if not self.cycle or self.cycle.response_complete:
+            return "headers"
+        return "body" if self.cycle.more_body else None
 
     def drop(self) -> None:
         self.transport.abort()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +14,7 @@ from nanovllm.serving.http.capacity import Capacity, Ticket
 
 BODY_SECONDS = 60  # for a body to arrive
 _PIECE_BYTES = 1 << 16  # of a reply, sent at once: a client that reads slowly then shows its progress
+_SHUTTING_DOWN = "the server is shutting down"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -24,40 +26,27 @@ class Exchange(Response):
     """Receives the body and calls `answer`, which is cancelled when the client leaves or the server stops."""
 
     def __init__(
-        self,
-        http: Request,
-        answer: Callable[["Exchange", bytearray], Awaitable[None]],
-        capacity: Capacity,
-        open_exchanges: set["Exchange"],
+        self, http: Request, capacity: Capacity, answer: Callable[["Exchange", bytearray], Awaitable[None]]
     ) -> None:
         self.arrival, self.ticket = time.perf_counter(), Ticket(capacity)
-        self._http, self._answer, self._open = http, answer, open_exchanges
-        self._is_stopped = self._is_replying = False
+        self._http, self._answer = http, answer
+        self._has_left = self._has_begun = False
         self._error_event: Callable[[int, str], bytes] | None = None  # once a stream has begun
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._task = send, asyncio.ensure_future(self._run(receive))
-        self._open.add(self)
+        self._send = send
         try:
-            await self._task
+            await self._run()
         except asyncio.CancelledError:
-            if self._is_stopped:
-                message = "the server is shutting down"
-                if not self._error_event:
-                    raise HTTPException(503, message) from None
-                await send({"type": "http.response.body", "body": self._error_event(503, message)})
+            if self._error_event:
+                await send({"type": "http.response.body", "body": self._error_event(503, _SHUTTING_DOWN)})
+            elif not (self._has_left or self._has_begun):
+                raise HTTPException(503, _SHUTTING_DOWN) from None
         finally:
-            self._open.remove(self)
             self.ticket.close()
-            del self._task  # its exception refers to this object, and that cycle would delay freeing the body
-
-    def stop(self) -> None:
-        if not self._is_replying:
-            self._is_stopped = True
-            self._task.cancel()
 
     async def reply(self, body: bytes) -> None:
-        self._is_replying = True
+        self._has_begun = True
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self.write(body, more=False)
@@ -73,18 +62,22 @@ class Exchange(Response):
                 piece = {"body": data[start:end], "more_body": more or end < len(data)}
                 await self._send({"type": "http.response.body", **piece})
 
-    async def _run(self, receive: Receive) -> None:
+    async def _run(self) -> None:
         try:
             raw = await asyncio.wait_for(self._receive_body(), BODY_SECONDS)
         except (asyncio.TimeoutError, ClientDisconnect):
             raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
         self.ticket.hold_choices(1)
-        task, gone = self._task, asyncio.ensure_future(receive())  # all that can follow is the end
-        gone.add_done_callback(lambda _: task.cancel())
+        watcher = asyncio.create_task(self._cancel_when_gone(asyncio.current_task()))
         try:
             await self._answer(self, raw)
         finally:
-            gone.cancel()
+            watcher.cancel()
+
+    async def _cancel_when_gone(self, task: Any) -> None:
+        await self._http.receive()  # all that can follow the body is the end of the connection
+        self._has_left = True
+        task.cancel()
 
     async def _receive_body(self) -> bytearray:
         raw = bytearray()

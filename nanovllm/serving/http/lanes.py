@@ -7,6 +7,7 @@ and small jobs never wait for them. A job that is cancelled before its turn neve
 import asyncio
 import ctypes
 import gc
+import math
 import platform
 import threading
 import time
@@ -18,7 +19,6 @@ from typing import Any, TypeVar
 from jinja2.sandbox import SandboxedEnvironment
 
 T = TypeVar("T")
-CheckCancelled = Callable[[], None]  # a job calls it now and then. It raises if nobody waits any more
 
 SMALL_BYTES = 64 << 10
 # A chat template is a program, and may never end. It is stopped after the first of these times, and
@@ -27,7 +27,17 @@ TEMPLATE_SECONDS = 0.04, 2.0
 TRIM_SECONDS = 1  # after the last large request, until its memory goes back to the system
 _SMALL_THREADS = 4  # a short body can be slow too, if it has a grammar to compile
 _LONGEST_GAP = 0.01  # seconds between two operations of a template. A longer one was other work
-_job = threading.local()
+
+
+class _Job(threading.local):
+    """What a thread is working on. Outside the lanes, nothing is ever stopped."""
+
+    is_cancelled = threading.Event()
+    seconds_left = math.inf  # for its chat template
+    last_check = 0.0
+
+
+_job = _Job()
 
 
 class _Stopped(BaseException):
@@ -41,20 +51,20 @@ class Lanes:
         self._lanes = ThreadPoolExecutor(_SMALL_THREADS), ThreadPoolExecutor(1)
         self._trim: asyncio.TimerHandle | None = None
 
-    async def run(self, size: int, work: Callable[[CheckCancelled], T]) -> T:
+    async def run(self, size: int, work: Callable[[], T]) -> T:
         """`size` is about how many bytes the work reads or writes."""
-        is_waiting = True
+        is_cancelled = threading.Event()
 
-        def check_cancelled() -> None:
-            if not is_waiting:
-                raise _Stopped
+        def start(seconds: float) -> T:
+            _job.is_cancelled, _job.seconds_left, _job.last_check = is_cancelled, seconds, time.monotonic()
+            return work()
 
         try:
             for lane, seconds in list(zip(self._lanes, TEMPLATE_SECONDS))[size > SMALL_BYTES :]:
                 with suppress(_Stopped):
-                    return await asyncio.wrap_future(lane.submit(_watched, work, check_cancelled, seconds))
+                    return await asyncio.wrap_future(lane.submit(start, seconds))
         finally:
-            is_waiting = False
+            is_cancelled.set()
         raise ValueError(f"the chat template did not end within {TEMPLATE_SECONDS[1]:g} seconds")
 
     def return_memory_soon(self) -> None:
@@ -62,6 +72,12 @@ class Lanes:
         if self._trim:
             self._trim.cancel()
         self._trim = asyncio.get_running_loop().call_later(TRIM_SECONDS, self._lanes[1].submit, _trim)
+
+
+def check_cancelled() -> None:
+    """A job calls this now and then. It raises if nobody waits for the job any more."""
+    if _job.is_cancelled.is_set():
+        raise _Stopped
 
 
 def watch_templates() -> None:
@@ -72,29 +88,17 @@ def watch_templates() -> None:
 
     def checked(method: Callable[..., Any]) -> Callable[..., Any]:
         def check_first(*args: Any, **kwargs: Any) -> Any:
-            if check := getattr(_job, "check_template", None):
-                check()
+            check_cancelled()
+            before, _job.last_check = _job.last_check, time.monotonic()
+            _job.seconds_left -= min(_job.last_check - before, _LONGEST_GAP)
+            if _job.seconds_left < 0:
+                raise _Stopped
             return method(*args, **kwargs)
 
         return check_first
 
     for name in "call", "getattr", "getitem":
         setattr(SandboxedEnvironment, name, checked(getattr(SandboxedEnvironment, name)))
-
-
-def _watched(work: Callable[[CheckCancelled], T], check_cancelled: CheckCancelled, seconds: float) -> T:
-    last_check = time.monotonic()
-
-    def check_template() -> None:
-        nonlocal seconds, last_check
-        check_cancelled()
-        before, last_check = last_check, time.monotonic()
-        seconds -= min(last_check - before, _LONGEST_GAP)
-        if seconds < 0:
-            raise _Stopped
-
-    _job.check_template = check_template
-    return work(check_cancelled)
 
 
 def _trim() -> None:

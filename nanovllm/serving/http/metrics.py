@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nanovllm.client.client import Client
-from nanovllm.serving.apis.choices import Choice
+from nanovllm.client.updates import Update
 
 _GAUGES = {
     "running": "Requests in the running batch",
@@ -53,12 +53,12 @@ class Metrics(Collector):
             for name, meaning in meanings.items():
                 yield family(f"nanovllm_{name}", meaning, value=stats[name])
 
-    def observe(self, choice: Choice, arrival: float) -> None:
-        self._ended.labels(choice.latest.finish_reason or "cancelled").inc()
-        first, last = choice.latest.first_token_time, choice.latest.finish_time
+    def observe(self, latest: Update, num_tokens: int, arrival: float) -> None:
+        self._ended.labels(latest.finish_reason or "cancelled").inc()
+        first, last = latest.first_token_time, latest.finish_time
         if first:
             self._first.observe(first - arrival)
         if last:
             self._last.observe(last - arrival)
-        if first and last and (steps := choice.num_tokens - 1):
+        if first and last and (steps := num_tokens - 1):
             self._each.observe((last - first) / steps)

@@ -13,7 +13,7 @@ from nanovllm.log import logger
 from nanovllm.serving.apis.bodies import Json, to_json
 from nanovllm.serving.apis.completion import Completion, most_logprobs
 from nanovllm.serving.http.exchange import Exchange
-from nanovllm.serving.http.lanes import SMALL_BYTES, CheckCancelled, Lanes
+from nanovllm.serving.http.lanes import SMALL_BYTES, Lanes, check_cancelled
 from nanovllm.serving.http.metrics import Metrics
 
 Encoder = Callable[[Json], bytes]
@@ -37,7 +37,7 @@ class Replier:
         specs, stream = completion.specs, completion.body.stream
         exchange.ticket.hold_choices(len(specs))
         exchange.ticket.expect_bytes(_LOGPROB_BYTES * sum(map(most_logprobs, specs)))  # the rest is small
-        num_streamed, size = stream * min(len(specs), self._client.limits.max_num_seqs), 0
+        num_streamed, size = stream * len(specs), 0
         self._num_streamed += num_streamed
         try:
             with self._client.submit(specs, stream=stream, interval=self._interval, caller=object()) as call:
@@ -47,23 +47,23 @@ class Replier:
                     size += await self._receive(completion, call)
         finally:
             self._num_streamed -= num_streamed
-            for choice in completion.choices:
-                self._metrics.observe(choice, exchange.arrival)
+            for update, num_tokens in zip(completion.latest, completion.num_tokens):
+                self._metrics.observe(update, num_tokens, exchange.arrival)
         if completion.error:
             raise HTTPException(500, completion.error)
         await exchange.reply(await self._write(size, exchange, lambda encoder: encoder(completion.reply())))
 
     async def _stream(self, completion: Completion, call: Call, exchange: Exchange) -> None:
         def new_events(encoder: Encoder) -> bytes:
-            return _lines(completion, completion.events(), encoder, completion.is_closed)
+            return _lines(completion, completion.events(), encoder, completion.has_ended)
 
         def error_event(status: int, message: str) -> bytes:
             return _lines(completion, [completion.error_event(status, message)], encode, True)
 
         await exchange.start_stream(error_event)
-        while not completion.is_closed:
+        while not completion.has_ended:
             data = await self._write(await self._receive(completion, call), exchange, new_events)
-            await exchange.write(data, more=not completion.is_closed)
+            await exchange.write(data, more=not completion.has_ended)
 
     async def _receive(self, completion: Completion, call: Call) -> int:
         """Wait for updates. Returns about how many bytes of JSON they will make."""
@@ -73,8 +73,8 @@ class Replier:
             if not self.failure:
                 logger.exception("the engine failed, and so did all its requests")
             self.failure = failure = f"the engine failed: {error!r}"
-            unfinished = (choice for choice in completion.choices if not choice.latest.finish_reason)
-            updates = [Update(choice.index, finish_reason="error", error=failure) for choice in unfinished]
+            unfinished = (update.number for update in completion.latest if not update.finish_reason)
+            updates = [Update(number, finish_reason="error", error=failure) for number in unfinished]
         size = 0
         for update in updates:
             completion.receive(update)
@@ -88,16 +88,19 @@ class Replier:
         if size <= SMALL_BYTES:
             return write(encode)
         with exchange.ticket.holding(size):
-            return await self._lanes.run(size, lambda check: write(partial(encode_in_pieces, check=check)))
+            return await self._lanes.run(size, partial(write, encode_in_pieces))
 
     def _interval(self) -> float:
-        return (self._num_streamed - 1) / CHUNKS_PER_SECOND
+        """Streams that wait in the queue send nothing, so they take no share."""
+        return (min(self._num_streamed, self._client.limits.max_num_seqs) - 1) / CHUNKS_PER_SECOND
 
 
 def _update_bytes(completion: Completion, update: Update) -> int:
     spec = completion.specs[update.number]
     echoes = update.is_first and (completion.body.echo or completion.body.return_token_ids)
-    num_tokens = len(update.token_ids) + echoes * len(spec.prompt_ids)
+    repeats = update.finish_reason and completion.names_events  # a response's last event has all its text
+    num_tokens = completion.num_tokens[update.number] if repeats else len(update.token_ids)
+    num_tokens += echoes * len(spec.prompt_ids)
     num_values = len(update.logprobs) * (1 + (spec.params.logprobs or 0))
     num_values += len(update.prompt_logprobs) * (1 + (spec.params.prompt_logprobs or 0))
     num_values += 0 if update.vector is None else len(update.vector) // 3  # bare numbers are shorter
@@ -116,11 +119,11 @@ def encode(value: Json) -> bytes:
     return to_json(value).encode()
 
 
-def encode_in_pieces(value: Json, check: CheckCancelled) -> bytes:
+def encode_in_pieces(value: Json) -> bytes:
     """JSON's encoder holds the GIL until it returns, so a large value would stop every other thread."""
     pieces = []
     for piece in _pieces(value):
-        check()
+        check_cancelled()
         pieces.append(piece.encode())
     return b"".join(pieces)
 

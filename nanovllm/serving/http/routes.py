@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -18,13 +17,13 @@ from starlette.types import ASGIApp
 from nanovllm.client.client import Client
 from nanovllm.serving.apis.api import Api
 from nanovllm.serving.apis.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Json, parse_object, to_json
+from nanovllm.serving.apis.completion import Completion
 from nanovllm.serving.http.capacity import Capacity
 from nanovllm.serving.http.exchange import Exchange
-from nanovllm.serving.http.lanes import CheckCancelled, Lanes
+from nanovllm.serving.http.lanes import Lanes, check_cancelled
 from nanovllm.serving.http.metrics import Metrics
 from nanovllm.serving.http.replies import Replier, encode_in_pieces
 
-T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
 
 _WITHOUT_KEY = "/health", "/metrics"
@@ -42,16 +41,15 @@ class Settings:
 
 class Service:
     def __init__(self, client: Client, settings: Settings, max_requests: int) -> None:
-        self.exchanges: set[Exchange] = set()
         self._client, self._settings = client, settings
-        self._api, self._metrics, self._lanes = Api(client, settings.model_name), Metrics(client), Lanes()
+        self._api = Api(client, settings.model_name, check_cancelled)
+        self._metrics, self._lanes = Metrics(client), Lanes()
         max_body = MAX_IMAGE_BODY_BYTES if client.limits.max_image_tokens else MAX_BODY_BYTES
         self._capacity = Capacity(settings.max_queue, max_requests, max_body, self._lanes.return_memory_soon)
         self._replier = Replier(client, self._lanes, self._metrics)
         self._start_time = int(time.time())
         self._routes: dict[str, tuple[str, Handler]] = {
-            **{url: ("POST", partial(self._post, self._generate, url)) for url in Api.GENERATING},
-            **{url: ("POST", partial(self._post, self._convert, url)) for url in Api.CONVERTING},
+            **{url: ("POST", partial(self._post, url)) for url in (*Api.GENERATING, *Api.CONVERTING)},
             "/v1/models": ("GET", self._models),
             "/v1/models/{name:path}": ("GET", self._models),
             "/health": ("GET", self._health),
@@ -100,32 +98,25 @@ class Service:
         }
         return _json(card if name else {"object": "list", "data": [card]})
 
-    async def _post(
-        self, answer: Callable[[str, Exchange, bytearray], Awaitable[None]], url: str, http: Request
-    ) -> Response:
-        return Exchange(http, partial(answer, url), self._capacity, self.exchanges)
+    async def _post(self, url: str, http: Request) -> Response:
+        return Exchange(http, self._capacity, partial(self._answer, url))
 
-    async def _generate(self, url: str, exchange: Exchange, raw: bytearray) -> None:
-        await self._replier.answer(await self._parse(raw, partial(self._api.prepare, url)), exchange)
-
-    async def _convert(self, url: str, exchange: Exchange, raw: bytearray) -> None:
-        def convert(body: Json, check_cancelled: CheckCancelled) -> bytes:
-            return encode_in_pieces(self._api.convert(url, body), check_cancelled)
-
-        await exchange.reply(await self._parse(raw, convert))
-
-    async def _parse(self, raw: bytearray, use: Callable[[Json, CheckCancelled], T]) -> T:
-        """Parse the body and call `use` with it, in a lane."""
-
-        def work(check_cancelled: CheckCancelled) -> T:
-            body = parse_object(raw.decode("utf-8-sig"))
-            self._check_model(body.get("model"))
-            return use(body, check_cancelled)
-
+    async def _answer(self, url: str, exchange: Exchange, raw: bytearray) -> None:
         try:
-            return await self._lanes.run(len(raw), work)
+            result = await self._lanes.run(len(raw), partial(self._read, url, raw))
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
+        await (
+            exchange.reply(result) if isinstance(result, bytes) else self._replier.answer(result, exchange)
+        )
+
+    def _read(self, url: str, raw: bytearray) -> Completion | bytes:
+        """What the engine is to run, or the whole reply if that needs only the tokenizer."""
+        body = parse_object(raw.decode("utf-8-sig"))
+        self._check_model(body.get("model"))
+        if url in Api.CONVERTING:
+            return encode_in_pieces(self._api.convert(url, body))
+        return self._api.prepare(url, body)
 
     def _check_model(self, name: object) -> None:
         if name not in (None, "", self._settings.model_name):

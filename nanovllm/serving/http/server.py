@@ -34,10 +34,9 @@ def serve(config: EngineConfig, settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on, once it has shut down
     with _bind(settings.host, settings.port) as listener, closing(Client(config)) as client:
         limit = connection_limit(settings.max_queue + 2 * SPARE_CONNECTIONS)
-        service = Service(client, settings, limit - SPARE_CONNECTIONS)
         protocol: Any = partial(Connection, limit, {})
         options = uvicorn.Config(
-            service.app(),
+            Service(client, settings, limit - SPARE_CONNECTIONS).app(),
             loop="asyncio",
             http=protocol,
             ws="none",
@@ -49,14 +48,10 @@ def serve(config: EngineConfig, settings: Settings) -> None:
         watch_templates()
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()  # a full collection would walk all of torch and transformers, and stall the GPU
-        _Server(options, service).run([listener])
+        _Server(options).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, options: uvicorn.Config, service: Service) -> None:
-        super().__init__(options)
-        self._service = service
-
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
@@ -71,8 +66,8 @@ class _Server(uvicorn.Server):
 
     async def _end_requests(self) -> None:
         await grace_period()
-        for exchange in self._service.exchanges:
-            exchange.stop()
+        for task in self.server_state.tasks:
+            task.cancel()  # its Exchange tells the client
         await asyncio.sleep(FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             if isinstance(connection, Connection):
