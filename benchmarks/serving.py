@@ -30,7 +30,7 @@ from benchmarks.workloads import VOCAB_SIZE, WORKLOADS, Workload, make_workload
 from nanovllm import LLM
 from nanovllm.cli.load_client.sender import Target, run_load, summarize
 from nanovllm.serving.apis.bodies import Defaults, Json
-from nanovllm.serving.batch.job import run_batch
+from nanovllm.serving.batch.job import open_job
 from nanovllm.serving.batch.replica import Replica
 
 COLUMNS = [
@@ -74,11 +74,12 @@ def through_batch(llm: LLM, folder: Path, workload: Workload) -> Json:
     replica = Replica(llm._client, "model")
     gc.freeze()  # as run-batch does
     start = time.perf_counter()
-    tally = run_batch(source, target, Defaults({}), None, replica.run)
+    with open_job(source, target, llm._client.config, Defaults({})) as job:
+        replica.run(job)
     seconds = time.perf_counter() - start
     gc.unfreeze()
     records = [json.loads(line) for line in target.read_text().splitlines()]
-    if tally.failed:
+    if job.num_failed:
         raise ValueError(next(record["error"]["message"] for record in records if record["error"]))
     _check_count(workload, sum(each["response"]["body"]["usage"]["completion_tokens"] for each in records))
     return {"seconds": seconds}

@@ -9,7 +9,6 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache, partial
 from pathlib import Path
 
 from nanovllm.cli.vllm_flags import add_vllm_flags, all_engine_options
@@ -69,45 +68,31 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _run_batch(args: argparse.Namespace) -> int:
-    from nanovllm.serving.batch.fingerprints import model_fingerprint, options_fingerprint
-    from nanovllm.serving.batch.job import run_batch
+    from nanovllm.serving.batch.job import open_job
+    from nanovllm.serving.batch.on_ray import run_on_ray
     from nanovllm.serving.batch.replica import run_here
 
     config, name = _config(args), args.served_model_name or args.model
-    checks.integer("--replicas", args.replicas, 1, 1024)
-    identify_model = cache(partial(model_fingerprint, config))
+    if checks.integer("--replicas", args.replicas, 1, 1024) > 1 and not args.ray:
+        raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
     if args.ray:
         _require("ray", "ray")
-        from nanovllm.serving.batch.on_ray import run_on_ray
-
-        run = partial(run_on_ray, config, name, args.ray, args.replicas)
-    elif args.replicas > 1:
-        raise ValueError("--replicas needs --ray: an address, or 'local' for this machine")
-    else:
-        run = partial(run_here, config, name, identify_model)
-    job = args.input, args.output, _defaults(args), config.seed
-    tally = run_batch(*job, run, identify_model, args.force_resume, options_fingerprint(config))
-    resumed = f" ({tally.resumed} of them in an earlier run)" if tally.resumed else ""
-    advice = "; to try a failed line again, delete its record" if tally.failed else ""
-    logger.info(f"{args.output}: {tally.answered} answered and {tally.failed} failed{resumed}{advice}")
-    return int(tally.failed > 0)
+    with open_job(args.input, args.output, config, _defaults(args), args.force_resume) as job:
+        if job.upcoming and args.ray:
+            run_on_ray(job, name, args.ray, args.replicas)
+        elif job.upcoming:
+            run_here(job, name)
+    resumed = f" ({job.num_resumed} of them in an earlier run)" if job.num_resumed else ""
+    advice = "; to try a failed line again, delete its record" if job.num_failed else ""
+    logger.info(f"{args.output}: {job.num_answered} answered and {job.num_failed} failed{resumed}{advice}")
+    return int(job.num_failed > 0)
 
 
 def _bench_serve(args: argparse.Namespace) -> int:
-    _require("serve", "aiohttp", "psutil", "pynvml")
-    from nanovllm.cli.load_client.bench import api_root, bench_serve, read_prompts
-    from nanovllm.cli.load_client.sender import Target
+    _require("serve", "aiohttp", "pynvml")
+    from nanovllm.cli.load_client.bench import bench_serve
 
-    return bench_serve(
-        Target(api_root(args.base_url), args.api_key, checks.positive("--timeout", args.timeout)),
-        args.model,
-        read_prompts(args.prompts) if args.prompts else None,
-        _defaults(args),
-        [checks.integer("--concurrency", each, 1, 65_536) for each in args.concurrency],
-        None if args.num_requests is None else checks.integer("--num-requests", args.num_requests, 1, 10**6),
-        None if args.request_rate is None else checks.positive("--request-rate", args.request_rate),
-        args.output,
-    )
+    return bench_serve(args, _defaults(args))
 
 
 def _chat(args: argparse.Namespace) -> int:

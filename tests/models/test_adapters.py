@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nanovllm.options.engine_config import EngineConfig
-from nanovllm.serving.batch.fingerprints import model_fingerprint
+from nanovllm.serving.batch.fingerprints import model_fingerprints
 from tests.models.hybrid_models import tiny_hybrid
 from tests.models.test_checkpoints import refusal, to_fp8
 from tests.models.test_families import MOE, check
@@ -292,7 +292,7 @@ def test_an_adapter_that_does_not_fit(qwen3, adapter, tmp_path):
 
 def test_a_batch_job_knows_its_adapter(qwen3, adapter):
     def fingerprint(**options):
-        return model_fingerprint(EngineConfig(qwen3.folder, **options))
+        return model_fingerprints(EngineConfig(qwen3.folder, **options))["model"]
 
     before, file = fingerprint(adapter=adapter.folder), adapter.folder / "adapter_model.safetensors"
     save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, file)

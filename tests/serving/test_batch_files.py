@@ -15,6 +15,7 @@ import pytest
 
 from nanovllm import SamplingParams
 from nanovllm.cli import main
+from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.bodies import CHAT, COMPLETIONS, EMBEDDINGS, MAX_IMAGE_BODY_BYTES, Defaults
 from nanovllm.serving.batch import job as batch
 from nanovllm.serving.batch.output_file import OutputFile, failed
@@ -300,13 +301,11 @@ def test_no_more_than_a_window_of_prompts_is_held(files, monkeypatch):
     monkeypatch.setattr(batch, "WINDOW_CHARS", 100_000)
     write_lines(files[0], [{"prompt": "x" * 20_000}] * 500)
 
-    def run(job):
+    tracemalloc.start()
+    with batch.open_job(*files, EngineConfig("m"), Defaults({})) as job:
         while tasks := job.window():
             for task in tasks:
                 job.write(failed(task, "not run"))
-
-    tracemalloc.start()
-    tally = batch.run_batch(*files, Defaults({}), None, run)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert tally.failed == 500 and peak < files[0].stat().st_size / 4
+    assert job.num_failed == 500 and peak < files[0].stat().st_size / 4

@@ -12,12 +12,11 @@ from nanovllm.cli import main
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.bodies import COMPLETIONS, Defaults
 from nanovllm.serving.batch.fingerprints import (
-    defaults_fingerprint,
-    model_fingerprint,
-    options_fingerprint,
+    command_fingerprints,
+    model_fingerprints,
     request_fingerprints,
 )
-from nanovllm.serving.batch.job import run_batch
+from nanovllm.serving.batch.job import open_job
 from tests.models.test_families import edit_config, edit_tensors
 from tests.serving.processes import CPU, RELEASED, read_records, talking_model, texts_of, write_lines
 
@@ -100,6 +99,7 @@ OTHER_MODELS = {
     "one weight": lambda folder: edit_tensors(folder, lambda each: each["lm_head.weight"][9, 9].add_(1)),
     "config": lambda folder: edit_config(folder, rms_norm_eps=0.1),
     "template": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
+    "images": lambda folder: (folder / "preprocessor_config.json").write_text('{"max_pixels": 9}'),
     "sampling": lambda folder: (folder / "generation_config.json").write_text('{"top_k": 3}'),
 }
 
@@ -128,8 +128,9 @@ def test_other_options_are_refused(run, refused, flag):
 def test_an_option_that_is_added_later_changes_the_fingerprint(monkeypatch):
     later = make_dataclass("Later", [("new", int, 0)], bases=(EngineConfig,))
     monkeypatch.setattr(EngineConfig, "new", 0, raising=False)
-    assert options_fingerprint(EngineConfig("m")) == options_fingerprint(later("other", max_num_seqs=2))
-    assert options_fingerprint(EngineConfig("m")) != options_fingerprint(later("m", new=1))
+    configs = EngineConfig("m"), later("other", max_num_seqs=2), later("m", new=1)
+    today, harmless, changed = (command_fingerprints(each, Defaults({})) for each in configs)
+    assert today == harmless != changed
 
 
 def test_the_order_of_a_schema_s_properties_counts_and_a_message_s_does_not(run, refused):
@@ -143,12 +144,10 @@ def test_the_order_of_a_schema_s_properties_counts_and_a_message_s_does_not(run,
 
 
 def test_replicas_must_have_the_same_model(out, tmp_path):
-    def run(job):
-        job.use_model("one")
-        job.use_model("another")
-
-    with pytest.raises(ValueError, match="two replicas"):
-        run_batch(write_lines(tmp_path / "in", [A]), out, Defaults({}), None, run)
+    with open_job(write_lines(tmp_path / "in", [A]), out, EngineConfig("m"), Defaults({})) as job:
+        job.use_model({"model": "one"})
+        with pytest.raises(ValueError, match="two replicas"):
+            job.use_model({"model": "another"})
 
 
 @pytest.mark.parametrize("piped", [False, True])
@@ -215,12 +214,17 @@ def test_a_released_output_with_fingerprints_is_recognised_and_resumes(run, refu
 def test_fingerprints_keep_their_values_since_records_store_them(tmp_path):
     sizes = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **dict.fromkeys(sizes, 64)}
+    (tmp_path / "preprocessor_config.json").write_text("{}")
     (tmp_path / "config.json").write_text(
         json.dumps({**config, "max_position_embeddings": 64, "head_dim": 16})
     )
-    assert [
-        *request_fingerprints(COMPLETIONS, APPLE).values(),
-        options_fingerprint(EngineConfig(tmp_path, max_model_len=9)),
-        defaults_fingerprint(Defaults({"top_p": 0.5}), 1),
-        model_fingerprint(EngineConfig(tmp_path, load_format="dummy")),
-    ] == ["1f5334de9a10f81b", "b3ff7c8209cdb443", "e40b299fc497e80c", "634a5160f53965c1", "ad723cb82e20cdd3"]
+    options = EngineConfig(tmp_path, max_model_len=9, seed=1, load_format="dummy")
+    of_job = command_fingerprints(options, Defaults({"top_p": 0.5})) | model_fingerprints(options)
+    assert request_fingerprints(COMPLETIONS, APPLE) | of_job == {
+        "request": "1f5334de9a10f81b",
+        "order": "b3ff7c8209cdb443",
+        "defaults": "634a5160f53965c1",
+        "options": "e40b299fc497e80c",
+        "model": "ad723cb82e20cdd3",
+        "processor": "874d26d318373cf6",
+    }

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import datetime, timezone
@@ -26,7 +27,7 @@ _TAKE_SALT = "nanovllm", "vllm"
 _TOPICS = "a rainbow", "a compiler", "a vaccine", "the tides", "inflation", "a violin", "a glacier", "yeast"
 
 
-def api_root(url: str) -> str:
+def _api_root(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
         raise ValueError("--base-url must be like http://127.0.0.1:8000/v1, with any key in --api-key")
@@ -49,23 +50,21 @@ def read_prompts(path: Path) -> list[Json]:
     return bodies
 
 
-def bench_serve(
-    target: Target,
-    model: str | None,
-    prompts: list[Json] | None,
-    defaults: Defaults,
-    concurrencies: list[int],
-    num_requests: int | None,
-    rate: float | None,
-    output: Path | None,
-) -> int:
+def bench_serve(args: Namespace, defaults: Defaults) -> int:
     """One run for each concurrency. Returns the exit code: 1 if any request failed."""
-    if output:
+    target = Target(_api_root(args.base_url), args.api_key, checks.positive("--timeout", args.timeout))
+    concurrencies = [checks.integer("--concurrency", each, 1, 65_536) for each in args.concurrency]
+    if (num_requests := args.num_requests) is not None:
+        checks.integer("--num-requests", num_requests, 1, 10**6)
+    if (rate := args.request_rate) is not None:
+        checks.positive("--request-rate", rate)
+    prompts = read_prompts(args.prompts) if args.prompts else None
+    if output := args.output:
         _check_output(output)
     card: Json = {}
-    with suppress(OSError) if model else nullcontext():  # not every server lists its models
+    with suppress(OSError) if args.model else nullcontext():  # not every server lists its models
         card = asyncio.run(target.first_model())
-    model = model or card["id"]
+    model = args.model or card["id"]
     runs: list[Json] = []
     report = {
         "format": FORMAT,

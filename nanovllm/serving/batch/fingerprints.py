@@ -21,6 +21,11 @@ _MODEL_FILES = (
     "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
 _ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", *_MODEL_FILES
+# For images and embeddings. They have a hash of their own, since the released one must keep its value.
+_PROCESSOR_FILES = (
+    "preprocessor_config.json", "processor_config.json", "chat_template.json", "modules.json",
+    "?_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+)  # fmt: skip
 _MODEL_OPTIONS = "quantization", "kv_cache_quant", "tool_call_parser", "reasoning_parser"
 # Every option counts as changing the answers, unless it is listed here.
 _HASHED_ELSEWHERE = {"model", "revision", "adapter", "load_format", "seed", *_MODEL_OPTIONS}
@@ -43,17 +48,16 @@ def request_fingerprints(url: str, body: Json) -> dict[str, str]:
     return {"request": _hash_json([url, given]), "order": _hash_json(given, sort_keys=False)}
 
 
-def options_fingerprint(config: EngineConfig) -> str:
+def command_fingerprints(config: EngineConfig, defaults: Defaults) -> dict[str, str]:
+    values = {**defaults.sampling, "system": defaults.system, "seed": config.seed}
     names = {field.name for field in fields(config)} - _HASHED_ELSEWHERE - _HARMLESS
-    return _hash_json(_changed_options(config, names))
+    return {
+        "defaults": _hash_json({name: value for name, value in values.items() if value is not None}),
+        "options": _hash_json(_changed_options(config, names)),
+    }
 
 
-def defaults_fingerprint(defaults: Defaults, seed: int | None) -> str:
-    values = {**defaults.sampling, "system": defaults.system, "seed": seed}
-    return _hash_json({name: value for name, value in values.items() if value is not None})
-
-
-def model_fingerprint(config: EngineConfig) -> str:
+def model_fingerprints(config: EngineConfig) -> dict[str, str]:
     """From all of the files' bytes: the folder may move, and a fine-tune may change only a few weights."""
     from nanovllm.models.loading.checkpoint import open_checkpoint  # it imports torch
 
@@ -63,7 +67,9 @@ def model_fingerprint(config: EngineConfig) -> str:
         files += [path for name in _ADAPTER_FILES if (path := adapter.file.parent / name).is_file()]
     with ThreadPoolExecutor(8) as threads:
         hashes = list(threads.map(_hash_file, [*files, *checkpoint.weight_files]))
-    return _hash_json([hashes, _changed_options(config, _MODEL_OPTIONS)])
+    model = _hash_json([hashes, _changed_options(config, _MODEL_OPTIONS)])
+    others = [_hash_file(path) for name in _PROCESSOR_FILES for path in sorted(checkpoint.folder.glob(name))]
+    return {"model": model, "processor": _hash_json(others)}
 
 
 def _changed_options(config: EngineConfig, names: Iterable[str]) -> Json:

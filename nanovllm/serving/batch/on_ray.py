@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from nanovllm.client.client import Client
 from nanovllm.log import logger
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.bodies import to_json
-from nanovllm.serving.batch.fingerprints import model_fingerprint
+from nanovllm.serving.batch.fingerprints import model_fingerprints
 from nanovllm.serving.batch.input_file import Task
 from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record
@@ -39,9 +40,6 @@ class RemoteReplica:
     tasks: dict[int, Task] = field(default_factory=dict)  # by line: all that it owes a record for
     unsent: list[Task] = field(default_factory=list)
     prefixes: set[int] = field(default_factory=set)  # hashes of those that it has been given
-
-    def wants_more(self) -> bool:
-        return wants_more(len(self.tasks), sum(task.size for task in self.tasks.values()))
 
 
 def route(tasks: list[Task], replicas: list[RemoteReplica]) -> None:
@@ -75,22 +73,21 @@ def _prompt_text(task: Task) -> bytes:
 
 
 class _Actor:
-    def load(self, config: EngineConfig, model_name: str) -> str:
-        """Returns the fingerprint of the model that this node has."""
-        fingerprint = model_fingerprint(config)
+    def load(self, config: EngineConfig, model_name: str) -> dict[str, str]:
+        """Returns the fingerprints of the model that this node has."""
+        fingerprints = model_fingerprints(config)
         self._replica = Replica(Client(config), model_name)
         gc.freeze()  # as run_here() does
-        return fingerprint
+        return fingerprints
 
     def work(self, tasks: list[Task]) -> list[Record]:
-        return self._replica.work(tasks, TURN_SECONDS)
+        refused = self._replica.add(tasks)
+        time.sleep(TURN_SECONDS)  # the engine has a thread of its own
+        return refused + self._replica.collect(timeout=0)
 
 
-def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas: int, job: Job) -> None:
-    adapter = config.adapter and _absolute(config.adapter)
-    config = replace(config, model=_absolute(config.model), adapter=adapter)
-    if "model" in (settings := config.speculative_config or {}):
-        config = replace(config, speculative_config={**settings, "model": _absolute(settings["model"])})
+def run_on_ray(job: Job, model_name: str, address: str, num_replicas: int) -> None:
+    config = _with_absolute_paths(job.config)
     with _connected(address) as ray:
         actors = ray.remote(_Actor).options(**_resources(ray, config, num_replicas))
         replicas = [RemoteReplica() for _ in range(num_replicas)]
@@ -124,7 +121,7 @@ def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas
                     del replica.tasks[record.line]
                     replica.losses = 0
             ready = [replica for replica in replicas if replica.is_ready]
-            if any(replica.wants_more() for replica in ready):
+            if any(wants_more(replica.tasks.values()) for replica in ready):
                 route(orphans or job.window(len(ready)), ready)
                 orphans = []
             for replica in ready:
@@ -132,9 +129,16 @@ def run_on_ray(config: EngineConfig, model_name: str, address: str, num_replicas
                     pending[replica.actor.work.remote(replica.unsent)], replica.unsent = replica, []
 
 
-def _absolute(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     """An actor has another working directory."""
-    return folder.resolve() if (folder := Path(location).expanduser()).exists() else location
+
+    def absolute(location: Any) -> Any:
+        return folder.resolve() if location and (folder := Path(location).expanduser()).exists() else location
+
+    paths = {name: absolute(getattr(config, name)) for name in ("model", "adapter", "download_dir")}
+    if "model" in (settings := config.speculative_config or {}):
+        paths["speculative_config"] = {**settings, "model": absolute(settings["model"])}
+    return replace(config, **paths)
 
 
 def _lose(replica: RemoteReplica, error: Exception) -> list[Task]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nanovllm.serving.apis.bodies import Json, to_json
 from nanovllm.serving.batch.input_file import Task
 
+_SETTINGS = "defaults", "options", "model", "processor"
 _RECORD_START = b'{"id":"batch_req_'
 
 
@@ -52,7 +53,7 @@ class OutputFile:
         self.path = path
         self.earlier: dict[tuple[bool, str], EarlierRecord] = {}
         # For each of the job's settings: its fingerprints in the earlier records, each with its first line.
-        self.settings: dict[str, dict[str, int]] = {"defaults": {}, "options": {}, "model": {}}
+        self.settings: dict[str, dict[str, int]] = {name: {} for name in _SETTINGS}
         self._cut_at: int | None = None  # where an incomplete last record begins
         self._lacks_newline = False
         path.parent.mkdir(parents=True, exist_ok=True)

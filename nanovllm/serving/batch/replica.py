@@ -1,13 +1,10 @@
 """A replica: one engine that turns a job's tasks into records, in the job's process or in a Ray actor."""
 
 import gc
-import time
-from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
 from nanovllm.client.client import Client
-from nanovllm.options.engine_config import EngineConfig
 from nanovllm.serving.apis.api import Api
 from nanovllm.serving.apis.completion import Completion
 from nanovllm.serving.batch.input_file import Task
@@ -15,9 +12,9 @@ from nanovllm.serving.batch.job import Job, wants_more
 from nanovllm.serving.batch.output_file import Record, answered, failed
 
 
-def run_here(config: EngineConfig, model_name: str, identify_model: Callable[[], str], job: Job) -> None:
-    job.use_model(identify_model())
-    with closing(Client(config)) as client:
+def run_here(job: Job, model_name: str) -> None:
+    job.use_model(job.local_model)
+    with closing(Client(job.config)) as client:
         gc.freeze()  # a full collection would walk all of torch and transformers, and stall the GPU
         Replica(client, model_name).run(job)
 
@@ -31,36 +28,16 @@ class _Line(NamedTuple):
 class Replica:
     def __init__(self, client: Client, model_name: str) -> None:
         self._api, self._call = Api(client, model_name), client.submit([])
-        self._lines: dict[int, _Line] = {}  # those that have no record yet, by the numbers of their requests
+        self._tasks: dict[int, Task] = {}  # those that have no record yet, by their line
+        self._lines: dict[int, _Line] = {}  # the same, by the numbers of their requests
 
     def run(self, job: Job) -> None:
-        sizes: dict[int, int] = {}  # of the lines that have no record yet
-        total = 0
-        while True:
-            tasks = job.window() if wants_more(len(sizes), total) else []
-            sizes.update((task.line, task.size) for task in tasks)
-            total += sum(task.size for task in tasks)
-            if not sizes:
-                return
-            for record in self.work(tasks):
+        while job.upcoming or self._tasks:
+            refused = self.add(job.window()) if job.upcoming and wants_more(self._tasks.values()) else []
+            for record in refused or self.collect():
                 job.write(record)
-                total -= sizes.pop(record.line)
 
-    def work(self, tasks: list[Task], seconds: float = 0) -> list[Record]:
-        """Add these tasks, and wait until one ends, or for `seconds`. Returns the new records.
-
-        If the engine fails, this raises. The lines did not cause that, so the next run must find them undone.
-        """
-        records, deadline = self._add(tasks), time.perf_counter() + seconds
-        while self._lines and (time.perf_counter() < deadline if seconds else not records):
-            for update in self._call.wait(max(deadline - time.perf_counter(), 0) if seconds else None):
-                if line := self._lines.get(update.number):
-                    line.completion.receive(update._replace(number=update.number - line.numbers.start))
-                    if line.completion.has_ended:
-                        records.append(self._record(line))
-        return records
-
-    def _add(self, tasks: list[Task]) -> list[Record]:
+    def add(self, tasks: list[Task]) -> list[Record]:
         """Returns the records of those that are refused."""
         prepared, refused = [], []
         for task in tasks:
@@ -68,16 +45,31 @@ class Replica:
                 prepared.append((task, self._api.prepare(task.url, task.body)))
             except ValueError as error:
                 refused.append(failed(task, str(error)))
-        if prepared:  # all at once, so that the engine can order them by prefix
-            numbers = self._call.add([spec for _, completion in prepared for spec in completion.specs])
-            for task, completion in prepared:
-                count = len(completion.specs)
-                line, numbers = _Line(task, completion, numbers[:count]), numbers[count:]
-                self._lines.update(dict.fromkeys(line.numbers, line))
+        # All at once, so that the engine can order them by prefix.
+        numbers = self._call.add([spec for _, completion in prepared for spec in completion.specs])
+        for task, completion in prepared:
+            count = len(completion.specs)
+            line, numbers = _Line(task, completion, numbers[:count]), numbers[count:]
+            self._tasks[task.line] = task
+            self._lines.update(dict.fromkeys(line.numbers, line))
         return refused
+
+    def collect(self, timeout: float | None = None) -> list[Record]:
+        """Wait until a request ends. Returns the records of the tasks that are complete now.
+
+        If the engine fails, this raises. The lines did not cause that, so the next run must find them undone.
+        """
+        records = []
+        for update in self._call.wait(timeout):
+            if line := self._lines.get(update.number):
+                line.completion.receive(update._replace(number=update.number - line.numbers.start))
+                if line.completion.has_ended:
+                    records.append(self._record(line))
+        return records
 
     def _record(self, line: _Line) -> Record:
         self._call.cancel(line.numbers)  # its other choices, if one has failed
+        del self._tasks[line.task.line]
         for number in line.numbers:
             del self._lines[number]
         if error := line.completion.error:

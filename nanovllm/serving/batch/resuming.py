@@ -10,6 +10,7 @@ _OTHER = {
     "defaults": "other defaults (--temperature, --top-p, --max-tokens, --system or --seed)",
     "options": "other options that change the answers (such as --logprobs-mode or --max-model-len)",
     "model": "another model (its weights, config, tokenizer, adapter, quantization or parsers differ)",
+    "processor": "another model (its settings for images or embeddings differ)",
 }
 
 
@@ -19,7 +20,7 @@ class ResumeCheck:
     def __init__(self, output: OutputFile, force: bool) -> None:
         self._output, self._force = output, force
         self._has_warned = False
-        self.settings: dict[str, str] = {}  # this job's fingerprints, as far as they have been checked
+        self.own: dict[str, str] = {}  # this job's fingerprints, as far as they have been checked
 
     def lines(self, tasks: Iterable[Task]) -> None:
         unmatched = {each.line for each in self._output.earlier.values() if each.request and not each.failed}
@@ -46,11 +47,14 @@ class ResumeCheck:
             message = "%s: %d records of an earlier release cannot be fully checked against this job"
             logger.warning(message, self._output.path, unchecked)
 
-    def setting(self, name: str, fingerprint: str) -> None:
-        self.settings[name] = fingerprint
-        if lines := [line for other, line in self._output.settings[name].items() if other != fingerprint]:
-            cause = f"the record on line {min(lines)} of {self._output.path} was written with {_OTHER[name]}"
-            self._differs(cause, "Run the earlier command")
+    def settings(self, fingerprints: dict[str, str]) -> None:
+        self.own |= fingerprints
+        for name, own in fingerprints.items():
+            if lines := [line for stored, line in self._output.settings[name].items() if stored != own]:
+                where = f"line {min(lines)} of {self._output.path}"
+                self._differs(
+                    f"the record on {where} was written with {_OTHER[name]}", "Run the earlier command"
+                )
 
     def _differs(self, cause: str, remedy: str) -> None:
         if not self._force:
