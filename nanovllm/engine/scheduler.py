@@ -62,7 +62,7 @@ class Queue(Protocol):
 class Speculator(Protocol):
     """Makes drafts, if the user has asked for speculative decoding."""
 
-    def must_wait(self, scheduler: "Scheduler") -> bool:
+    def must_wait(self) -> bool:
         """Whether the next plan needs the result of the step in flight."""
 
     def draft(self, scheduler: "Scheduler") -> Mapping[Request, tuple[int, int]]:
@@ -133,7 +133,7 @@ class Scheduler:
 
     def must_wait(self) -> bool:
         """Whether the caller must collect the step in flight before it calls plan(), which may preempt."""
-        return bool(self._stalled or (self._speculator and self._speculator.must_wait(self)))
+        return bool(self._stalled or (self._speculator and self._speculator.must_wait()))
 
     def plan(self) -> ScheduledStep | None:
         """The next step, which the caller must launch. None if there is nothing to run now."""

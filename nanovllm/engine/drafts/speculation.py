@@ -44,7 +44,7 @@ class Speculation(Cache):
         self._drafts.pop(request, None)
         self._streaks.pop(request, None)
 
-    def must_wait(self, scheduler: Scheduler) -> bool:
+    def must_wait(self) -> bool:
         return self.policy.waits and self._latest is not None
 
     def draft(self, scheduler: Scheduler) -> dict[Request, tuple[int, int]]:
