@@ -41,25 +41,21 @@ def place(table: DraftTable, token_ids: Tensor, batch: Batch, sampling: Sampling
 
     The batch holds each token `lag` positions before its place in the request.
     """
-    size = table.slot_ids.shape[1]
-    chunks = zip(batch.chunks.tolist(), batch.drafts.chunks.tolist())
-    for chunk, ((row, token, count, _), (column, sample, position, is_drafting)) in enumerate(chunks):
-        if count and column:
-            position = min(int(table.positions[1 + row]) + column - 1, position)
-            token_ids[token] = table.ids[1 + row, column - 1].clamp(min=0)  # a failed sample is negative
-            table.slot_ids[batch.block_tables[row, position // size], position % size] = token_ids[token]
-            at = position - lag
-            _move_noise(sampling, sample - 1, at - int(batch.positions[token]))
-            batch.positions[token], batch.chunks[chunk, 3] = at, at + 1
-            batch.slots[token] = batch.block_tables[row, at // size] * size + at % size
-        if sample:
-            table.samples[:, sample - 1] = token_ids.new_tensor([1 + row, column, position + 1, is_drafting])
+    (rows, tokens, counts, _), (columns, samples, limits, is_drafting) = batch.chunks.T, batch.drafts.chunks.T
+    size, is_unknown = table.slot_ids.shape[1], (counts > 0) & (columns > 0)
+    positions = torch.where(is_unknown, limits.minimum(table.positions[1 + rows] + columns - 1), limits)
+    fields = torch.stack([1 + rows, columns, positions + 1, is_drafting])
+    table.samples[:, samples[samples > 0] - 1] = fields[:, samples > 0]
 
-
-def _move_noise(sampling: SamplingTensors, sample: int, distance: int) -> None:
-    seed = torch.stack([sampling.noise_a[sample], sampling.noise_b[sample]]).view(torch.int64)
-    moved = seed + torch.full_like(seed, distance) * NOISE_STRIDE  # overflow is intended
-    sampling.noise_a[sample], sampling.noise_b[sample] = moved.view(torch.int32)
+    row, token, column, position = (each[is_unknown] for each in (rows, tokens, columns, positions))
+    token_ids[token] = table.ids[1 + row, column - 1].clamp(min=0)  # a failed sample is negative
+    table.slot_ids[batch.block_tables[row, position // size], position % size] = token_ids[token]
+    at, sample = position - lag, samples[is_unknown] - 1
+    noise = torch.stack([sampling.noise_a[sample], sampling.noise_b[sample]], 1)
+    noise.view(torch.int64)[:, 0] += (at - batch.positions[token]).long() * NOISE_STRIDE  # it may overflow
+    sampling.noise_a[sample], sampling.noise_b[sample] = noise.T
+    batch.positions[token], batch.chunks[is_unknown, 3] = at, at + 1
+    batch.slots[token] = batch.block_tables[row, at // size] * size + at % size
 
 
 def trim_tiles(tiles: Tiles, positions: Tensor, window: int | None, block_size: int) -> Tensor:
@@ -76,6 +72,7 @@ def accept(table: DraftTable, sampled: Tensor, rows: Tensor) -> None:
     """Make each request's last valid sample its newest token. `rows` gets 1 + its row there, and else 0."""
     rows.zero_()
     samples, ids, sampled_ids = table.samples[:, : len(rows)].T.tolist(), table.ids.tolist(), sampled.tolist()
+    lasts = []
     for last, (row, column, _, _) in enumerate(samples):
         if not row or column > 1:  # padding, or a drafted token
             continue
@@ -83,7 +80,9 @@ def accept(table: DraftTable, sampled: Tensor, rows: Tensor) -> None:
             if next_column < 2 or ids[row][next_column - 1] != sampled_ids[last]:
                 break
             last += 1
-        table.ids[row, 0], table.positions[row], rows[last] = sampled_ids[last], samples[last][2], row
+        lasts.append(last)
+    own, lengths = table.samples[0, lasts], table.samples[2, lasts]
+    table.ids[own, 0], table.positions[own], rows[lasts] = sampled[lasts], lengths, own
 
 
 def look_up_ngrams(
