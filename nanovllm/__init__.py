@@ -1,5 +1,6 @@
 """An LLM inference engine that you can read in an evening."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nanovllm.options.sampling_params import SamplingParams
@@ -15,12 +16,6 @@ __all__ = ["LLM", "AsyncLLM", "SamplingParams", "StructuredOutputsParams", "plan
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, so it waits until someone asks for LLM.
-    if name == "LLM":
-        from nanovllm.llm import LLM
-
-        return LLM
-    if name == "AsyncLLM":
-        from nanovllm.async_llm import AsyncLLM
-
-        return AsyncLLM
+    if module := {"LLM": "llm", "AsyncLLM": "async_llm"}.get(name):
+        return getattr(import_module(f"nanovllm.{module}"), name)
     raise AttributeError(f"module 'nanovllm' has no attribute {name!r}")

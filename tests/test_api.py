@@ -116,6 +116,12 @@ def test_sampling_params_must_be_one_or_one_each(llm):
             list(llm.generate_iter([[5], [6]], [greedy(1)] * count))
 
 
+def test_a_field_may_be_set_to_an_array(llm):
+    params = greedy(1)
+    params.allowed_token_ids = np.array([7, 7])
+    assert ids_of(run(llm, [[5], [6]], [params] * 2)) == [[7], [7]]
+
+
 def test_stream_deltas_add_up_to_the_outputs(llm):
     prompts, params = random_prompts(5, 20), greedy(6, n=2, temperature=1, seed=0)
     deltas = list(llm.stream(prompts, params))

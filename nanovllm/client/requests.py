@@ -281,9 +281,11 @@ class RequestFactory:
     def _own_copies(self, all_params: Iterable[Any]) -> Iterator[SamplingParams]:
         own = None
         for each in all_params:
-            if not (isinstance(each, SamplingParams) and each == own):  # else one copy serves both
-                own = self._own_params(each)
-            yield own
+            try:
+                is_same = isinstance(each, SamplingParams) and each == own  # then one copy serves both
+            except ValueError:  # a field has been set to an array
+                is_same = False
+            yield (own := own if own and is_same else self._own_params(each))
 
     def _own_params(self, params: Any) -> SamplingParams:
         """A checked copy, so that the caller may go on changing theirs.

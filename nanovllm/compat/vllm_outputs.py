@@ -83,9 +83,8 @@ def make_completion(spelling: Spelling, spec: RequestSpec, update: Update) -> Co
     """`update` covers the whole request. The caller sets the index."""
     params, token_ids = spec.params, list(update.token_ids)
     reason = "stop" if update.finish_reason == "tool_calls" else str(update.finish_reason)
-    output = CompletionOutput(
-        0, update.text, token_ids, None, None, reason, update.stop_string or update.error
-    )
+    stop_reason = update.stop_string or update.error
+    output = CompletionOutput(0, update.text, token_ids, None, None, reason, stop_reason)
     if reason == "stop" and token_ids[-1] in (params.stop_token_ids or ()):
         output.stop_reason = token_ids[-1]
     if params.logprobs is not None:
