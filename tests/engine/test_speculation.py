@@ -95,7 +95,7 @@ TIGHT = {"num_kvcache_blocks": 24, "kvcache_block_size": 4, "max_num_batched_tok
     ids=str,
 )
 def test_outputs_equal_plain_decoding(models, expected, method, options):
-    config = NGRAM if method == "ngram" else {"model": models[1], "adaptive": False}
+    config = NGRAM if method == "ngram" else {**NGRAM, "method": "draft_model", "model": models[1]}
     if options == {"max_num_seqs": 3}:  # the draft model has room for only some of the requests
         config["num_kvcache_blocks"] = 6
     with engine(models[0], speculative_config=config, **options) as llm:
@@ -161,7 +161,7 @@ def test_every_end_may_fall_inside_a_draft(models, own_drafter):
 
 
 def test_a_reply_is_cached_without_its_rejected_tokens(qwen3, llama):
-    config = {"model": llama.folder, "adaptive": False}
+    config = {"model": llama.folder, "num_speculative_tokens": 5, "adaptive": False}
     with engine(qwen3.folder, kvcache_block_size=2, speculative_config=config) as llm:
         (first,) = run(llm, random_prompts(5), greedy(20))
         (second,) = run(llm, [first["prompt_token_ids"] + first["token_ids"] + [7]], greedy())
