@@ -47,6 +47,12 @@ FILES = {
     "16-bit": (saved(halves("I;16", 102 * 257, 65535)), GREY),
     "16-bit TIFF": (saved(halves("I;16B", 102 * 257, 65535), "TIFF"), GREY),
     "float": (saved(halves("F", 0.4, 1.0), "TIFF"), GREY),
+    "float to 255": (saved(halves("F", 102, 255), "TIFF"), GREY),
+    "32-bit to 255": (saved(halves("I", 102, 255), "TIFF"), GREY),
+    "16-bit PGM": (saved(halves("I", 102 * 257, 65535), "PPM"), GREY),
+    "16-bit colour key": (saved(halves("I;16", 102 * 257, 7), transparency=7), GREY),
+    "damaged EXIF": (saved(PLAIN, exif=b"Exif\0\0damaged!"), COLOUR),
+    "short EXIF": (saved(PLAIN, "WEBP", lossless=True, exif=b"MM\0*"), COLOUR),
     "fax": (saved(halves("1", 0, 1), "TIFF", compression="group4"), (0, 0, 0)),
     "BMP": (saved(PLAIN, "BMP"), COLOUR),
 }
@@ -113,7 +119,7 @@ def test_what_is_no_image_is_refused_by_its_cause(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_a_damaged_file_decodes_to_its_stated_size_or_is_refused():
     rng, outcomes = random.Random(0), set()
-    for data, _ in [*FILES.values()] * 25:
+    for data, _ in [*FILES.values()] * 17:
         damaged = bytearray(data[: rng.choice([len(data), rng.randrange(1, len(data))])])
         damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)
         try:

@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from nanovllm import SamplingParams
+from nanovllm.models.vision.processors import Vision, new_processor
 from tests.models.test_families import edit_config, edit_tensors
 from tests.support import engine, greedy
 from tests.vision.vision_models import (
@@ -105,6 +107,19 @@ def test_the_tokens_follow_from_the_size_alone(model):
                 expected = [IMAGE] * (model.processor([image])["image_grid_thw"].prod() // 4)
             ids, _ = llm._factory.with_images({"prompt": "<image>", "multi_modal_data": {"image": image}})
             assert ids.tolist() == expected, image.size
+
+
+@pytest.mark.parametrize("longest_edge", [12, 40, 48])
+@pytest.mark.parametrize("splits", [True, False])
+def test_our_tiles_are_transformers_to_the_bit(longest_edge, splits):
+    settings = {"max_image_size": {"longest_edge": 16}, "size": {"longest_edge": longest_edge}}
+    config = {"model_type": "idefics3", "vision_config": {"patch_size": 4}}
+    ours, rng = new_processor(Vision(config, settings, {"do_image_splitting": splits})), random.Random(0)
+    for _ in range(20):
+        image = noise(rng.randint(4, 99), rng.randint(4, 99))
+        expected = ours.own([image], do_rescale=False, do_normalize=False, return_row_col_info=True)
+        assert ours.shape(*image.size).grid == (expected["rows"][0][0], expected["cols"][0][0])
+        assert np.array_equal(ours.pixels(image)["pixel_values"], expected["pixel_values"])
 
 
 def test_smolvlm_matches_transformers_and_reads_a_word(smolvlm):

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,9 +40,7 @@ class Picture:
         is_path = isinstance(source, str | os.PathLike) and not is_data_url(source)
         self._source = Path(os.path.expanduser(source)).absolute() if is_path else source
         with self._opened() as (image, self.key):
-            # PNG's own getexif() would decode the pixels. Pillow turns a TIFF by itself.
-            exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
-            orientation = exif.get(ExifTags.Base.Orientation, 1)
+            orientation = _orientation(image)
             self._turn = _TURNS.get(orientation)
             self.width, self.height = image.size[:: -1 if orientation in (5, 6, 7, 8) else 1]
         self.key += bytes([0 if self._turn is None else 1 + self._turn])
@@ -63,9 +62,8 @@ class Picture:
         with self._opened() as (image, key):
             if not self.key.startswith(key):
                 raise ValueError("it has changed since the request was made")
-            if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
-                levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-                image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+                image = _to_8_bits(image)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
@@ -111,6 +109,23 @@ class Picture:
             raise checks.refuse("it", "a PIL image, bytes, a path or a data: URL", type(source))
         _check_bytes(len(source))
         return bytes(source)
+
+
+def _orientation(image: Image.Image) -> Any:
+    """Pillow turns a TIFF by itself. A viewer ignores damaged EXIF data."""
+    try:  # PNG's own getexif() would decode the pixels
+        return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):
+        return 1
+
+
+def _to_8_bits(grey: Image.Image) -> Image.Image:
+    """32-bit levels do not say which of them is white. It is 1, 255 or 65,535, and a few may lie above it."""
+    levels = np.asarray(grey, np.float32)
+    whites = () if grey.mode.startswith("I;16") else (1, 255)
+    white = next((each for each in whites if np.nanmax(levels) <= 2 * each), 65_535)
+    levels = np.where(levels == grey.info.get("transparency"), 255, levels * (255 / white))
+    return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
 
 
 def _check_bytes(count: int) -> None:
