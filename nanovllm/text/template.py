@@ -40,6 +40,10 @@ class ChatTemplate:
         """
         if not self._text:
             raise ValueError("this checkpoint has no chat template: give it plain prompts, not messages")
+        if self._is_reranker and any(each["role"] == "user" for each in messages):
+            raise ValueError(
+                "this chat template omits a user's message: use the roles 'query' and 'document'"
+            )
         try:
             conversation, kwargs = self._fit(messages, kwargs, tool_call_parser)
             return self._apply(conversation, **kwargs)
@@ -151,6 +155,11 @@ class ChatTemplate:
         """Clients send OpenAI's levels, and a template may know only a few. Of two, the higher is taken."""
         wanted = EFFORTS.index(effort) + 0.1
         return min(self._efforts, key=lambda each: abs(EFFORTS.index(each) - wanted), default=effort)
+
+    @cached_property
+    def _is_reranker(self) -> bool:
+        user, query = (self._sample([{"role": role, "content": SAMPLE}]) for role in ("user", "query"))
+        return SAMPLE in query and SAMPLE not in user
 
     @cached_property
     def _takes_only_parts(self) -> bool:

@@ -111,6 +111,14 @@ def test_system_messages_that_a_template_would_refuse_or_drop(otherwise):
     assert prompt("hermes", messages).count("<turn>system:") == 4
 
 
+def test_a_rerankers_template_gets_its_roles_and_no_users_message():
+    template = "{% for m in messages if m.role != 'user' %}{{ m.role }}={{ m.content }};{% endfor %}"
+    pair = [message("system", "a"), message("query", "b"), message("document", "c")]
+    assert prompt("hermes", pair, chat_template=template) == "system=a;query=b;document=c;"
+    with pytest.raises(ValueError, match="use the roles 'query' and 'document'"):
+        prompt("hermes", ASK, chat_template=template)
+
+
 def test_the_nearest_effort_that_the_template_knows():
     def effort(form, level, **options):
         return prompt(form, ASK, chat_template_kwargs={"reasoning_effort": level}, **options)

@@ -40,6 +40,21 @@ def load(rows):
     return rows
 
 
+def test_a_second_question_needs_no_pixels_after_the_table_has_turned_over():
+    limits, loaded = Limits(4, 16, 160, 4, {"paged": 400}, max_image_tokens=16), []  # a table of 64 rows
+    engine = Engine(Runner(limits, set()), Assembly(limits))
+    for question in 2, 3:
+        for first in range(FIRST_ID, 9 * FIRST_ID, FIRST_ID):
+            rows = list(range(first, first + 15))
+            image = PromptImage(
+                b"%d" % first, 0, np.arange(15), None, False, rows, lambda x: loaded.append(x) or x
+            )
+            engine.add([Request(array("i", [*rows, question]), SamplingParams(), 17, images=[image])])
+        while not engine.is_idle:
+            engine.step()
+    assert len(loaded) == 8
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_every_placeholder_gets_its_row_and_every_request_ends(seed):
     rng, is_whole = random.Random(seed), seed % 3 == 0
