@@ -36,9 +36,6 @@ class Int4Format:
         groups = codes.view(*weight.scales.shape, -1).float()
         return groups.sub_(bits & 15).mul_((bits & ~15).view(torch.float32)).flatten(1).to(dtype)
 
-    def round_inputs(self, x: Tensor) -> Tensor:
-        return x
-
 
 INT4 = Int4Format()
 

@@ -36,9 +36,6 @@ class Mxfp4Format:
         by_row = values.to(dtype).view(*experts, runs, height, RUN).transpose(-3, -2)
         return by_row.flatten(-2)[..., : self.width]
 
-    def round_inputs(self, x: Tensor) -> Tensor:
-        return x
-
 
 def is_mxfp4(weight: Weight) -> bool:
     return isinstance(weight.format, Mxfp4Format)

@@ -28,9 +28,6 @@ class Fp8Format:
             scales = scales.repeat_interleave(FP8_BLOCK, 2)[..., :width]
         return weight.data.float().view(len(scales), -1, width).mul_(scales).view(height, width).to(dtype)
 
-    def round_inputs(self, x: Tensor) -> Tensor:
-        return quantize_rows(x).values(x.dtype) if self is W8A8 and len(x) >= W8A8_FROM else x
-
 
 FP8 = Fp8Format()
 W8A8 = Fp8Format()  # stored in the same way, but a large matmul rounds its inputs to FP8 too
@@ -42,6 +39,10 @@ def rows_per_scale(weight: Weight) -> int:
 
 def scales_per_row(weight: Weight) -> int:
     return 1 if weight.scales is None else weight.scales.shape[-1]
+
+
+def scale_layout(weight: Weight) -> tuple[int, int]:
+    return rows_per_scale(weight), scales_per_row(weight)
 
 
 def quantize_heads(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

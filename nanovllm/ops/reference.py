@@ -24,7 +24,6 @@ class ReferenceOps:
         return rms_norm(x.hidden, norm)
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        x = weight.format.round_inputs(x) if weight.format else x
         return F.linear(x, weight.values(x.dtype), weight.bias)
 
     def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:

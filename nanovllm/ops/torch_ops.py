@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops import deltanet, edits
-from nanovllm.ops.quantize import quantize_heads
+from nanovllm.ops.quantize import quantize_heads, quantize_rows, rounds_inputs
 from nanovllm.ops.reference import ACTIVATIONS, ReferenceOps
 from nanovllm.ops.types import Experts, Norm, Residual, Weight
 
@@ -13,6 +13,10 @@ class TorchOps(ReferenceOps):
     gated_delta_rule = staticmethod(deltanet.gated_delta_rule)
     edit_logits = staticmethod(edits.edit_logits)
     logprobs = staticmethod(edits.logprobs)
+
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+        rounded = quantize_rows(x).values(x.dtype) if rounds_inputs(weight, len(x)) else x
+        return super().matmul(rounded, weight)
 
     def project(self, inputs: Tensor, weight: Weight) -> Residual:
         return Residual(self.linear(inputs, weight))

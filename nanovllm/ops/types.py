@@ -28,9 +28,6 @@ class WeightFormat(Protocol):
     def dequantize(self, weight: "Weight", dtype: dtype) -> Tensor:
         """The values of the matrix."""
 
-    def round_inputs(self, x: Tensor) -> Tensor:
-        """x as a matmul with such a matrix sees it. Most formats leave it as it is."""
-
 
 class Weight(NamedTuple):
     """The matrix of a linear layer: [out, in], or [experts, out, in]."""

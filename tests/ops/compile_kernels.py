@@ -22,9 +22,8 @@ from nanovllm.ops.int4 import INT4
 from nanovllm.ops.kernels import drafting
 from nanovllm.ops.kernels.invariant import InvariantOps
 from nanovllm.ops.kernels.launch import only_compile
-from nanovllm.ops.kernels.matmul import tma_matmul
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.kernels.matmul.int4 import int4_matmul, int4_tiles
+from nanovllm.ops.kernels.matmul.dispatch import expert_tile, one_token_tile
+from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.mxfp4 import Mxfp4Format
 from nanovllm.ops.quantize import compact_scales
 from nanovllm.ops.tiled import Tiles
@@ -102,7 +101,7 @@ def real_mlp():
 def tma():
     """Only SM90 chooses this kernel. For cards with no copy engine, its copies become plain loads."""
     x, weight = cases.randn(8, 2560, dtype=BF16), Weight(torch.empty(2560, 2560, dtype=BF16))
-    tma_matmul.matmul(x, x, weight, Tile(16, 32, 256, 2, 3, prefetches=True))
+    cases.run_tile(x, x, weight, Tile(16, 32, 256, 2, 3, "tma", prefetches=True))
 
 
 def experts(fp8, token_counts):
@@ -140,9 +139,9 @@ def real_mxfp4():
     data, scales = torch.empty(32, 5760, 736, dtype=torch.int16), torch.empty(32, 5760, 23, dtype=torch.int32)
     weight = Weight(data, Mxfp4Format(2880), scales, torch.empty(32, 5760, dtype=BF16), "clamped")
     x, lists = cases.randn(1024, 2880, dtype=BF16), torch.empty(32, 1024, dtype=torch.int32)
-    int4_matmul.matvec(x[:4], x[:1], weight, gated=True, chosen=lists[0])
-    tile = int4_tiles.expert_tile(x, Experts(weight, weight, weight, 4, True))
-    int4_matmul.matmul(x, x, weight, tile, gated=True, counts=lists[0, :32], members=lists)
+    cases.run_tile(x[:4], x[:1], weight, one_token_tile(x, weight, 4 * 5760), gated=True, chosen=lists[0])
+    tile = expert_tile(x, Experts(weight, weight, weight, 4, True), weight)
+    cases.run_tile(x, x, weight, tile, gated=True, counts=lists[0, :32], members=lists)
 
 
 def windowed(heads, kv_heads, dim, window):

@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from nanovllm.ops import int4, mxfp4
+from nanovllm.ops.kernels.matmul import dispatch
+from nanovllm.ops.kernels.matmul.operands import Matmul
 from nanovllm.ops.kernels.triton_ops import TritonOps
 from nanovllm.ops.quantize import W8A8, compact_scales, quantize_heads, quantize_matrix, quantize_rows
 from nanovllm.ops.torch_ops import TorchOps
@@ -31,6 +33,10 @@ def assert_near(actual, expected, dtype, slack=1):
 
 def linear(ops, x, weight, norm=None, gated=False):
     return ops.norm_linear(Residual(x), norm, weight, gated) if norm else ops.linear(x, weight, gated=gated)
+
+
+def run_tile(out, x, weight, tile, **options):
+    dispatch.run(Matmul(out, Residual(x), weight, tile, **options))
 
 
 def norm(width):

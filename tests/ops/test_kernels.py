@@ -8,9 +8,8 @@ from torch.nn import functional as F
 from nanovllm.ops import flash
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.kernels.launch import capability, only_compile
-from nanovllm.ops.kernels.matmul import gemm as matmul
-from nanovllm.ops.kernels.matmul import gemm_tiles, tma_matmul
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile, choose_tile
+from nanovllm.ops.kernels.matmul import gemm_tiles
+from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.quantize import FP8, TOP_CODE, compact_scales
 from nanovllm.ops.tiled import TiledOps
 from nanovllm.ops.types import Residual, Weight
@@ -73,10 +72,10 @@ def test_split_k_matmuls(tokens, width, splits, fp8, monkeypatch):
     # On SM90, add_linear gives a few 16-bit tokens to the TMA kernel. Other cards give them to this one.
     monkeypatch.setattr(gemm_tiles, "capability", lambda device: 0)  # the same splits on every card
     monkeypatch.setattr(gemm_tiles, "count_sms", lambda device: 132)
-    tile, sums = choose_tile(x, weight, may_split=True), x.new_empty(tokens, splits, 74, dtype=F32)
+    tile, sums = gemm_tiles.choose_tile(x, weight, may_split=True), x.new_empty(tokens, splits, 74, dtype=F32)
     assert tile.splits == splits
     tile = tile._replace(stages=2)  # so that it fits every card's shared memory
-    matmul.matmul(sums.flatten(0, 1), x, weight, tile)
+    cases.run_tile(sums.flatten(0, 1), x, weight, tile)
     assert_near(sums.sum(1), reference.linear(x, weight), HALF, slack=2)
 
 
@@ -84,9 +83,9 @@ def test_split_k_matmuls(tokens, width, splits, fp8, monkeypatch):
 @pytest.mark.parametrize(
     "tile",
     [
-        Tile(16, 32, 256, 2, 3, prefetches=True),
-        Tile(16, 64, 128, 4, 6, prefetches=True),
-        Tile(32, 64, 256, 4, 4),
+        Tile(16, 32, 256, 2, 3, "tma", prefetches=True),
+        Tile(16, 64, 128, 4, 6, "tma", prefetches=True),
+        Tile(32, 64, 256, 4, 4, "tma"),
     ],
     ids=str,
 )
@@ -105,12 +104,12 @@ def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens):
     weight = weight._replace(data=amid_nan(weight.data))
     for gated in False, True:
         expected = cases.linear(reference, x, weight, norm, gated)
-        tma_matmul.matmul(out := torch.empty_like(expected), x, weight, tile, norm=norm, gated=gated)
+        cases.run_tile(out := torch.empty_like(expected), x, weight, tile, norm=norm, gated=gated)
         assert_near(out, expected, HALF, slack=2)
-    tma_matmul.matmul(out := x.new_ones(tokens, 74), x, weight, tile, add_scale=0.5)
+    cases.run_tile(out := x.new_ones(tokens, 74), x, weight, tile, add_scale=0.5)
     assert_near(out, 1 + 0.5 * reference.linear(x, weight), HALF)
     weight, sums = weight._replace(bias=None), x.new_empty(tokens, 3, 74, dtype=F32)
-    tma_matmul.matmul(sums.flatten(0, 1), x, weight, tile._replace(splits=3))
+    cases.run_tile(sums.flatten(0, 1), x, weight, tile._replace(splits=3))
     assert_near(sums.sum(1), reference.linear(x, weight), HALF)
 
 

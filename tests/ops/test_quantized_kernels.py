@@ -1,5 +1,7 @@
 """The kernels for 4-bit weights and for FP8 inputs, against fp32 PyTorch on the plain values."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -82,6 +84,16 @@ def test_int4_matmuls(tokens, height, width, group, dtype, bias):
         check_linear(cases.int4_weight(height, width, dtype, group, bias), tokens, dtype)
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("make", [cases.int4_weight, cases.weight, partial(cases.weight, fp8=True)])
+def test_a_huge_channel_with_a_large_norm_weight_does_not_overflow_fp16(make, tokens):
+    """Their product is beyond fp16, but not once it is divided by the norm."""
+    x, norm, weight = randn(tokens, 128, dtype=torch.float16), cases.norm(128), make(16, 128, torch.float16)
+    x[:, 5], norm.weight[5] = 20_000, -30
+    expected = cases.linear(reference, x.float(), weight, norm)
+    assert_near(cases.linear(kernels, x, weight, norm), expected, torch.float16)
+
+
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, HALF), (1, torch.float32), (5, HALF), (40, HALF)])
 def test_int4_experts(tokens, dtype):
     check_experts(cases.experts_of(cases.int4_weight, 3, 2, 64, 32, dtype), tokens, dtype, slack=2)
@@ -97,12 +109,21 @@ def test_w8a8_matmuls(tokens, height, width, by_row, bias):
     )
 
 
-def test_torch_is_asked_for_no_fp16_result_of_an_fp8_matmul(monkeypatch):
+def test_torch_is_asked_only_for_a_bf16_result_of_an_fp8_matmul(monkeypatch):
     """On SM89 it may return bf16 bits as fp16."""
+    asked = []
+
+    def scaled_mm(a, b, a_scales, b_scales, bias, out_dtype, use_fast_accum):
+        asked.append(out_dtype)
+        return (a.float() @ b.float() * a_scales * b_scales + bias).to(out_dtype)
+
     monkeypatch.setattr(w8a8, "capability", lambda device: 89)
     monkeypatch.setattr(w8a8, "MANY_TOKENS", 16)
-    monkeypatch.delattr(torch, "_scaled_mm")
-    check_linear(cases.w8a8_weight(32, 128, torch.float16), 17, torch.float16, 1, assert_near_but_for_ties)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    weight = cases.w8a8_weight(32, 128, torch.bfloat16, bias=True)
+    check_linear(weight, 17, torch.bfloat16, 1, assert_near_but_for_ties)
+    assert asked == [torch.bfloat16] * 4
+    assert w8a8.choose_tile(randn(17, 128, dtype=torch.float16), weight, may_split=False)
 
 
 def test_w8a8_experts():

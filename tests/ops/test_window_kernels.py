@@ -7,8 +7,7 @@ import torch
 from nanovllm.models.gemma import HostTable
 from nanovllm.ops import mxfp4
 from nanovllm.ops.kernels.invariant import InvariantOps
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.kernels.matmul.int4 import int4_matmul
+from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.types import Residual
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from tests.ops import kernel_cases as cases
@@ -169,8 +168,8 @@ def test_every_mxfp4_code_is_exact_at_any_scale(width):
     assert torch.equal(weight.of_expert(0).values(F32), expected)
     dtype = torch.bfloat16 if DEVICE == "cuda" else F32
     x, members = torch.eye(width, dtype=dtype, device=DEVICE), torch.arange(width, device=DEVICE).int()[None]
-    out, tile = x.new_empty(width, 8), Tile(128, 16, 128, 4, 2)
-    int4_matmul.matmul(out, x, weight, tile, counts=members[:, -1] + 1, members=members)
+    out, tile = x.new_empty(width, 8), Tile(128, 16, 128, 4, 2, "int4")
+    cases.run_tile(out, x, weight, tile, counts=members[:, -1] + 1, members=members)
     assert torch.equal(out.T.float(), expected)
 
 

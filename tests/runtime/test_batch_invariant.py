@@ -108,6 +108,14 @@ def test_the_matmul_kernels(tokens, fp8):
     assert_near(stream.hidden, 1 + reference.linear(x, weight) / 2, HALF)
 
 
+def test_a_flush_after_the_experts_changes_no_bit():
+    """A step with images flushes there, to add their embeddings."""
+    ops, experts, norm = InvariantOps(), cases.experts(2, 2, 32, 16, HALF), cases.norm(32)
+    ops.add_experts(x := Residual(randn(1, 32, dtype=HALF)), randn(1, 32, dtype=HALF), experts, 1.0)
+    ops.flush(flushed := Residual(x.hidden.clone(), x.pending))
+    assert torch.equal(ops.normalize(x, norm), ops.normalize(flushed, norm))
+
+
 def test_the_attention_kernel():
     chunks = [(0, 1), (0, 40), (290, 1), (131, 2), (50, 33)]
     tables = cases.block_tables(chunks, 16)

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.kernels.codes import to_codes, to_fp16
-from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, launch, power_of_2
-from nanovllm.ops.quantize import FP8_BLOCK, MIN_PEAK, TOP_CODE, rows_per_scale, scales_per_row
+from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, indices, launch
+from nanovllm.ops.quantize import FP8_BLOCK, MIN_PEAK, TOP_CODE, scale_layout
 from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.ops.types import Norm, Residual, Weight
 
@@ -20,8 +20,8 @@ _TOP_CODE, _MIN_PEAK = tl.constexpr(TOP_CODE[torch.float8_e4m3fn]), tl.constexpr
 class PendingAdd(NamedTuple):
     """What `Residual.pending` holds: hidden[t] += scale * the sum of token t's terms."""
 
-    terms: Tensor  # [tokens * n, hidden_size]: n in a row for each token, from split-K or from its experts
-    scale: float
+    terms: Tensor | None  # [tokens * n, hidden_size]: n in a row for each token, from split-K or its experts
+    scale: float = 1.0
     shares: Tensor | None = None  # [tokens * n]: a weight for each term
     replaces: bool = False  # `hidden` has not been written yet, and counts as zero
     norm: Norm | None = None  # of the sum, before it is added
@@ -29,13 +29,9 @@ class PendingAdd(NamedTuple):
     factor: Tensor | None = None  # one number, which multiplies `hidden` after the addition
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return normalize(Residual(x), norm)
-
-
 def normalize(x: Residual, norm: Norm) -> Tensor:
     out = torch.empty_like(x.hidden)
-    _launch_add_and_norm(x, norm.weight, norm.eps, out)
+    _add_then_norm(x, norm, out)
     return out
 
 
@@ -43,8 +39,7 @@ def quantize_tokens(x: Residual, norm: Norm | None = None) -> tuple[Tensor, Tens
     """norm(x), or x, as FP8 codes and a scale for each token: [tokens, 1]."""
     codes = torch.empty_like(x.hidden, dtype=torch.uint8)
     scales = x.hidden.new_empty(len(codes), 1, dtype=torch.float32)
-    gains, eps = norm or (None, 0.0)
-    _launch_add_and_norm(x, gains, eps, codes, scales)
+    _add_then_norm(x, norm, codes, scales)
     return codes.view(torch.float8_e4m3fn), scales
 
 
@@ -56,38 +51,28 @@ def add_normalized(x: Residual, term: Residual, norm: Norm, scale: Tensor | None
         add = add._replace(inner=(term.hidden, add.norm))
     elif not (add and add.replaces):
         flush(term)
-        add = PendingAdd(term.hidden, 1.0)
+        add = PendingAdd(term.hidden)
     x.pending = add._replace(replaces=False, norm=norm, factor=scale)
 
 
 def flush(x: Residual) -> None:
     if x.pending:
-        _launch_add_and_norm(x, None, 0.0, None)
+        _add_then_norm(x, None, None)
 
 
-def _launch_add_and_norm(
-    x: Residual, gains: Tensor | None, eps: float, out: Tensor | None, out_scales: Tensor | None = None
-) -> None:
+def _add_then_norm(x: Residual, norm: Norm | None, out: Tensor | None, scales: Tensor | None = None) -> None:
     """One kernel applies the pending addition, if there is one, and writes norm(x) to `out`, if given."""
-    tokens, width = x.hidden.shape
-    terms, scale, shares, replaces, norm, inner, factor = x.pending or (
-        None,
-        0.0,
-        None,
-        False,
-        None,
-        None,
-        None,
-    )
+    (tokens, width), (gains, eps) = x.hidden.shape, norm or (None, 0.0)
+    terms, scale, shares, replaces, sum_norm, inner, factor = x.pending or PendingAdd(None)
     base, inner_norm = inner or (None, None)
     count = 0 if terms is None else len(terms) // tokens
     warps = 8 if count or width > 8192 else 4
     if count > 1 and shares is None and width > 2048:  # split-K leaves few tokens, with much to load for each
         warps = 16 if capability(x.hidden.device) in SMALL_SMS else 32
     launch(
-        _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, out_scales, scale, eps,
-        *(norm or (None, None)), base, *(inner_norm or (None, None)), factor,
-        width, power_of_2(width), count, replaces, num_warps=warps,
+        _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, scales, scale, eps,
+        *(sum_norm or (None, None)), base, *(inner_norm or (None, None)), factor,
+        width, count, replaces, num_warps=warps,
     )  # fmt: skip
     x.pending = None
 
@@ -100,12 +85,10 @@ def look_up(table: Tensor, token_ids: Tensor) -> Tensor:
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if weight.format is None:
-        return weight.data
     out = torch.empty_like(weight.data, dtype=dtype)
     grid = cdiv(out.shape[1], FP8_BLOCK), cdiv(len(out), 32)
-    codes, sharing = weight.data.view(torch.uint8), (rows_per_scale(weight), scales_per_row(weight))
-    launch(_dequantize, grid, codes, weight.scales, out, *out.shape, *sharing, 32, FP8_BLOCK)
+    codes = weight.data.view(torch.uint8)
+    launch(_dequantize, grid, codes, weight.scales, out, *out.shape, *scale_layout(weight), 32, FP8_BLOCK)
     return out
 
 
@@ -118,9 +101,9 @@ def _rms_norm(x, gains, eps, WIDTH: tl.constexpr):
 def _add_and_norm(
     x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, out_scales_ptr, scale, eps,
     sum_gains_ptr, sum_eps, base_ptr, inner_gains_ptr, inner_eps, factor_ptr,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr, REPLACES: tl.constexpr, SM: tl.constexpr,
+    WIDTH: tl.constexpr, COUNT: tl.constexpr, REPLACES: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    token, columns = tl.program_id(0).to(tl.int64), indices(WIDTH)
     at, real = token * WIDTH + columns, columns < WIDTH
     if gains_ptr is not None:
         gains = tl.load(gains_ptr + columns, real, 0.0)
@@ -130,7 +113,7 @@ def _add_and_norm(
     if base_ptr is not None:
         inner_gains = tl.load(inner_gains_ptr + columns, real, 0.0)
     await_inputs(SM)
-    zeros = tl.zeros((PADDED,), tl.float32)
+    zeros = tl.zeros(columns.shape, tl.float32)
     hidden = zeros if REPLACES else tl.load(x_ptr + at, real, 0.0).to(tl.float32)
     if base_ptr is not None:
         base = tl.load(base_ptr + at, real, 0.0)

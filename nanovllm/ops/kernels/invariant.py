@@ -11,50 +11,28 @@ import torch
 from torch import Tensor
 
 from nanovllm.ops.kernels.attention.attend import attend
-from nanovllm.ops.kernels.elementwise import add_normalized, flush, normalize
-from nanovllm.ops.kernels.matmul.experts import run_experts
-from nanovllm.ops.kernels.matmul.gemm import matmul
+from nanovllm.ops.kernels.elementwise import add_normalized, flush
 from nanovllm.ops.kernels.matmul.gemm_tiles import unsplit_tile
 from nanovllm.ops.kernels.triton_ops import TritonOps
 from nanovllm.ops.tiled import INVARIANT_ROWS
-from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual, Weight
+from nanovllm.ops.types import Batch, Experts, KVCache, Norm, Residual
 
 
 class InvariantOps(TritonOps):
     # The number of warps sets the order of the sums in the query and key norms.
     rope_and_store = staticmethod(partial(TritonOps.rope_and_store, warps=4))
+    choose_tile = staticmethod(unsplit_tile)
+    groups_from = 1
 
-    def linear(self, x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-        out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
-        matmul(out, x, weight, unsplit_tile(x, weight, gated), norm=norm, gated=gated)
-        return out
-
-    def norm_linear(self, x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-        if x.pending:
-            return self.linear(normalize(x, norm), weight, gated=gated)
-        return self.linear(x.hidden, weight, norm, gated)
-
-    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
-        flush(x)
-        matmul(x.hidden, inputs, weight, unsplit_tile(inputs, weight), add_scale=scale)
-
-    def project(self, inputs: Tensor, weight: Weight) -> Residual:
-        return Residual(self.linear(inputs, weight))
-
+    # A norm that finishes a pending addition sees the sum unrounded. Only some steps would flush before it,
+    # such as those with images. So nothing is left pending.
     def add_normalized(self, x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
-        """A norm that finishes an addition sees the sum unrounded. Only some steps would flush before it."""
         add_normalized(x, term, norm, scale)
         flush(x)
 
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
-        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
+        super().add_experts(x, inputs, experts, scale)
         flush(x)
-        x.pending = run_experts(inputs, logits, experts, scale, grouped=True)
-
-    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
-        logits = self.norm_linear(x, router_norm, experts.router)
-        terms = run_experts(normalize(x, norm), logits, experts, 1.0, grouped=True)
-        return Residual(torch.empty_like(x.hidden), terms._replace(replaces=True))
 
     def attention(
         self, q: Tensor, cache: KVCache, batch: Batch, window: int | None = None, sinks: Tensor | None = None

@@ -63,6 +63,12 @@ def power_of_2(at_least: int) -> int:
 
 
 @triton.jit
+def indices(COUNT: tl.constexpr):
+    """0, 1, ... up to a power of 2, as Triton needs. Those from COUNT on must be masked."""
+    return tl.arange(0, triton.next_power_of_2(COUNT))
+
+
+@triton.jit
 def release_next(SM: tl.constexpr):
     """Let the next kernel start."""
     if SM >= 90:

@@ -4,22 +4,15 @@ from nanovllm.ops.kernels import activations, elementwise
 from nanovllm.ops.kernels.attention import attend
 from nanovllm.ops.kernels.attention import rope_and_store as rope
 from nanovllm.ops.kernels.deltanet import decode
-from nanovllm.ops.kernels.matmul import experts
-from nanovllm.ops.kernels.matmul import linear as linears
+from nanovllm.ops.kernels.matmul.linear import LinearOps
 from nanovllm.ops.kernels.sampling import logprobs as logits
 from nanovllm.ops.kernels.sampling import sampler
 
 
-class TritonOps:
+class TritonOps(LinearOps):
     is_capturable = True
 
     normalize = staticmethod(elementwise.normalize)
-    linear = staticmethod(linears.linear)
-    norm_linear = staticmethod(linears.norm_linear)
-    add_linear = staticmethod(linears.add_linear)
-    add_experts = staticmethod(experts.add_experts)
-    project = staticmethod(linears.project)
-    project_experts = staticmethod(experts.project_experts)
     add_normalized = staticmethod(elementwise.add_normalized)
     flush = staticmethod(elementwise.flush)
     rope_and_store = staticmethod(rope.rope_and_store)

@@ -68,12 +68,8 @@ def attend(
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
     fixed = partial is None and not invariant and value_format == "unquantized" and q.dtype != torch.float16
     fixed = fixed and head_dim <= 256  # with wider heads, the softmax is little of the work
-    if fixed and q.itemsize == 2 and capability(q.device) == 90:
-        loop = loops.choose_fixed_loop(head_dim)
-    else:
-        wide = loops.choose_wide_loop if head_dim <= 256 else loops.choose_widest_loop
-        choose = loops.choose_loop if head_dim <= 128 else wide
-        loop = choose(rows, tokens <= FEW_TOKENS, q.itemsize, keys.itemsize, capability(q.device))
+    few_tokens, sm = tokens <= FEW_TOKENS, capability(q.device)
+    loop = loops.choose_loop(rows, head_dim, few_tokens, fixed, q.itemsize, keys.itemsize, sm)
     scale_late = value_format != "unquantized" and rows < SHARED_ROWS
     programs = rows // (loop.rows or rows)  # for each tile and KV head
     launch(
@@ -312,9 +308,6 @@ def _merge(
             partial = tl.load(partial_ptr + row * DIM + at, real, 0.0)
             new_highest = tl.maximum(highest, lse)
             weight, rescale = tl.exp2(lse - new_highest), tl.exp2(highest - new_highest)
-            weighted, total, highest = (
-                weighted * rescale + weight * partial,
-                total * rescale + weight,
-                new_highest,
-            )
+            weighted = weighted * rescale + weight * partial
+            total, highest = total * rescale + weight, new_highest
     tl.store(out_ptr + token * (HEADS * DIM) + at, weighted / total, at < tl.where(count > 0, HEADS * DIM, 0))

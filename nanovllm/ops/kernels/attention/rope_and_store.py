@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nanovllm.ops.kernels.attention.pages import block_starts, page_bytes
 from nanovllm.ops.kernels.codes import as_argument, to_codes
-from nanovllm.ops.kernels.launch import await_inputs, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, indices, launch, power_of_2
 from nanovllm.ops.quantize import KV_LIMIT, MIN_PEAK, TOP_CODE
 from nanovllm.ops.types import Batch, KVCache, Rotary
 
@@ -21,16 +21,13 @@ def rope_and_store(qkv: Tensor, rotary: Rotary, cache: KVCache, batch: Batch, wa
     (keys, key_format), (values, value_format) = as_argument(cache.keys), as_argument(cache.values)
     (q_norm, eps), (k_norm, _) = rotary.q_norm or (None, 0.0), rotary.k_norm or (None, 0.0)
     warps = warps or (2 if len(qkv) > 4096 else 4)
-    warps *= power_of_2(
-        max(qkv.shape[1] // 8192, head_dim // 256, 1)
-    )  # or a token would not fit in registers
+    warps *= power_of_2(max(qkv.shape[1] // 8192, head_dim // 256, 1))  # so that a token fits in registers
     launch(
         _rope_and_store, (len(qkv),),
         qkv, q, q_norm, k_norm, rotary.table, rotary.balance, batch.positions,
         None if rotary.only_queries else batch.slots,
         keys, values, cache.key_scales, cache.value_scales, eps,
-        qkv.stride(0), rotary.table.shape[1] // 2,
-        heads, kv_heads, head_dim // 2, power_of_2(heads), power_of_2(kv_heads), power_of_2(head_dim // 2),
+        qkv.stride(0), rotary.table.shape[1] // 2, heads, kv_heads, head_dim // 2,
         block_size, page_bytes(cache), key_format, value_format, TOP_CODE.get(cache.values.dtype, 0.0),
         rotary.normalizes_values, num_warps=warps,
     )  # fmt: skip
@@ -79,25 +76,21 @@ def _store(x, out_ptr, scales_ptr, place, channels, mask, DIM: tl.constexpr, FOR
 def _rope_and_store(
     qkv_ptr, q_ptr, q_norm_ptr, k_norm_ptr, table_ptr, balance_ptr, positions_ptr, slots_ptr,
     keys_ptr, values_ptr, key_scales_ptr, value_scales_ptr, eps,
-    STRIDE: tl.constexpr, ROTATED: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, KEY_FORMAT: tl.constexpr, VALUE_FORMAT: tl.constexpr, TOP: tl.constexpr,
-    NORMALIZES_VALUES: tl.constexpr, SM: tl.constexpr,
+    STRIDE: tl.constexpr, ROTATED: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, KEY_FORMAT: tl.constexpr,
+    VALUE_FORMAT: tl.constexpr, TOP: tl.constexpr, NORMALIZES_VALUES: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Pair i is channels (i, i + ROTATED) if i < ROTATED. The other pairs are rotated by an angle of 0.
 
     Without slots, there are only queries.
     """
     DIM: tl.constexpr = 2 * HALF
-    token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HALF)[None, :]
+    token, pairs = tl.program_id(0).to(tl.int64), indices(HALF)[None, :]
     channels = pairs, pairs + HALF
     if ROTATED < HALF:
-        channels = (
-            pairs + tl.where(pairs < ROTATED, 0, ROTATED),
-            pairs + tl.where(pairs < ROTATED, ROTATED, HALF),
-        )
-    heads, kv_heads = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_KV_HEADS)[:, None]
+        turns = pairs < ROTATED
+        channels = pairs + tl.where(turns, 0, ROTATED), pairs + tl.where(turns, ROTATED, HALF)
+    heads, kv_heads = indices(HEADS)[:, None], indices(KV_HEADS)[:, None]
     q_mask, kv_mask = (heads < HEADS) & (pairs < HALF), (kv_heads < KV_HEADS) & (pairs < HALF)
     position = tl.load(positions_ptr + token).to(tl.int64)
     if slots_ptr is not None:

@@ -10,16 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.deltanet import DeltaRule, States
-from nanovllm.ops.kernels.deltanet.parts import (
-    gated_norm,
-    load_chunk,
-    load_gates,
-    load_inputs,
-    load_taps,
-    silu,
-    store_history,
-    unit_length,
-)
+from nanovllm.ops.kernels.deltanet import parts
 from nanovllm.ops.kernels.deltanet.prefill import prefill
 from nanovllm.ops.kernels.launch import await_inputs, launch
 from nanovllm.ops.types import Batch
@@ -62,7 +53,7 @@ def _step(
     if tl.load(run_ptr + 1) == 0:
         await_inputs(SM)
         return
-    row, first, _, start = load_chunk(chunks_ptr, chunk)
+    row, first, _, start = parts.load_chunk(chunks_ptr, chunk)
     source, key_head = tl.load(sources_ptr + chunk).to(tl.int64), head // (HEADS // KEY_HEADS)
     channels = key_head * DIM + dims, (KEY_HEADS + key_head) * DIM + dims, (2 * KEY_HEADS + head) * DIM + dims
     qkvz_ptr, ba_ptr = qkvz_ptr + first * STRIDE, ba_ptr + first * BA_STRIDE
@@ -76,23 +67,23 @@ def _step(
     # Only an earlier step has written this state, so it can load while the input matmul still runs.
     matrix, size = head * DIM * DIM + dims[:, None] * DIM + dims[None, :], HEADS * DIM * DIM
     state = tl.load(matrices_ptr + source * size + matrix, tl.full((1, DIM), seen, tl.int32) > 0, 0.0)
-    pasts, weights = (), ()
+    history, pasts, weights = (history_ptr, RING, CHANNELS), (), ()
     for i in tl.static_range(3):  # the query, the key and the value
-        pasts += (_load_past(history_ptr, source, seen, channels[i], CHANNELS, TAPS, RING),)
-        weights += (load_taps(conv_ptr, channels[i], TAPS),)
+        pasts += (_load_past(history, source, seen, channels[i], TAPS),)
+        weights += (parts.load_taps(conv_ptr, channels[i], TAPS),)
     norm_weight = tl.load(norm_ptr + dims)
     await_inputs(SM)
     if source != row:
-        _store_pasts(pasts, history_ptr, row, start, channels, CHANNELS, TAPS, RING)
+        _store_pasts(pasts, history, row, start, channels, TAPS)
 
     # Each iteration loads the next one's token, which hides the wait for it.
-    pointers = qkvz_ptr, ba_ptr, history_ptr, log_rate_ptr, rate_bias_ptr
+    pointers = qkvz_ptr, ba_ptr, log_rate_ptr, rate_bias_ptr
     run = source, start, count, head, channels
-    upcoming = _load_token(pointers, gates_ptr, run, seen - start, STRIDE, BA_STRIDE, CHANNELS, HEADS, RING)
+    upcoming = _load_token(pointers, gates_ptr, history, run, seen - start, STRIDE, BA_STRIDE, HEADS)
     for done in range(start - seen + count):
         at = seen - start + done
         inputs, z, beta, g = upcoming
-        upcoming = _load_token(pointers, gates_ptr, run, at + 1, STRIDE, BA_STRIDE, CHANNELS, HEADS, RING)
+        upcoming = _load_token(pointers, gates_ptr, history, run, at + 1, STRIDE, BA_STRIDE, HEADS)
         mixed, next_pasts = (), ()
         for i in tl.static_range(3):
             window, total, shifted = pasts[i] + (inputs[i],), 0.0, ()
@@ -100,12 +91,12 @@ def _step(
                 total += window[tap].to(tl.float32) * weights[i][tap]
                 if tap > 0:
                     shifted += (window[tap],)
-            mixed += (silu(total),)
+            mixed += (parts.silu(total),)
             next_pasts += (shifted,)
-        q, k, v = unit_length(mixed[0]), unit_length(mixed[1]), mixed[2]
+        q, k, v = parts.unit_length(mixed[0]), parts.unit_length(mixed[1]), mixed[2]
         if (copy > 0) & (start + at == copy_at):
             tl.store(matrices_ptr + copy * size + matrix, state)
-            _store_pasts(pasts, history_ptr, copy, copy_at, channels, CHANNELS, TAPS, RING)
+            _store_pasts(pasts, history, copy, copy_at, channels, TAPS)
         pasts = next_pasts
 
         state *= tl.exp(g)
@@ -114,56 +105,48 @@ def _step(
             if at < kept:
                 tl.store(matrices_ptr + row * size + matrix, state)
             for i in tl.static_range(3):  # a key head's value heads store the same, where none of them reads
-                store_history(inputs[i], history_ptr, row, start + at, channels[i], CHANNELS, RING)
+                tl.store(parts.history_at(history, row, start + at, channels[i]), inputs[i])
             if lengths_ptr is not None:
                 tl.store(lengths_ptr + row * HEADS + head, start + 1, at < kept)
                 tl.store(gates_ptr + (start + at) % RING * (HEADS * 2), beta)
                 tl.store(gates_ptr + (start + at) % RING * (HEADS * 2) + 1, g)
-            result = gated_norm(tl.sum(q[:, None] * state, 0) * DIM**-0.5, z, norm_weight, eps)
+            result = parts.gated_norm(tl.sum(q[:, None] * state, 0) * DIM**-0.5, z, norm_weight, eps)
             tl.store(out_ptr + ((first + at) * HEADS + head) * DIM + dims, result)
 
 
 @triton.jit
 def _load_token(
-    pointers, gates_ptr, run, at, STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr, HEADS: tl.constexpr, RING: tl.constexpr,
-):  # fmt: skip
+    pointers, gates_ptr, history, run, at, STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr, HEADS: tl.constexpr
+):
     """The convolution's three inputs, z, beta and g. A replayed token has no z."""
-    qkvz_ptr, ba_ptr, history_ptr, log_rate_ptr, rate_bias_ptr = pointers
+    qkvz_ptr, ba_ptr, log_rate_ptr, rate_bias_ptr = pointers
     source, start, count, head, channels = run
     inputs, ats, is_new = (), tl.full(channels[0].shape, at, tl.int32), (at >= 0) & (at < count)
     for i in tl.static_range(3):
-        x = load_inputs(qkvz_ptr, history_ptr, source, start, ats, count, channels[i], STRIDE, CHANNELS, RING)
-        inputs += (x,)
+        inputs += (parts.load_inputs(qkvz_ptr, history, source, start, ats, count, channels[i], STRIDE),)
     z_ptrs = qkvz_ptr + at * STRIDE + channels[2] + HEADS * ats.shape[0]  # the gates follow the values
-    beta, g = load_gates(ba_ptr + at * BA_STRIDE, is_new, log_rate_ptr, rate_bias_ptr, head, HEADS)
+    beta, g = parts.load_gates(ba_ptr + at * BA_STRIDE, is_new, log_rate_ptr, rate_bias_ptr, head, HEADS)
     if gates_ptr is not None:
-        old_ptr = gates_ptr + (start + at) % RING * (HEADS * 2)
+        old_ptr = gates_ptr + (start + at) % history[1] * (HEADS * 2)
         beta, g = beta + tl.load(old_ptr, at < 0, 0.0), g + tl.load(old_ptr + 1, at < 0, 0.0)
     return inputs, tl.load(z_ptrs, (ats >= 0) & (ats < count), 0.0), beta, g
 
 
 @triton.jit
-def _load_past(
-    history_ptr, source, end, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr
-):
+def _load_past(history, source, end, channels, TAPS: tl.constexpr):
     """The convolution's inputs before position `end`, oldest first.
 
     They are separate vectors. As rows of one block, they would impose that block's layout on the state.
     """
     inputs = ()
     for tap in tl.static_range(1, TAPS):
-        ptrs = history_ptr + (source * RING + (end + tap + RING - TAPS) % RING) * CHANNELS + channels
+        ptrs = parts.history_at(history, source, end - TAPS + tap, channels)
         inputs += (tl.load(ptrs, tl.full(channels.shape, end + tap, tl.int32) >= TAPS, 0.0),)
     return inputs
 
 
 @triton.jit
-def _store_pasts(
-    pasts, history_ptr, state, end, channels, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr
-):
+def _store_pasts(pasts, history, state, end, channels, TAPS: tl.constexpr):
     for i in tl.static_range(3):
         for tap in tl.static_range(1, TAPS):
-            store_history(
-                pasts[i][tap - 1], history_ptr, state, end - TAPS + tap, channels[i], CHANNELS, RING
-            )
+            tl.store(parts.history_at(history, state, end - TAPS + tap, channels[i]), pasts[i][tap - 1])

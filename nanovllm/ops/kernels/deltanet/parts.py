@@ -9,13 +9,6 @@ _L2_EPS = tl.constexpr(L2_EPS)
 
 
 @triton.jit
-def load_segment(segments_ptr, index):
-    """(chunk, offset, count, copy)."""
-    ptr = segments_ptr + 4 * index
-    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3).to(tl.int64)
-
-
-@triton.jit
 def load_chunk(chunks_ptr, chunk):
     """(row, first token, token count, first position)."""
     ptr = chunks_ptr + 4 * chunk
@@ -24,24 +17,21 @@ def load_chunk(chunks_ptr, chunk):
 
 
 @triton.jit
-def load_inputs(
-    chunk_ptr, history_ptr, source, start, at, end, channels,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, RING: tl.constexpr,
-):  # fmt: skip
+def history_at(history, state, positions, channels):
+    """Pointers into `history`, which is States.history's pointer, the length of its ring, and its width."""
+    ptr, ring, width = history
+    return ptr + (state * ring + (positions + ring) % ring) * width + channels
+
+
+@triton.jit
+def load_inputs(chunk_ptr, history, source, start, at, end, channels, STRIDE: tl.constexpr):
     """The convolution's inputs for tokens `at` of a chunk that begins at position `start`.
 
     A negative `at` is in the history of state `source`. Before position 0, and from `end` on, they are 0.
     """
     new = tl.load(chunk_ptr + at.to(tl.int64) * STRIDE + channels, (at >= 0) & (at < end), 0.0)
-    old_ptrs = history_ptr + (source * RING + (start + at + RING) % RING) * CHANNELS + channels
+    old_ptrs = history_at(history, source, start + at, channels)
     return tl.where(at < 0, tl.load(old_ptrs, (at < 0) & (start + at >= 0), 0.0), new)
-
-
-@triton.jit
-def store_history(
-    inputs, history_ptr, state, positions, channels, CHANNELS: tl.constexpr, RING: tl.constexpr
-):
-    tl.store(history_ptr + (state * RING + (positions + RING) % RING) * CHANNELS + channels, inputs)
 
 
 @triton.jit
@@ -75,6 +65,5 @@ def unit_length(x):
 
 @triton.jit
 def gated_norm(x, z, weight, eps):
-    return (
-        x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / x.shape[-1] + eps) * weight * silu(z.to(tl.float32))
-    )
+    normalized = x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / x.shape[-1] + eps) * weight
+    return normalized * silu(z.to(tl.float32))

@@ -10,17 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.deltanet import SEGMENT, DeltaRule, Segments, States
-from nanovllm.ops.kernels.deltanet.parts import (
-    gated_norm,
-    load_chunk,
-    load_gates,
-    load_inputs,
-    load_segment,
-    load_taps,
-    silu,
-    store_history,
-    unit_length,
-)
+from nanovllm.ops.kernels.deltanet import parts
 from nanovllm.ops.kernels.launch import await_inputs, launch
 
 _SEGMENT, _LEVELS = tl.constexpr(SEGMENT), tl.constexpr(SEGMENT.bit_length() - 1)
@@ -62,6 +52,13 @@ def prefill(
 
 
 @triton.jit
+def _load_segment(segments_ptr, index):
+    """(chunk, offset, count, copy)."""
+    ptr = segments_ptr + 4 * index
+    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3).to(tl.int64)
+
+
+@triton.jit
 def _convolve(
     qkvz_ptr, qkv_ptr, conv_ptr, history_ptr, segments_ptr, chunks_ptr, sources_ptr,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr,
@@ -69,36 +66,29 @@ def _convolve(
 ):  # fmt: skip
     """One segment, and one query, key or value head. Queries and keys are scaled to length 1."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    chunk, offset, count, copy = load_segment(segments_ptr, tl.program_id(0))
+    chunk, offset, count, copy = _load_segment(segments_ptr, tl.program_id(0))
     await_inputs(SM)
     if count == 0:
         return
-    _, first, _, start = load_chunk(chunks_ptr, chunk)
-    source, chunk_ptr, end = (
-        tl.load(sources_ptr + chunk).to(tl.int64),
-        qkvz_ptr + first * STRIDE,
-        offset + count,
-    )
+    _, first, _, start = parts.load_chunk(chunks_ptr, chunk)
+    source, chunk_ptr = tl.load(sources_ptr + chunk).to(tl.int64), qkvz_ptr + first * STRIDE
+    history, end = (history_ptr, RING, CHANNELS), offset + count
     channels = tl.program_id(1) * DIM + tl.arange(0, DIM)[None, :]
-    weights = load_taps(conv_ptr, channels, TAPS)
+    weights = parts.load_taps(conv_ptr, channels, TAPS)
     for done in range(offset, end, ROWS):
         at, mixed = done + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, DIM), tl.float32)
         for tap in tl.static_range(TAPS):
             back = at - (TAPS - 1 - tap)
-            x = load_inputs(
-                chunk_ptr, history_ptr, source, start, back, end, channels, STRIDE, CHANNELS, RING
-            )
+            x = parts.load_inputs(chunk_ptr, history, source, start, back, end, channels, STRIDE)
             mixed += x.to(tl.float32) * weights[tap]
-        mixed = silu(mixed)
+        mixed = parts.silu(mixed)
         if tl.program_id(1) < 2 * KEY_HEADS:
-            mixed = unit_length(mixed)
+            mixed = parts.unit_length(mixed)
         tl.store(qkv_ptr + (first + at) * CHANNELS + channels, mixed, at < end)
     if copy:
         before = offset - TAPS + tl.arange(0, TAPS)[:, None]
-        window = load_inputs(
-            chunk_ptr, history_ptr, source, start, before, end, channels, STRIDE, CHANNELS, RING
-        )
-        store_history(window, history_ptr, copy, start + before, channels, CHANNELS, RING)
+        window = parts.load_inputs(chunk_ptr, history, source, start, before, end, channels, STRIDE)
+        tl.store(parts.history_at(history, copy, start + before, channels), window)
 
 
 @triton.jit
@@ -129,7 +119,7 @@ def _solve(
     SM: tl.constexpr,
 ):  # fmt: skip
     """For one segment and value head: c, (I + A)^-1 diag(beta), and Q K^T * D."""
-    chunk, offset, count, _ = load_segment(segments_ptr, tl.program_id(0))
+    chunk, offset, count, _ = _load_segment(segments_ptr, tl.program_id(0))
     await_inputs(SM)
     if count == 0:
         return
@@ -138,7 +128,7 @@ def _solve(
     q_ptrs = qkv_ptr + (tokens[:, None] * (2 * KEY_HEADS + HEADS) + head // (HEADS // KEY_HEADS)) * DIM
     q_ptrs += tl.arange(0, DIM)[None, :]
     q, k = tl.load(q_ptrs, real[:, None], 0.0), tl.load(q_ptrs + KEY_HEADS * DIM, real[:, None], 0.0)
-    beta, g = load_gates(ba_ptr + tokens * BA_STRIDE, real, log_rate_ptr, rate_bias_ptr, head, HEADS)
+    beta, g = parts.load_gates(ba_ptr + tokens * BA_STRIDE, real, log_rate_ptr, rate_bias_ptr, head, HEADS)
     c = tl.cumsum(g)
     tl.store(log_decays_ptr + tokens * HEADS + head, c, real)
 
@@ -170,20 +160,18 @@ def _scan(
     if num_segments == 0:
         return
     chunk = tl.load(segments_ptr + 4 * first_segment)
-    row, first, _, start = load_chunk(chunks_ptr, chunk)
+    row, first, _, start = parts.load_chunk(chunks_ptr, chunk)
     dims, steps = tl.arange(0, DIM)[None, :], tl.arange(0, _SEGMENT)
     values = tl.program_id(0) % (DIM // WIDTH) * WIDTH + tl.arange(0, WIDTH)
-    matrix_ptrs = matrices_ptr + (head * DIM + dims) * DIM + values[:, None]
+    matrix_ptrs = matrices_ptr + (head * DIM + dims) * DIM + values[:, None]  # [WIDTH, DIM]
     source = tl.load(sources_ptr + chunk).to(tl.int64)
-    state = tl.load(
-        matrix_ptrs + source * (HEADS * DIM * DIM), dims < tl.where(start > 0, DIM, 0), 0.0
-    )  # [WIDTH, DIM]
+    state = tl.load(matrix_ptrs + source * (HEADS * DIM * DIM), dims < tl.where(start > 0, DIM, 0), 0.0)
 
     # Each iteration loads the next one's segment, so that Triton's pipeline can prefetch its tokens.
-    end, upcoming = first_segment + num_segments, load_segment(segments_ptr, first_segment)
+    end, upcoming = first_segment + num_segments, _load_segment(segments_ptr, first_segment)
     for segment in range(first_segment, end):
         _, offset, count, copy = upcoming
-        upcoming = load_segment(segments_ptr, tl.minimum(segment + 1, end - 1))
+        upcoming = _load_segment(segments_ptr, tl.minimum(segment + 1, end - 1))
         tokens, real = first + offset + steps, (steps < count)[:, None]
         qkv_ptrs, key_head = qkv_ptr + tokens[:, None] * CHANNELS, head // (HEADS // KEY_HEADS)
         q = tl.load(qkv_ptrs + key_head * DIM + dims, real, 0.0)
@@ -215,26 +203,24 @@ def _finish(
     `_convolve` cannot store it, because its other programs may not have read the old one yet.
     """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    chunk, offset, count, _ = load_segment(segments_ptr, tl.program_id(0))
+    chunk, offset, count, _ = _load_segment(segments_ptr, tl.program_id(0))
     await_inputs(SM)
     if count == 0:
         return
-    row, first, end, start = load_chunk(chunks_ptr, chunk)
+    row, first, end, start = parts.load_chunk(chunks_ptr, chunk)
     head, dims, steps = tl.program_id(1), tl.arange(0, DIM)[None, :], tl.arange(0, _SEGMENT)[:, None]
     tokens, real = first + offset + steps, steps < count
     out_ptrs = out_ptr + (tokens * HEADS + head) * DIM + dims
     z = tl.load(qkvz_ptr + tokens * STRIDE + CHANNELS + head * DIM + dims, real, 0.0)
     result = tl.load(out_ptrs, real, 0.0).to(tl.float32)
-    tl.store(out_ptrs, gated_norm(result, z, tl.load(norm_ptr + dims), eps), real)
+    tl.store(out_ptrs, parts.gated_norm(result, z, tl.load(norm_ptr + dims), eps), real)
 
     if offset + count == end:
         if lengths_ptr is not None:
             tl.store(lengths_ptr + row * HEADS + head, start + end)
         source, chunk_ptr = tl.load(sources_ptr + chunk).to(tl.int64), qkvz_ptr + first * STRIDE
-        at = end - TAPS + tl.arange(0, TAPS)[:, None]
+        history, at = (history_ptr, RING, CHANNELS), end - TAPS + tl.arange(0, TAPS)[:, None]
         for part in range(head, 2 * KEY_HEADS + HEADS, HEADS):
             channels = part * DIM + dims
-            last = load_inputs(
-                chunk_ptr, history_ptr, source, start, at, end, channels, STRIDE, CHANNELS, RING
-            )
-            store_history(last, history_ptr, row, start + at, channels, CHANNELS, RING)
+            last = parts.load_inputs(chunk_ptr, history, source, start, at, end, channels, STRIDE)
+            tl.store(parts.history_at(history, row, start + at, channels), last)

@@ -6,13 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.kernels.codes import as_argument, to_fp16
-from nanovllm.ops.kernels.elementwise import rms_norm
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
-from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
-from nanovllm.ops.kernels.matmul.expert_rows import expert_rows
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
-from nanovllm.ops.types import Norm, Weight
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, indices, launch
+from nanovllm.ops.kernels.matmul.operands import Matmul
+from nanovllm.ops.kernels.matmul.program import finish, own_tokens, weight_rows
+from nanovllm.ops.quantize import FP8_BLOCK, scale_layout
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 # FP8 weights are dequantized in fp16. Multiplying their scales by this factor keeps a block within fp16's
@@ -20,46 +17,21 @@ _BLOCK = tl.constexpr(FP8_BLOCK)
 _BOOST = tl.constexpr(16.0)
 
 
-def matmul(
-    out: Tensor,
-    x: Tensor,
-    weight: Weight,
-    tile: Tile,
-    *,
-    norm: Norm | None = None,
-    gated: bool = False,
-    add_scale: float | None = None,
-    counts: Tensor | None = None,
-    members: Tensor | None = None,
-) -> None:
-    """Compute x @ weight.T into `out`. epilogue.py explains `gated` and `add_scale`.
-
-    With split-K, `out` has `tile.splits` consecutive rows for each token, which the caller must sum.
-
-    With experts, members[e, :counts[e]] are the rows of `out` that expert e computes.
-    """
-    (data, _), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    x_scales = None
-    if weight.format:
-        x, x_scales = _stage_for_fp8(x, norm)
-    elif norm:
-        x = rms_norm(x, norm)
-    experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
-    # An upper bound, because each expert's last tile may be only partly full.
-    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1
+def run(matmul: Matmul) -> None:
+    weight, tile = matmul.weight, matmul.tile
+    x, x_scales = _stage_for_fp8(*matmul.before_norm()) if weight.format else (matmul.normalized(), None)
+    (height, width), (token_tiles, *sizes) = weight.data.shape[-2:], matmul.sizes()
     row_tiles = cdiv(height, tile.rows)
+    grid = (token_tiles, row_tiles, tile.splits) if matmul.counts is None else (token_tiles * row_tiles,)
     launch(
-        _matmul, (token_tiles, row_tiles, tile.splits) if counts is None else (token_tiles * row_tiles,),
-        x, x_scales, data, weight.scales, weight.bias, counts, members, out,
-        add_scale, results if members is None else members.shape[1],
-        height, width, x.shape[1], tile.splits, tile.span(width),
-        rows_per_scale(weight), scales_per_row(weight), results // len(x), experts, power_of_2(experts),
-        gated, weight.activation, tile.tokens, tile.rows, tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        _matmul, grid, x, x_scales, as_argument(weight.data)[0], weight.scales, weight.bias,
+        matmul.counts, matmul.members, matmul.out, matmul.add_scale, *sizes,
+        height, width, x.shape[1], tile.splits, tile.span(width), *scale_layout(weight),
+        matmul.gated, weight.activation, *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
-def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+def _stage_for_fp8(x: Tensor, gains: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     """Prepare x for a matmul with an FP8 weight: apply the norm, scale into fp16, and `_shuffle`.
 
     Returns x, padded to a multiple of FP8_BLOCK channels, and one scale for each token. fp32 stays fp32.
@@ -68,9 +40,7 @@ def _stage_for_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
     dtype = torch.float32 if x.itemsize == 4 else torch.float16
     staged = x.new_empty(tokens, width + -width % FP8_BLOCK, dtype=dtype)
     scales = x.new_empty(tokens, dtype=torch.float32)
-    norm_weight, eps = norm or (None, 0.0)
-    widths = width, staged.shape[1], power_of_2(staged.shape[1])
-    launch(_stage, (tokens,), x, norm_weight, staged, scales, eps, *widths, num_warps=8)
+    launch(_stage, (tokens,), x, gains, staged, scales, eps, width, staged.shape[1], num_warps=8)
     return staged, scales
 
 
@@ -88,10 +58,9 @@ def _shuffle(x):
 
 @triton.jit
 def _stage(
-    x_ptr, norm_ptr, out_ptr, scales_ptr, eps,
-    WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    x_ptr, norm_ptr, out_ptr, scales_ptr, eps, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, SM: tl.constexpr
+):
+    token, columns = tl.program_id(0).to(tl.int64), indices(OUT_WIDTH)[None, :]
     await_inputs(SM)
     x, factor = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32), 1.0
     if norm_ptr is not None:
@@ -106,24 +75,19 @@ def _stage(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _matmul(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, counts_ptr, members_ptr, out_ptr,
-    add_scale, num_tokens,
+    add_scale, num_tokens, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    SPAN: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr, FAN_OUT: tl.constexpr,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
+    SPAN: tl.constexpr, SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     await_inputs(SM)
     if counts_ptr is None:
-        tile, expert = tl.program_id(1), 0
-        out_rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-        mask = out_rows < num_tokens
+        tile, token_tile = tl.program_id(1), tl.program_id(0)
     else:
         token_tile, tile = tl.program_id(0) // tl.cdiv(HEIGHT, ROWS), tl.program_id(0) % tl.cdiv(HEIGHT, ROWS)
-        expert, out_rows, mask = expert_rows(
-            token_tile, counts_ptr, members_ptr, num_tokens, EXPERTS, PADDED_EXPERTS, TOKENS
-        )
-        if expert >= EXPERTS:
-            return
+    expert, out_rows, mask = own_tokens(token_tile, num_tokens, counts_ptr, members_ptr, EXPERTS, TOKENS)
+    if expert >= EXPERTS:
+        return
 
     rows = (expert * HEIGHT + weight_rows(tile, HEIGHT, GATED, ROWS))[:, None]
     x_rows = (out_rows // FAN_OUT).to(tl.int64)[:, None]
@@ -147,6 +111,5 @@ def _matmul(
     y = tl.trans(sums)
     if scales_ptr is not None:
         y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0) / _BOOST
-    out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(2)
-    out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)
+    out_rows, mask = (out_rows.to(tl.int64) * SPLITS + tl.program_id(2))[:, None], mask[:, None]
+    finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

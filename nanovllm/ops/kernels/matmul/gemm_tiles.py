@@ -1,36 +1,17 @@
-"""Chooses the tile sizes for `matmul`, or cuBLAS where that is faster. Measured on an H200."""
+"""Chooses the tile sizes for gemm.py, or cuBLAS where that is faster. Measured on an H200."""
 
 from itertools import product
-from typing import NamedTuple
 
 from torch import Tensor
 
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
+from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.quantize import FP8_BLOCK
 from nanovllm.ops.tiled import SMALL_SMS
-from nanovllm.ops.types import Experts, Weight
+from nanovllm.ops.types import Weight
 
 MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
 LARGE = 2**23  # a matrix with more weights than this is bound by bandwidth, not by latency
-
-
-class Tile(NamedTuple):
-    tokens: int
-    rows: int  # of the weight
-    depth: int  # input channels at a time
-    warps: int
-    stages: int
-    splits: int = 1  # split-K: this many programs divide the input channels, and each writes a partial sum
-    uses_tma: bool = False  # it is for tma_matmul.py
-    prefetches: bool = False  # only with TMA: it loads its first weights while the kernel before still runs
-    # Only for 4-bit weights: this many warps each take their own `depth` input channels, instead of dividing
-    # the rows. So a matrix with few rows can still fill the GPU.
-    slices: int = 1
-
-    def span(self, width: int) -> int:
-        """The input channels of each split. The last split may have fewer."""
-        return cdiv(width, self.depth * self.splits) * self.depth
-
 
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
 _SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
@@ -43,7 +24,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     if tokens > MANY_TOKENS:
         return None
     sm = capability(x.device)
-    streaming = _streaming_tile(tokens, height, is_fp8, x.itemsize == 4, may_split, sm)
+    streaming = _streaming_tile(x, tokens, height, weight, may_split)
     shapes = [streaming] if is_fp8 else []
     if not is_fp8 and x.itemsize == 2 and sm in (0, 90):
         shapes = [*_SMALL_TILES, _SMALL_GATED_TILE] if gated else _SMALL_TILES
@@ -60,24 +41,21 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     return streaming if is_fp8 or tokens <= FEW_TOKENS or saves_a_kernel else None
 
 
-def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False) -> Tile:
+def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
     """The best tile without split-K, even where cuBLAS would be faster."""
-    is_fp8, sm = weight.format is not None, capability(x.device)
-    fallback = _streaming_tile(len(x), len(weight.data), is_fp8, x.itemsize == 4, False, sm)
-    return choose_tile(x, weight, gated) or fallback
+    return choose_tile(x, weight, gated) or _streaming_tile(x, len(x), len(weight.data), weight)
 
 
-def expert_tile(x: Tensor, experts: Experts) -> Tile:
-    count, height, _ = experts.down.data.shape
-    tokens, is_fp8 = cdiv(len(x) * experts.top_k, count), experts.down.format is not None
+def expert_tile(x: Tensor, tokens: int, down: Weight) -> Tile:
+    (count, height, _), is_fp8 = down.shape, down.format is not None
     if not is_fp8 and x.itemsize == 2 and tokens <= FEW_TOKENS:
         return Tile(16, 64, 128, 4, 3)
     if not is_fp8 and x.itemsize == 2 and capability(x.device) == 90:
         return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
-    return _streaming_tile(tokens, count * height, is_fp8, x.itemsize == 4, False, capability(x.device))
+    return _streaming_tile(x, tokens, count * height, down)
 
 
-def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_split: bool, sm: int) -> Tile:
+def _streaming_tile(x: Tensor, tokens: int, height: int, weight: Weight, may_split: bool = False) -> Tile:
     """A tile that reads the weights at full memory bandwidth.
 
     `tokens` is the number of tokens for each matrix, and `height` the total rows of all matrices.
@@ -85,8 +63,8 @@ def _streaming_tile(tokens: int, height: int, is_fp8: bool, is_fp32: bool, may_s
     A short matrix gets enough pipeline stages to fill half of an SM90's shared memory. With fewer stages,
     too many of the programs that start early (see launch.py) land on the first SMs that become idle.
     """
-    is_short = height <= 8192
-    if is_fp32:
+    is_short, is_fp8, sm = height <= 8192, weight.format is not None, capability(x.device)
+    if x.itemsize == 4:
         return Tile(16, 32, 64, 4, 2)
     if tokens <= FEW_TOKENS and sm in SMALL_SMS:  # two programs fit on an SM
         return Tile(16, 64, 128, 4, 4 if is_fp8 else 3)

@@ -1,72 +1,79 @@
-"""Chooses the kernel for each matmul.
-
-Ours are faster when a matmul is bound by latency or by reading the weights. Otherwise cuBLAS is.
-"""
+"""The ops that multiply by a weight."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from nanovllm.ops.kernels.activations import gated_product
-from nanovllm.ops.kernels.elementwise import PendingAdd, flush, normalize, rms_norm
-from nanovllm.ops.kernels.matmul import w8a8
-from nanovllm.ops.kernels.matmul.dispatch import family_of
+from nanovllm.ops.kernels.elementwise import PendingAdd, flush, normalize
+from nanovllm.ops.kernels.matmul import dispatch, w8a8
+from nanovllm.ops.kernels.matmul.experts import run_experts
+from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
 from nanovllm.ops.quantize import rounds_inputs
-from nanovllm.ops.types import Norm, Residual, Weight
+from nanovllm.ops.types import Experts, Norm, Residual, Weight
 
 
-def linear(x: Tensor, weight: Weight, norm: Norm | None = None, gated: bool = False) -> Tensor:
-    if rounds_inputs(weight, len(x)):
-        return w8a8.norm_linear(Residual(x), norm, weight, gated)
-    family, shape = family_of(weight), (len(x), len(weight.data) // (2 if gated else 1))
-    if len(x) == 1:
-        family.matvec(out := x.new_empty(shape), x, weight, norm=norm, gated=gated)
-    elif tile := family.choose_tile(x, weight, gated):
-        family.matmul(out := x.new_empty(shape), x, weight, tile, norm=norm, gated=gated)
-    else:
-        y = F.linear(rms_norm(x, norm) if norm else x, family.dequantize(weight, x.dtype), weight.bias)
-        out = gated_product(y, weight.activation) if gated else y
-    return out
+class LinearOps:
+    choose_tile = staticmethod(dispatch.choose_tile)
+    groups_from = 2  # tokens. No two choices of one token share an expert, so it has nothing to group
+
+    def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
+        return self.norm_linear(Residual(x), None, weight, gated)
+
+    def norm_linear(self, x: Residual, norm: Norm | None, weight: Weight, gated: bool = False) -> Tensor:
+        if tile := self.choose_tile(x.hidden, weight, gated):
+            out = x.hidden.new_empty(len(x.hidden), len(weight.data) // (2 if gated else 1))
+            dispatch.run(Matmul(out, x, weight, tile, norm, gated))
+            return out
+        if rounds_inputs(weight, len(x.hidden)):
+            y = w8a8.scaled_mm(x, norm, weight)
+        else:
+            inputs = normalize(x, norm) if norm else x.hidden
+            y = F.linear(inputs, dispatch.values(weight, inputs), weight.bias)
+        return gated_product(y, weight.activation) if gated else y
+
+    def add_linear(self, x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
+        """These matrices have too few output channels to fill the GPU, so split-K is used where it helps.
+
+        Its partial sums are left pending. The next norm's kernel adds them, so they need no kernel.
+        """
+        flush(x)
+        tile = self.choose_tile(inputs, weight, may_split=weight.bias is None)
+        if tile and tile.splits > 1:
+            x.pending = PendingAdd(_partial_sums(inputs, weight, tile), scale)
+        elif tile:
+            dispatch.run(Matmul(x.hidden, Residual(inputs), weight, tile, add_scale=scale))
+        elif rounds_inputs(weight, len(inputs)):  # torch's FP8 matmul cannot add
+            x.pending = PendingAdd(self.linear(inputs, weight), scale)
+        else:
+            torch.addmm(x.hidden, inputs, dispatch.values(weight, inputs).T, alpha=scale, out=x.hidden)
+            if weight.bias is not None:
+                x.hidden.add_(weight.bias, alpha=scale)
+
+    def project(self, inputs: Tensor, weight: Weight) -> Residual:
+        if weight.bias is None and not rounds_inputs(weight, len(inputs)):
+            tile = self.choose_tile(inputs, weight, may_split=True)
+            if tile and tile.splits > 1:
+                terms = PendingAdd(_partial_sums(inputs, weight, tile), replaces=True)
+                return Residual(inputs.new_empty(len(inputs), len(weight.data)), terms)
+        return Residual(self.linear(inputs, weight))
+
+    def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
+        logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
+        flush(x)
+        terms, shares = run_experts(inputs, None, logits, experts, len(inputs) >= self.groups_from)
+        x.pending = PendingAdd(terms, scale, shares)
+
+    def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
+        logits = self.norm_linear(x, router_norm, experts.router)  # nothing is pending in x after this
+        if len(x.hidden) >= self.groups_from:
+            terms, shares = run_experts(normalize(x, norm), None, logits, experts, grouped=True)
+        else:
+            terms, shares = run_experts(x.hidden, norm, logits, experts, grouped=False)
+        return Residual(torch.empty_like(x.hidden), PendingAdd(terms, shares=shares, replaces=True))
 
 
-def norm_linear(x: Residual, norm: Norm, weight: Weight, gated: bool = False) -> Tensor:
-    if rounds_inputs(weight, len(x.hidden)):
-        return w8a8.norm_linear(x, norm, weight, gated)
-    if x.pending:  # the addition needs a kernel anyway, so that kernel normalizes too
-        return linear(normalize(x, norm), weight, gated=gated)
-    return linear(x.hidden, weight, norm, gated)
-
-
-def project(inputs: Tensor, weight: Weight) -> Residual:
-    """With split-K where `add_linear` would use it."""
-    family, tokens, height = family_of(weight), len(inputs), len(weight.data)
-    may_split = tokens > 1 and weight.bias is None and not rounds_inputs(weight, tokens)
-    if not (may_split and (tile := family.choose_tile(inputs, weight, may_split=True)) and tile.splits > 1):
-        return Residual(linear(inputs, weight))
-    sums = inputs.new_empty(tokens * tile.splits, height, dtype=torch.float32)
-    family.matmul(sums, inputs, weight, tile)
-    return Residual(inputs.new_empty(tokens, height), PendingAdd(sums, 1.0, replaces=True))
-
-
-def add_linear(x: Residual, inputs: Tensor, weight: Weight, scale: float) -> None:
-    """These matrices have too few output channels to fill the GPU, so split-K is used where it helps.
-
-    Its partial sums are left pending. The next norm's kernel adds them, so they need no kernel of their own.
-    """
-    flush(x)
-    family, hidden = family_of(weight), x.hidden
-    tokens, height = hidden.shape
-    if rounds_inputs(weight, tokens):
-        w8a8.add_linear(x, inputs, weight, scale)
-    elif tokens == 1:
-        family.matvec(hidden, inputs, weight, add_scale=scale)
-    elif (tile := family.choose_tile(inputs, weight, may_split=weight.bias is None)) and tile.splits > 1:
-        sums = inputs.new_empty(tokens * tile.splits, height, dtype=torch.float32)
-        family.matmul(sums, inputs, weight, tile)
-        x.pending = PendingAdd(sums, scale)
-    elif tile:
-        family.matmul(hidden, inputs, weight, tile, add_scale=scale)
-    else:
-        torch.addmm(hidden, inputs, family.dequantize(weight, inputs.dtype).T, alpha=scale, out=hidden)
-        if weight.bias is not None:
-            hidden.add_(weight.bias, alpha=scale)
+def _partial_sums(inputs: Tensor, weight: Weight, tile: Tile) -> Tensor:
+    sums = inputs.new_empty(len(inputs) * tile.splits, len(weight.data), dtype=torch.float32)
+    dispatch.run(Matmul(sums, Residual(inputs), weight, tile))
+    return sums

@@ -1,62 +1,43 @@
 """The matrix-vector kernel, for one token. It is memory-bound, so fusing the RMSNorm adds no time."""
 
-from typing import NamedTuple
+from functools import partial
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nanovllm.ops.kernels.codes import as_argument, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
-from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
-from nanovllm.ops.quantize import FP8_BLOCK, rows_per_scale, scales_per_row
-from nanovllm.ops.types import Norm, Weight
+from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
+from nanovllm.ops.kernels.matmul.program import finish, weight_rows
+from nanovllm.ops.quantize import FP8_BLOCK, scale_layout
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN = tl.constexpr(8)  # contiguous channels that one thread holds, and can sum without other threads
+_tile = partial(Tile, 1, kernel="matvec")  # of rows, depth and warps
 
 
-class Strip(NamedTuple):
-    """The part of the weight that one program handles."""
-
-    rows: int  # of the weight
-    depth: int  # input channels at a time
-    warps: int
-
-
-def choose_strip(height: int, width: int, is_fp8: bool) -> Strip:
+def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:
     """A matrix with few rows has few programs, so each must load more at once to use the full bandwidth."""
     whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
     if width <= 1024:
-        return Strip(8, whole, 2) if is_tall else Strip(4, whole, 4)
+        return _tile(8, whole, 2) if is_tall else _tile(4, whole, 4)
     if is_fp8:
         if width > 4096 or (width == 4096 and height > 8192):
-            return Strip(4, 4096, 4)
-        return Strip(16, 1024, 4) if is_tall else Strip(4, 1024, 2)
+            return _tile(4, 4096, 4)
+        return _tile(16, 1024, 4) if is_tall else _tile(4, 1024, 2)
     if is_tall:
-        return Strip(4, 2048, 4)
-    return Strip(8, 1024, 4) if height > 2048 and width <= 4096 else Strip(4, 4096, 8)
+        return _tile(4, 2048, 4)
+    return _tile(8, 1024, 4) if height > 2048 and width <= 4096 else _tile(4, 4096, 8)
 
 
-def matvec(
-    out: Tensor,
-    x: Tensor,
-    weight: Weight,
-    *,
-    norm: Norm | None = None,
-    gated: bool = False,
-    add_scale: float | None = None,
-    chosen: Tensor | None = None,
-) -> None:
-    """With experts, row i of `out` is computed by expert chosen[i]."""
+def run(matmul: Matmul) -> None:
+    out, weight, tile, (x, gains, eps) = matmul.out, matmul.weight, matmul.tile, matmul.before_norm()
     (data, form), (height, width) = as_argument(weight.data), weight.data.shape[-2:]
-    strip = choose_strip(height * len(out), width, weight.format is not None)
-    norm_weight, eps = norm or (None, 0.0)
     launch(
-        _matvec, (cdiv(height, strip.rows), len(out)),
-        x, data, weight.scales, weight.bias, norm_weight, chosen, out, eps, add_scale,
-        height, width, len(out) // len(x), form, rows_per_scale(weight), scales_per_row(weight), gated,
-        weight.activation, strip.rows, strip.depth, num_warps=strip.warps,
+        _matvec, (cdiv(height, tile.rows), len(out)),
+        x, data, weight.scales, weight.bias, gains, matmul.chosen, out, eps, matmul.add_scale,
+        height, width, len(out) // len(x), form, *scale_layout(weight), matmul.gated, weight.activation,
+        tile.rows, tile.depth, num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -88,8 +69,8 @@ def _matvec(
     SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    strip, out_row = tl.program_id(0), tl.program_id(1)
-    rows, columns = weight_rows(strip, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    tile, out_row = tl.program_id(0), tl.program_id(1)
+    rows, columns = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     expert = 0
     if chosen_ptr is not None:
         await_inputs(SM)
@@ -116,5 +97,5 @@ def _matvec(
     y = tl.sum(tl.reshape(sums, (1, ROWS, DEPTH // _RUN)), 2)
     if norm_ptr is not None:  # RMSNorm divides by a scalar, so the division can follow the matmul
         y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    out_ptrs, mask = out_ptr + out_row * (HEIGHT // (1 + GATED)), tl.full((1, 1), True, tl.int1)
-    finish(y, strip, bias_ptr, out_ptrs, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)
+    mask = tl.full((1, 1), True, tl.int1)
+    finish(y, tile, bias_ptr, out_ptr, out_row, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

@@ -4,31 +4,71 @@ The copy engine moves a whole tile to shared memory at one thread's request, and
 tensor's edges. So the threads spend no time on addresses, and their own loads do not wait for the weights.
 """
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nanovllm.ops.kernels.elementwise import rms_norm
-from nanovllm.ops.kernels.launch import await_in_loop, await_inputs, cdiv, launch, release_next
-from nanovllm.ops.kernels.matmul.epilogue import finish
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
-from nanovllm.ops.types import Norm, Weight
+from nanovllm.ops.kernels.launch import (
+    FEW_TOKENS,
+    await_in_loop,
+    await_inputs,
+    capability,
+    cdiv,
+    count_sms,
+    launch,
+    power_of_2,
+    release_next,
+)
+from nanovllm.ops.kernels.matmul.gemm_tiles import LARGE
+from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
+from nanovllm.ops.kernels.matmul.program import finish
+from nanovllm.ops.types import Weight
+
+MOST_TOKENS = 64
+MOST_SPLITS = 6  # the next norm reads a partial sum for each
+
+_prefetching = partial(Tile, kernel="tma", prefetches=True)
+# Each with the number of its programs that fit in an SM's shared memory.
+_GATED = [(_prefetching(16, 32, 256, 2, 3), 5), (_prefetching(16, 64, 256, 4, 3), 3)]
+_DEEP = _prefetching(16, 64, 256, 4, 6), 1
+_SHALLOW = _prefetching(16, 64, 128, 4, 6), 2
 
 
-def matmul(
-    out: Tensor,
-    x: Tensor,
-    weight: Weight,
-    tile: Tile,
-    *,
-    norm: Norm | None = None,
-    gated: bool = False,
-    add_scale: float | None = None,
-) -> None:
-    """As gemm.matmul, without experts. All tokens must fit one tile."""
-    (height, width), x = weight.data.shape, rms_norm(x, norm) if norm else x
-    if gated:  # viewed as [height / 2, 2, width], its rows are in the order that the epilogue wants
+def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
+    """None unless all programs run at once and keep most of the card busy. Measured on an H200."""
+    (tokens, width), height = x.shape, weight.data.shape[0]
+    if tokens > MOST_TOKENS or x.itemsize != 2 or weight.format:
+        return None
+    if capability(x.device) not in (0, 90) or width % 8 or (x.data_ptr() | weight.data.data_ptr()) % 16:
+        return None  # TMA needs each row to start at a multiple of 16 bytes
+    sms, is_few, is_large = count_sms(x.device), tokens <= FEW_TOKENS, height * width > LARGE
+    if gated:
+        fitting = (tile for tile, n in _GATED if 0.9 * n * sms <= cdiv(height, tile.rows) <= n * sms)
+        return next(fitting, None) if is_few and is_large else None
+    if is_few and may_split:
+        deep = _split(*_DEEP, height, width, sms)
+        fits_its_stages = deep and deep.span(width) <= deep.depth * deep.stages
+        return deep if fits_its_stages else _split(*_SHALLOW, height, width, sms)
+    plain = Tile(max(power_of_2(tokens), 16), 64, 256, 4, 4 if tokens <= 32 else 3, kernel="tma")
+    tile = _split(plain, 1, height, width, sms) if may_split else plain
+    return tile if is_large and tile and 0.7 * sms <= cdiv(height, tile.rows) * tile.splits <= sms else None
+
+
+def _split(tile: Tile, programs_per_sm: int, height: int, width: int, sms: int) -> Tile | None:
+    """With as many splits as can run at once. None if even the unsplit programs cannot."""
+    if not (most := min(programs_per_sm * sms // cdiv(height, tile.rows), MOST_SPLITS)):
+        return None
+    return tile._replace(splits=cdiv(width, tile._replace(splits=most).span(width)))  # so that none is empty
+
+
+def run(matmul: Matmul) -> None:
+    """It takes no experts, and all tokens must fit one tile."""
+    x, weight, tile = matmul.normalized(), matmul.weight, matmul.tile
+    height, width = weight.data.shape
+    if matmul.gated:  # viewed as [height / 2, 2, width], its rows are in the order that `finish` wants
         shape, strides = [height // 2, 2, width], [width, height // 2 * width, 1]
         weights = TensorDescriptor(weight.data, shape, strides, [tile.rows // 2, 2, tile.depth])
     else:
@@ -36,9 +76,9 @@ def matmul(
     inputs = x if tile.prefetches else TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth])
     launch(
         _tma_matmul, (cdiv(height, tile.rows), tile.splits),
-        out, inputs, weights, weight.bias, add_scale, len(x),
-        height, width, tile.splits, tile.span(width), gated, weight.activation,
-        tile.tokens, tile.rows, tile.depth, tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
+        matmul.out, inputs, weights, weight.bias, matmul.add_scale, len(x),
+        height, width, tile.splits, tile.span(width), matmul.gated, weight.activation,
+        *tile[:3], tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -79,6 +119,5 @@ def _tma_matmul(
         for start in range(first, end, DEPTH):
             weight = _load_weights(weights, tile, start, GATED, ROWS, DEPTH)
             sums = tl.dot(weight, tl.trans(inputs.load([0, start])), sums)
-    out_ptrs = out_ptr + (tokens * SPLITS + split) * (HEIGHT // (1 + GATED))
-    y, mask = tl.trans(sums), tokens < num_tokens
-    finish(y, tile, bias_ptr, out_ptrs, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS)
+    out_rows, y, mask = tokens * SPLITS + split, tl.trans(sums), tokens < num_tokens
+    finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS)

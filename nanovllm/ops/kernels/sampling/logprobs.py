@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanovllm.ops.edits import GRAPH_ALTERNATIVES, Edits, EditTables, LogprobTensors
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, indices, launch
 from nanovllm.ops.kernels.sampling.sampler import exact_sum, find_cutoffs, load_logits
 from nanovllm.ops.types import SamplingTensors
 
@@ -36,24 +36,17 @@ def logprobs(
     logits: Tensor, ids: Tensor, counts: Tensor, sampling: SamplingTensors | None, out: LogprobTensors
 ) -> None:
     (rows, vocab), columns = logits.shape, out.ids.shape[1]
-    temperature, cutoffs = (
-        (sampling.temperature, find_cutoffs(logits, sampling)) if sampling else (None, None)
-    )
+    distribution = (sampling.temperature, find_cutoffs(logits, sampling)) if sampling else (None, None)
     chunks = cdiv(vocab, _CHUNK)
     maxima, sums = (logits.new_empty(rows, chunks, dtype=torch.float32) for _ in range(2))
     above = logits.new_empty(rows, chunks, dtype=torch.int32)
-    shared = logits, ids, counts, temperature, cutoffs, maxima, sums, above
+    shared = logits, ids, counts, *distribution, maxima, sums, above
     launch(_reduce_chunk, (rows, chunks), *shared, vocab, _CHUNK)
     if columns - 1 > GRAPH_ALTERNATIVES:  # our kernel finds them one by one, which suits only a few
         out.ids[:, 1:] = logits.topk(columns - 1).indices
     else:
-        launch(
-            _find_top, (rows,), logits, counts, maxima, out.ids, columns, vocab, _CHUNK, power_of_2(chunks)
-        )
-    launch(
-        _write_logprobs, (rows, cdiv(columns, 32)),
-        *shared, *out, columns, vocab, chunks, power_of_2(chunks), 32, num_warps=1,
-    )  # fmt: skip
+        launch(_find_top, (rows,), logits, counts, maxima, out.ids, columns, vocab, _CHUNK)
+    launch(_write_logprobs, (rows, cdiv(columns, 32)), *shared, *out, columns, vocab, chunks, 32, num_warps=1)
 
 
 @triton.jit
@@ -167,14 +160,14 @@ def _reduce_chunk(
 @triton.jit(do_not_specialize=["columns"])
 def _find_top(
     logits_ptr, counts_ptr, maxima_ptr, out_ids_ptr, columns,
-    VOCAB: tl.constexpr, CHUNK: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The next best token is in the chunk with the largest maximum, so only that chunk is read again.
 
     Among equal logits the lowest id goes first, as in greedy decoding. When no token is left, the id is -1.
     """
     CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    row, chunks = tl.program_id(0).to(tl.int64), indices(CHUNKS)
     await_inputs(SM)
     maxima = tl.load(maxima_ptr + row * CHUNKS + chunks, chunks < CHUNKS, -_INF)
     last, last_id = tl.full((), _INF, tl.float32), tl.full((), -1, tl.int32)
@@ -194,9 +187,9 @@ def _find_top(
 def _write_logprobs(
     logits_ptr, ids_ptr, counts_ptr, temperature_ptr, cutoffs_ptr, maxima_ptr, sums_ptr, above_ptr,
     out_values_ptr, out_ids_ptr, columns,
-    VOCAB: tl.constexpr, CHUNKS: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SM: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr, TILE: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    row, chunks = tl.program_id(0).to(tl.int64), indices(CHUNKS)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     await_inputs(SM)
     count = tl.load(counts_ptr + row)
@@ -205,9 +198,8 @@ def _write_logprobs(
         scale, cutoff = _distribution(temperature_ptr, cutoffs_ptr, row)
         maxima = tl.load(maxima_ptr + at, is_chunk, -_INF)
         best = tl.max(maxima)
-        total = exact_sum(
-            tl.load(sums_ptr + at, is_chunk, 0.0) * tl.exp2((maxima - best) * (scale * _LOG2_E))
-        )
+        sums = tl.load(sums_ptr + at, is_chunk, 0.0)
+        total = exact_sum(sums * tl.exp2((maxima - best) * (scale * _LOG2_E)))
 
         ids = tl.load(out_ids_ptr + row * columns + column, (column > 0) & (column < count), -1)
         ids = tl.where(column == 0, tl.load(ids_ptr + row), ids)

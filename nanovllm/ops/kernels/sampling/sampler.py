@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, indices, launch, power_of_2
 from nanovllm.ops.types import SamplingTensors
 
 _CHUNK = 2048
@@ -26,12 +26,9 @@ def sample(logits: Tensor, sampling: SamplingTensors, filtered: bool) -> Tensor:
     scores = logits.new_empty(rows, chunks, dtype=torch.float32)
     best_ids = logits.new_empty(rows, chunks, dtype=torch.int32)
     ids = logits.new_empty(rows, dtype=torch.int32)
-    launch(
-        _best_of_chunk, (rows, chunks),
-        logits, sampling.temperature, sampling.noise_a, sampling.noise_b, cutoffs, scores, best_ids,
-        vocab, _CHUNK,
-    )  # fmt: skip
-    launch(_best_of_row, (rows,), scores, best_ids, ids, chunks, power_of_2(chunks), num_warps=1)
+    noise = sampling.temperature, sampling.noise_a, sampling.noise_b
+    launch(_best_of_chunk, (rows, chunks), logits, *noise, cutoffs, scores, best_ids, vocab, _CHUNK)
+    launch(_best_of_row, (rows,), scores, best_ids, ids, chunks, num_warps=1)
     return ids
 
 
@@ -175,10 +172,8 @@ def _best_of_chunk(
 
 
 @triton.jit
-def _best_of_row(
-    scores_ptr, best_ids_ptr, ids_ptr, CHUNKS: tl.constexpr, PADDED: tl.constexpr, SM: tl.constexpr
-):
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+def _best_of_row(scores_ptr, best_ids_ptr, ids_ptr, CHUNKS: tl.constexpr, SM: tl.constexpr):
+    row, chunks = tl.program_id(0).to(tl.int64), indices(CHUNKS)
     await_inputs(SM)
     scores = tl.load(scores_ptr + row * CHUNKS + chunks, chunks < CHUNKS, -_INF)
     best_ids = tl.load(best_ids_ptr + row * CHUNKS + chunks, chunks < CHUNKS, 2**31 - 1)

@@ -2,64 +2,37 @@
 
 The weights are unpacked in registers, one run of input channels at a time, and are the left operand of a
 small matmul with x. With few tokens, it is less work to multiply by the exact integers code - zero, and then
-to scale that result, than to scale every weight.
+to scale that result, than to scale every weight. Even for one token, tensor cores take half as many
+instructions as plain sums.
 
 Experts in MXFP4 differ only in how a run is unpacked, and in the order of the runs in memory.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nanovllm.ops.int4 import group_size, run_length
-from nanovllm.ops.kernels.elementwise import rms_norm
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2, prefetch
-from nanovllm.ops.kernels.matmul.epilogue import finish, weight_rows
-from nanovllm.ops.kernels.matmul.expert_rows import expert_rows
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.kernels.launch import await_inputs, cdiv, indices, launch, prefetch
 from nanovllm.ops.kernels.matmul.int4.int4_codes import load_scales, unpack
-from nanovllm.ops.kernels.matmul.int4.int4_tiles import one_token_tile
 from nanovllm.ops.kernels.matmul.int4.mxfp4_codes import SHORTFALL, unpack_mxfp4
+from nanovllm.ops.kernels.matmul.operands import Matmul
+from nanovllm.ops.kernels.matmul.program import finish, own_tokens, weight_rows
 from nanovllm.ops.mxfp4 import is_mxfp4
-from nanovllm.ops.types import Norm, Weight
 
 
-def matvec(out: Tensor, x: Tensor, weight: Weight, **options: Any) -> None:
-    """As matvec.matvec. Even for one token, tensor cores take half as many instructions as plain sums."""
-    matmul(out, x, weight, one_token_tile(x, len(out) * weight.shape[-2]), **options)
-
-
-def matmul(
-    out: Tensor,
-    x: Tensor,
-    weight: Weight,
-    tile: Tile,
-    *,
-    norm: Norm | None = None,
-    gated: bool = False,
-    add_scale: float | None = None,
-    counts: Tensor | None = None,
-    members: Tensor | None = None,
-    chosen: Tensor | None = None,
-) -> None:
-    """The arguments are those of gemm.py, and `chosen` is that of matvec.py."""
-    if norm and tile.tokens > 1:
-        x, norm = rms_norm(x, norm), None
-    (height, width), (norm_weight, eps) = weight.shape[-2:], norm or (None, 0.0)
-    experts, results = 1 if counts is None else len(counts), len(out) // tile.splits
-    token_tiles = cdiv(results, tile.tokens) + min(experts, results) - 1 if chosen is None else results
-    run = run_length(width)
-    unrolled = min(tile.depth // max(run, 64), cdiv(width, run * tile.splits * tile.slices))
+def run(matmul: Matmul) -> None:
+    weight, tile = matmul.weight, matmul.tile
+    x, gains, eps = matmul.before_norm() if tile.tokens == 1 else (matmul.normalized(), None, 0.0)
+    (height, width), (token_tiles, *sizes) = weight.shape[-2:], matmul.sizes()
+    length = run_length(width)
+    unrolled = min(tile.depth // max(length, 64), cdiv(width, length * tile.splits * tile.slices))
     step = tile.slices * unrolled  # in runs
     ahead = 1 << (step * (tile.stages - 1)).bit_length() - 1  # about what the pipeline loads at its start
     launch(
         _matmul_int4, (token_tiles * cdiv(height, tile.rows), tile.splits),
-        x, weight.data, weight.scales, weight.bias, norm_weight, counts, members, chosen, out,
-        eps, add_scale, results if members is None else members.shape[1],
-        height, width, run, group_size(weight), results // len(x), experts, power_of_2(experts), gated,
-        weight.activation, is_mxfp4(weight), x.shape[1],
+        x, weight.data, weight.scales, weight.bias, gains, matmul.counts, matmul.members, matmul.chosen,
+        matmul.out, eps, matmul.add_scale, *sizes, height, width, length, group_size(weight),
+        matmul.gated, weight.activation, is_mxfp4(weight), x.shape[1],
         tile.tokens, tile.rows, tile.slices, step, ahead, tile.splits,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -68,10 +41,9 @@ def matmul(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _matmul_int4(
     x_ptr, data_ptr, scales_ptr, bias_ptr, norm_ptr, counts_ptr, members_ptr, chosen_ptr, out_ptr,
-    eps, add_scale, num_tokens,
+    eps, add_scale, num_tokens, FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr,
-    FAN_OUT: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr, IS_MXFP4: tl.constexpr, X_WIDTH: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, IS_MXFP4: tl.constexpr, X_WIDTH: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
     SPLITS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
@@ -85,18 +57,19 @@ def _matmul_int4(
         early = rows * (WIDTH // RUN) + first + tl.minimum(tl.arange(0, AHEAD), EACH - 1)
         prefetch(data_ptr + early * (RUN // 4), SM)
         prefetch(scales_ptr + early * (RUN // GROUP), SM)
+    # With a norm there is one token. RMSNorm divides by a scalar, so that can follow the matmul. But x times
+    # the norm's weights may not fit in fp16. So those are divided by the largest, and the result multiplied.
+    peak = 1.0
+    if norm_ptr is not None and x_ptr.dtype.element_ty.is_fp16():
+        channels = indices(X_WIDTH)
+        peak = tl.maximum(tl.max(tl.abs(tl.load(norm_ptr + channels, channels < X_WIDTH, 0.0))), 1.0)
     await_inputs(SM)
-    out_rows = token_tile * TOKENS + tl.arange(0, TOKENS)
-    mask, expert = out_rows < num_tokens, 0
+    expert, out_rows, mask = own_tokens(token_tile, num_tokens, counts_ptr, members_ptr, EXPERTS, TOKENS)
+    if expert >= EXPERTS:
+        return
     if chosen_ptr is not None:
         expert = tl.load(chosen_ptr + token_tile).to(tl.int64)
         out_rows, mask = token_tile + tl.arange(0, TOKENS), tl.arange(0, TOKENS) == 0
-    elif counts_ptr is not None:
-        expert, out_rows, mask = expert_rows(
-            token_tile, counts_ptr, members_ptr, num_tokens, EXPERTS, PADDED_EXPERTS, TOKENS
-        )
-        if expert >= EXPERTS:
-            return
 
     # With slices, each tensor below has a first dimension of SLICES, which Triton divides among the warps.
     if SLICES > 1:
@@ -120,7 +93,8 @@ def _matmul_int4(
             x = tl.load(x_ptrs + run * RUN, mask[:, None] & in_x, 0.0)
             if norm_ptr is not None:
                 squares += x.to(tl.float32) * x.to(tl.float32)
-                x = _apply_once((x * tl.load(norm_ptr + columns + run * RUN, in_x, 0.0)).to(x.dtype), SM)
+                gained = x * tl.load(norm_ptr + columns + run * RUN, in_x, 0.0)
+                x = _apply_once((gained * (1 / peak)).to(x.dtype), SM)
             packed = tl.load(data_ptrs + run * (NEXT * RUN // 4), real, 0)
             groups = scales_ptrs + run * (NEXT * RUN // GROUP)
             if IS_MXFP4:
@@ -136,11 +110,10 @@ def _matmul_int4(
     y = tl.trans(tl.sum(sums, 0) if SLICES > 1 else sums)
     if IS_MXFP4 and x_ptr.dtype.element_ty.is_bf16():
         y *= SHORTFALL
-    if norm_ptr is not None:  # there is one token; RMSNorm divides by a scalar, so that can follow the matmul
-        y *= tl.rsqrt(tl.sum(squares) / X_WIDTH + eps)
-    out_rows = out_rows.to(tl.int64) * SPLITS + tl.program_id(1)
-    out_ptrs = out_ptr + out_rows[:, None] * (HEIGHT // (1 + GATED))
-    finish(y, tile, bias_ptr, out_ptrs, mask[:, None], add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)
+    if norm_ptr is not None:
+        y *= tl.rsqrt(tl.sum(squares) / X_WIDTH + eps) * peak
+    out_rows, mask = (out_rows.to(tl.int64) * SPLITS + tl.program_id(1))[:, None], mask[:, None]
+    finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)
 
 
 @triton.jit

@@ -3,27 +3,28 @@
 Other cards get tiles of at most 50 KB of shared memory, so that two programs fit on an SM of 100 KB.
 """
 
+from functools import partial
+
 from torch import Tensor
 
 from nanovllm.ops.int4 import run_length
 from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
-from nanovllm.ops.kernels.matmul.gemm_tiles import Tile
+from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.mxfp4 import is_mxfp4
-from nanovllm.ops.types import Experts, Weight
+from nanovllm.ops.types import Weight
 
 MOST_TOKENS = 512  # with more, it is faster to dequantize the matrix once and use cuBLAS
-LONG = (
-    8192  # a matrix with more rows fills the GPU as it is; one with more columns needs many splits or slices
-)
-_FP32 = Tile(16, 32, 128, 4, 2)
+LONG = 8192  # a matrix with more rows fills the GPU as it is; one with more columns needs splits or slices
+_whole = partial(Tile, kernel="int4")  # without slices
+_FP32 = _whole(16, 32, 128, 4, 2)
 
 
 def _sliced(tokens: int, rows: int, slices: int, stages: int, depth: int = 128) -> Tile:
-    return Tile(tokens, rows, depth, slices, stages, slices=slices)
+    return Tile(tokens, rows, depth, slices, stages, "int4", slices=slices)
 
 
 def one_token_tile(x: Tensor, height: int) -> Tile:
-    """`height` counts the rows of all chosen experts. The fewer rows, the more warps share each."""
+    """The fewer rows, the more warps share each."""
     width, is_sm90 = x.shape[1], capability(x.device) == 90
     if x.itemsize == 4:
         return _FP32
@@ -32,7 +33,7 @@ def one_token_tile(x: Tensor, height: int) -> Tile:
     return _sliced(1, 32, 16, 3) if width > LONG else _sliced(1, 32 if height > 4096 else 16, 8, 3)
 
 
-def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
+def choose_tile(x: Tensor, weight: Weight, may_split: bool) -> Tile | None:
     """None if cuBLAS is faster."""
     (height, width), tokens, sms = weight.shape, len(x), count_sms(x.device)
     if tokens > MOST_TOKENS:
@@ -46,10 +47,9 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
     return tile
 
 
-def expert_tile(x: Tensor, experts: Experts) -> Tile:
-    count, height, width = experts.down.shape
-    tokens = cdiv(len(x) * experts.top_k, count)
-    if is_mxfp4(experts.down) and tokens > 4:
+def expert_tile(x: Tensor, tokens: int, down: Weight) -> Tile:
+    count, height, width = down.shape
+    if is_mxfp4(down) and tokens > 4:
         tokens += tokens // 2  # half of the experts get more than the mean, and would be unpacked twice
     return _tile(x, tokens, count * height, width, False)
 
@@ -60,19 +60,19 @@ def _tile(x: Tensor, tokens: int, height: int, width: int, may_split: bool) -> T
     if x.itemsize == 4:
         return _FP32
     if capability(x.device) != 90:
-        return _sliced(padded, 32, 4, 3) if tokens <= FEW_TOKENS else Tile(min(padded, 64), 64, 128, 4, 3)
+        return _sliced(padded, 32, 4, 3) if tokens <= FEW_TOKENS else _whole(min(padded, 64), 64, 128, 4, 3)
     if tokens <= FEW_TOKENS:
         if may_split and width > LONG:
-            return Tile(8, 64, 512, 4, 3) if tokens <= 8 else Tile(16, 64, 256, 4, 4)
+            return _whole(8, 64, 512, 4, 3) if tokens <= 8 else _whole(16, 64, 256, 4, 4)
         if is_tall:
-            return _sliced(8, 32, 4, 3) if tokens <= 8 else Tile(16, 64, 256, 4, 4)
+            return _sliced(8, 32, 4, 3) if tokens <= 8 else _whole(16, 64, 256, 4, 4)
         return _sliced(16, 32, 8, 3) if may_split and tokens > 8 else _sliced(padded, 32, 4, 4)
     if tokens <= 32:
         if may_split or is_tall:
-            return Tile(32, 64, 256, 4, 3 if width > LONG else 4)
-        return Tile(32, 64, 512, 4, 3)
+            return _whole(32, 64, 256, 4, 3 if width > LONG else 4)
+        return _whole(32, 64, 512, 4, 3)
     if tokens > 128 or (tokens > 64 and (may_split or is_tall)):
-        return Tile(128, 128, 128, 8, 4)
+        return _whole(128, 128, 128, 8, 4)
     if is_tall or may_split:
-        return Tile(64, 64, 128, 4, 3 if is_tall else 4)
-    return Tile(64, 64, 256 if tokens <= 64 else 128, 4, 4)
+        return _whole(64, 64, 128, 4, 3 if is_tall else 4)
+    return _whole(64, 64, 256 if tokens <= 64 else 128, 4, 4)
