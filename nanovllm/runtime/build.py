@@ -11,6 +11,7 @@ from nanovllm.models.decoder import Decoder, KVSpec
 from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.table import Entry
 from nanovllm.models.ranks import Ranks
+from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.caches.cutting import CacheWork
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
@@ -140,7 +141,10 @@ def new_runtime(config: EngineConfig, decoder: Decoder, ranks: Ranks, limits: Li
 def _cutter(
     config: EngineConfig, layout: CacheLayout, ranks: Ranks, limits: Limits, device: torch.device
 ) -> CacheWork:
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    # All ranks must pick the same graph, so they cut a step for the least of their cards.
+    num_sms = ranks.smallest(card.multi_processor_count if card else 0, device)
+    has_large_sms = ranks.smallest(int(not card or 10 * card.major + card.minor not in SMALL_SMS), device)
     shares_prefixes = config.shared_prefix_attention and config.enable_prefix_caching
 
     def tiler(spec: KVSpec | None) -> Tiler:
@@ -149,7 +153,8 @@ def _cutter(
             spec.num_kv_heads,
             group_size=spec.num_heads // spec.num_kv_heads,
             block_size=config.kvcache_block_size,
-            num_sms=ranks.smallest(num_sms, device),  # all ranks must pick the same graph
+            num_sms=num_sms,
+            has_small_sms=not has_large_sms,
             share_prefixes=shares_prefixes and not spec.window,
             quantized_cache=config.kv_cache_quant is not None,
             uses_flash=config.attention_backend == "flash_attn",

@@ -154,9 +154,8 @@ def batch(chunks, tables, cache, heads, num_sms=8, padding=3, tiler=Tiler, **opt
     if options.get("verifies_drafts"):
         ones = np.ones_like(positions)
         chunk_array = np.array([rows.repeat(counts), ones.cumsum() - 1, ones, positions + 1]).T
-    tiles = tiler(kv_heads, heads // kv_heads, block_size, num_sms, "window" not in options, **options).tiles(
-        chunk_array, tables
-    )
+    sizes = kv_heads, heads // kv_heads, block_size, num_sms
+    tiles = tiler(*sizes, False, "window" not in options, **options).tiles(chunk_array, tables)
 
     def tensor(array):
         return torch.tensor(np.ascontiguousarray(array, np.int32), device=DEVICE)

@@ -26,9 +26,8 @@ def test_tiles_cover_each_context_once_and_fit_their_graph(seed):
     rng = np.random.default_rng(seed)
     ends = random_lengths(rng)
     rows, tokens = rng.permutation(len(ends)), np.arange(len(ends))
-    tiler = Tiler(
-        8, 2, 16, int(rng.choice([0, 28, 132])), share_prefixes=False, quantized_cache=seed % 4 == 0
-    )
+    num_sms = int(rng.choice([0, 28, 132]))
+    tiler = Tiler(8, 2, 16, num_sms, num_sms == 28, share_prefixes=False, quantized_cache=seed % 4 == 0)
     tiles = decode_step(tiler, rows, ends)
 
     reads, places = [np.zeros(end, int) for end in ends], [[] for _ in ends]
@@ -52,7 +51,7 @@ def test_drafts_share_their_tiles_and_fit_their_graph(seed):
     counts = rng.integers(1, 7, len(lengths))
     rows = np.arange(len(lengths)).repeat(counts)
     ends = np.concatenate([length + np.arange(count) for length, count in zip(lengths, counts)])
-    tiler = Tiler(8, 4, 16, 132, share_prefixes=False, verifies_drafts=True)  # four tokens fit a tile
+    tiler = Tiler(8, 4, 16, 132, False, share_prefixes=False, verifies_drafts=True)  # four tokens fit a tile
     tiles = decode_step(tiler, rows, ends)
 
     reads = [np.zeros(end, int) for end in ends]
@@ -72,12 +71,13 @@ def test_tiles_keep_a_simulated_gpu_busy(seed):
     ends, num_sms = random_lengths(rng), int(rng.choice([28, 132]))
     ends = np.append(ends, 8000)  # uncut, it would outlast the rest
     rows = np.arange(len(ends))
-    tiler = Tiler(8, 2, 16, num_sms, share_prefixes=False)
+    tiler = Tiler(8, 2, 16, num_sms, has_small_sms=num_sms == 28, share_prefixes=False)
     tiles = decode_step(tiler, rows, ends).decode
 
     lengths = (tiles[:, 2] - tiles[:, 1]).tolist()
     assert lengths == sorted(lengths, reverse=True)
-    free_at = [0] * (4 * num_sms // 8)  # four programs on an SM, and eight for a tile
+    free_at = [0] * {28: 7, 132: 66}[num_sms]  # two or four programs on an SM, and eight for a tile
+    assert len(tiles) <= len(ends) + len(free_at)
     for length in lengths:
         heapq.heapreplace(free_at, free_at[0] + length)
     assert max(free_at) <= 2 * ends.sum() / len(free_at) + SPLIT_STEP

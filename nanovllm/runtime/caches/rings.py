@@ -12,9 +12,9 @@ from nanovllm.step import Limits, NewBlocks
 class Rings:
     def __init__(self, tiler: Tiler, limits: Limits, device: torch.device) -> None:
         # A ring has room for the longest chunk and the tail before it, even if both begin inside a block.
-        # Three drafts may hold slots too: the one in flight, the one that is verified, and the next.
+        # Drafts that may yet be rejected hold slots too.
         size = limits.block_size
-        length = limits.window_tail + (limits.max_num_batched_tokens + 3 * limits.max_drafts) // size + 3
+        length = limits.window_tail + (limits.max_num_batched_tokens + tiler.slack) // size + 3
         shape = limits.window_groups, 1 + limits.max_num_seqs, min(length, limits.max_model_len // size + 1)
         self.window = tiler.window
         self._tiler, self._tables = tiler, torch.zeros(shape, dtype=torch.int32, device=device)

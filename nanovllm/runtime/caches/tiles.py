@@ -38,11 +38,11 @@ class Tiler:
     group_size: int  # query heads for each KV head
     block_size: int
     num_sms: int  # 0 on a CPU, where splitting gains nothing
+    has_small_sms: bool  # see SMALL_SMS: half as many programs fit in an SM's shared memory
     share_prefixes: bool
     quantized_cache: bool = False
     uses_flash: bool = False  # flash-attn does the prefill
     verifies_drafts: bool = False  # a request may have several decodes in a step, one after the other
-    has_small_sms: bool = False  # see SMALL_SMS: half as many programs fit in an SM's shared memory
     window: int | None = None  # of the layers that these tiles are for; then no prefixes are shared
     slack: int = 0  # how far before its planned position a decode may turn out to be
     prefill_rows: ClassVar[int] = PREFILL_ROWS
@@ -71,7 +71,7 @@ class Tiler:
             prefill = num_tokens // self._tokens_per_tile(self.prefill_rows)
             prefill += min(decodes, 8 + num_tokens // 32)  # each chunk's last tile may be only partly full
         if mixed and self.share_prefixes:
-            wave = self._wave(self._on_this_card(SHARED_PROGRAMS_PER_SM))
+            wave = self._shared_wave
             shared = min(decodes, 256) + wave
             shared_parts = MAX_LEVELS * decodes + wave * min(decodes, self._tokens_per_tile(SHARED_ROWS))
         return Tiles(
@@ -90,17 +90,18 @@ class Tiler:
     def _tokens_per_tile(self, rows: int) -> int:
         return max(rows // self.group_size, 1)
 
-    def _on_this_card(self, programs_per_sm: int) -> int:
-        return programs_per_sm // 2 if self.has_small_sms else programs_per_sm
-
     def _wave(self, programs_per_sm: int) -> int:
         """How many tiles the GPU runs at once."""
         return max(programs_per_sm * self.num_sms // self.num_kv_heads, 1)
 
+    @property
+    def _shared_wave(self) -> int:
+        return self._wave(SHARED_PROGRAMS_PER_SM // (1 + self.has_small_sms))
+
     def _decode_wave(self, num_decodes: int) -> int:
         # A graph launches its padding tiles too. A full wave of them would slow a step of one or two
         # requests, so those get a smaller wave.
-        most = self._on_this_card(DECODE_PROGRAMS_PER_SM * (1 + self.quantized_cache))
+        most = DECODE_PROGRAMS_PER_SM * (1 + self.quantized_cache) // (1 + self.has_small_sms)
         return self._wave(min(most, 2 * num_decodes))
 
     def _prefill(
@@ -176,13 +177,9 @@ class Tiler:
             for g in groups
             for i in range(0, len(g.members), size)
         ]
-        fields = [
-            (rows[subgroup.members[0]], subgroup.start, subgroup.end, len(subgroup.members))
-            for subgroup in subgroups
-        ]
+        fields = [(rows[g.members[0]], g.start, g.end, len(g.members)) for g in subgroups]
         row, start, end, count = np.array(fields).T
-        wave = self._wave(self._on_this_card(SHARED_PROGRAMS_PER_SM))
-        subgroup, offset, length = _split(end - start, wave, MIN_SHARED_SPLIT)
+        subgroup, offset, length = _split(end - start, self._shared_wave, MIN_SHARED_SPLIT)
         start, count = start[subgroup] + offset, count[subgroup]
         tiles = _tiles(row[subgroup], start, length, first_part + count.cumsum() - count, count)
         return tiles, np.concatenate([subgroups[i].members for i in subgroup])
