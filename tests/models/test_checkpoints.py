@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import shutil
 
@@ -303,26 +304,12 @@ def test_any_malformed_config_is_read_or_refused():
         {"architectures": ["Qwen3ForCausalLM"], "quantization_config": BLOCKS, "dtype": "float16"},
         {"architectures": ["MiniCPMForCausalLM"], "scale_emb": 12, "sparse_config": {"dense_len": 99},
          **scaled("longrope", short_factor=SHORT, long_factor=LONG)},
+        {"architectures": ["GptOssForCausalLM"], "num_local_experts": 4, "sliding_window": 8, **YARN},
+        {"architectures": ["Gemma4ForCausalLM"], "per_layer_config": {"1": {"head_dim": 64}},
+         "rope_parameters": {"full_attention": {"rope_type": "proportional"}}, "num_kv_shared_layers": 0,
+         "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 30},
     ]  # fmt: skip
-    junk = [
-        None,
-        True,
-        0,
-        -1,
-        1,
-        3,
-        0.5,
-        1e-320,
-        1e308,
-        10**400,
-        float("nan"),
-        float("inf"),
-        "",
-        "8",
-        [],
-        [[]],
-        {},
-    ]
+    junk = [None, True, 0, -1, 1, 3, 0.5, 1e-320, 1e308, 10**400, math.nan, math.inf, "", "8", [], [[]], {}]
     rng, outcomes = random.Random(0), set()
     for _ in range(5000):
         values = copy.deepcopy({**TINY, **rng.choice(bases)})

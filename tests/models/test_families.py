@@ -147,15 +147,13 @@ def test_longrope_keeps_the_original_context_unless_more_is_asked_for(tmp_path, 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 @pytest.mark.parametrize("rope", [LLAMA3, YARN, CPU_MODELS["yarn-betas"][1], MODELS["qwen3"][1]])
-def test_the_spelling_of_transformers_4(tmp_path, rope, key):
-    model = tiny_model(tmp_path, "Llama", **rope)
-    scaling = dict(rope["rope_parameters"])
+def test_the_spelling_of_transformers_4(rope, key):
+    """It gives the same model as version 5's spelling, which the tests above compare with transformers."""
+    values, scaling = {"architectures": ["LlamaForCausalLM"], **TINY}, dict(rope["rope_parameters"])
     theta, scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     scaling = None if scaling == {"rope_type": "default"} else scaling
-    edit_config(
-        tmp_path, ["rope_parameters", "dtype"], rope_theta=theta, rope_scaling=scaling, torch_dtype="float32"
-    )
-    check(model)
+    old = {"rope_theta": theta, "rope_scaling": scaling, "torch_dtype": "float16"}
+    assert read_model_config(values | old) == read_model_config(values | rope | {"dtype": "float16"})
 
 
 def test_yarn_lengthens_a_config_that_was_left_alone(tmp_path):

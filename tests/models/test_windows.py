@@ -1,6 +1,7 @@
 """Models with sliding windows, against transformers, with prompts that are several windows long."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -32,6 +33,7 @@ from tests.support import (
     run,
     tiny_model,
 )
+from tests.text.tool_models import save_tokenizer
 
 NEW_PARTS = ["gpt-oss", "gemma4-small", "gemma4-experts"]  # together they have all that the others have
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
@@ -118,6 +120,20 @@ def test_a_draft_model_with_windows(models):
     with engine(model.folder, speculative_config=drafts) as llm:
         assert_matches(model.oracle, run(llm, random_prompts(5, 70), greedy(30)))
         assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 30
+
+
+def test_constraints_and_penalties_with_drafts(models, tmp_path):
+    model, (prompt,) = copy_of(models["gemma4-small"], tmp_path), random_prompts(60)
+    save_tokenizer(tmp_path)
+    settings = {"max_new_tokens": 30, "repetition_penalty": 3.0, "eos_token_id": None}
+    expected = model.oracle.generate(torch.tensor([prompt]), **settings)[0, 60:].tolist()
+    with engine(tmp_path, speculative_config=NGRAMS, max_num_batched_tokens=29) as llm:
+        params = [greedy(40, structured_outputs={"regex": "[ab]{30}"}), greedy(30, repetition_penalty=3.0)]
+        constrained, penalized = run(llm, [prompt] * 2, params)
+    assert re.fullmatch("[ab]{30}", constrained["text"]) and penalized["token_ids"] == expected
+    assert constrained["logprobs"] == pytest.approx(
+        scores_of(model.oracle, prompt + constrained["token_ids"])[59:].tolist(), abs=2e-3
+    )
 
 
 def scores_of(oracle, prompt):

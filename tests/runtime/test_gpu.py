@@ -157,7 +157,7 @@ def test_sleep_pins_only_as_much_memory_as_the_weights_take():
     weight = torch.randn(33 << 20, device="cuda")  # 132 MiB, which torch alone would round up to 256
     expected, offloaded = weight.clone(), Offloaded([weight], [])
     before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-    offloaded.free(keep_weights=True)
+    offloaded.free(keep_weights=True, wait=torch.cuda.synchronize)
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before <= expected.nbytes
     assert weight.untyped_storage().nbytes() == 0
     offloaded.restore()

@@ -1,7 +1,9 @@
 """update_weights, sleep and wake_up. After an update the engine must equal a fresh one on the new weights."""
 
 import copy
+import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -255,17 +257,25 @@ def test_a_running_request_is_computed_again(tmp_path, family, sleeps, device):
         assert_matches(new.oracle, run(llm, [prompt + ids], greedy()))  # from the blocks that it left
 
 
-def test_an_update_from_another_thread(models):
+def test_an_update_from_another_thread(models, monkeypatch):
     (old, new), prompt = models, PROMPTS[1]
-    with engine(old.folder) as llm:
-        outputs = []
-        thread = threading.Thread(target=lambda: outputs.extend(run(llm, [prompt], greedy(200))))
-        thread.start()
-        while llm.stats()["generated_tokens"] < 5:
-            pass
+    steps, is_running, is_posted = itertools.count(), threading.Event(), threading.Event()
+    with engine(old.folder) as llm, ThreadPoolExecutor(1) as threads:
+        executor, driver = llm._client.executor, llm._client._driver
+        forward, post = executor.forward, driver.post
+
+        def wait_at_step_10(plan):  # or else the request might end before the update comes
+            if next(steps) == 10:
+                monkeypatch.setattr(driver, "post", lambda command: (post(command), is_posted.set()))
+                is_running.set()
+                is_posted.wait(100)
+            forward(plan)
+
+        monkeypatch.setattr(executor, "forward", wait_at_step_10)
+        outputs = threads.submit(run, llm, [prompt], greedy(40))
+        assert is_running.wait(100)
         llm.update_weights(new.oracle.named_parameters())
-        thread.join()
-        assert_switches_once(old, new, prompt, ids_of(outputs)[0])
+        assert_switches_once(old, new, prompt, ids_of(outputs.result())[0])
 
 
 @pytest.mark.parametrize("device", DEVICES)

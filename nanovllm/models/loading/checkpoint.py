@@ -34,13 +34,18 @@ class Checkpoint:
     weight_files: list[Path]  # empty for dummy weights
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
-    tokenizer_folder: Path  # the adapter's, if a tokenizer was saved with it
     adapter: Adapter | None
     generation_config: dict[str, Any]  # as it is in the file
     options: EngineConfig  # that it was opened with
     pooling: Pooling
     vision: Vision | str  # a text says why it takes no images
     draft: "Checkpoint | None" = None  # speculative_config's model
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """The adapter's, if a tokenizer was saved with it."""
+        folder = self.adapter.file.parent if self.adapter else self.folder
+        return folder if any((folder / name).is_file() for name in TOKENIZER_FILES) else self.folder
 
     def tensors(self, device: torch.device, for_update: bool = False) -> Tensors:
         # Tied matrices are stored once. But an adapter may change only one, and an engine may hold two.
@@ -63,11 +68,10 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         eos_ids = _token_ids(values) | _token_ids(Fields(values).section("text_config").values)
     with naming(files.folder / "generation_config.json"):
         eos_ids, defaults = eos_ids | _token_ids(generation), _sampling_defaults(generation)
-        suppressed = (id_ for id_ in _token_ids(generation, "suppress_tokens") if id_ < model.vocab_size)
-        model = replace(model, suppressed_ids=frozenset(suppressed))
+        model = replace(model, suppressed_ids=_token_ids(generation, "suppress_tokens"))
     check_option(config.quantization, model.quantization)
 
-    adapter, tokenizer_folder = None, files.folder
+    adapter = None
     if adapter_files:
         if model.quantization and model.quantization.method != "mxfp4":  # that format has only experts
             raise ValueError(
@@ -78,8 +82,6 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         if with_weights:
             adapter_files.adapter_weights()
             model = adapter.change_config(model)
-        if any(map(adapter_files.has, TOKENIZER_FILES)):
-            tokenizer_folder = adapter_files.folder
     also = ("mtp.",) if (config.speculative_config or {}).get("method") == "mtp" else ()
     vision, has_files = read_vision(files, values, config), with_weights and config.load_format != "dummy"
     weight_files = files.weights(also, isinstance(vision, Vision)) if has_files else []
@@ -87,17 +89,7 @@ def open_checkpoint(config: EngineConfig, with_weights: bool = True, base: Path 
         model = replace(model, has_lm_head=LM_HEAD in StoredTensors(weight_files, META))
     pooling = read_pooling(files, values, len(model.labels))
     return Checkpoint(
-        files.folder,
-        model,
-        weight_files,
-        eos_ids,
-        defaults,
-        tokenizer_folder,
-        adapter,
-        generation,
-        config,
-        pooling,
-        vision,
+        files.folder, model, weight_files, eos_ids, defaults, adapter, generation, config, pooling, vision
     )
 
 
@@ -132,9 +124,8 @@ def _find_files(config: EngineConfig, base: Path | None) -> tuple[Files, Files |
 def _token_ids(values: dict[str, Any], key: str = "eos_token_id") -> frozenset[int]:
     """The key may hold one id, or a list of them."""
     given = Fields(values).get(key, [])
-    return frozenset(
-        checks.integer(repr(key), id_, 0) for id_ in (given if isinstance(given, list) else [given])
-    )
+    ids = given if isinstance(given, list) else [given]
+    return frozenset(checks.integer(repr(key), id_, 0) for id_ in ids)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

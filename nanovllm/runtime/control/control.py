@@ -119,8 +119,7 @@ class Control:
             self._offloaded = self._offloaded or Offloaded(weights, tensors_in(self.decoder))
             if level == 2:
                 self.writer.forget(entry.part.name for entry in entries)
-            self._offloaded.free(keep_weights=level == 1)
-            self._wait()
+            self._offloaded.free(keep_weights=level == 1, wait=self._wait)
             torch.cuda.empty_cache()
 
     def wake_up(self, tags: Collection[str]) -> None:

@@ -4,7 +4,7 @@ Only the storage under each tensor is resized. So the tensors, and all views of 
 Their addresses do change, so CUDA graphs must be recorded again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,9 @@ class Offloaded:
             for address, storage in (of_weights | _storages(all_tensors)).items()
         ]
 
-    def free(self, keep_weights: bool) -> None:
+    def free(self, keep_weights: bool, wait: Callable[[], None]) -> None:
+        """`wait` returns when the device has done all that is queued."""
+        freed = []
         for stored in self._stored:
             if stored.is_weight and not keep_weights:
                 stored.copies = None
@@ -60,7 +62,10 @@ class Offloaded:
                     torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece, non_blocking=True)
                     for piece in stored.pieces()
                 ]
-            stored.storage.resize_(0)
+            freed.append(stored.storage)
+        wait()  # or another thread's stream could get the memory, and overwrite it before it is copied
+        for storage in freed:
+            storage.resize_(0)
 
     def restore(self) -> None:
         for stored in self._stored:

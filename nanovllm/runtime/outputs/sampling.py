@@ -66,7 +66,8 @@ class SamplingStates:
     def __init__(
         self, max_num_seqs: int, vocab_size: int, suppressed_ids: frozenset[int], slack: int = 0
     ) -> None:
-        self._vocab_size, self.common_biases = vocab_size, dict.fromkeys(suppressed_ids, _SUPPRESSED)
+        self._vocab_size = vocab_size
+        self.common_biases = {id_: _SUPPRESSED for id_ in suppressed_ids if id_ < vocab_size}
         self._slack = slack  # with drafts, a request may turn out to be this much shorter than planned
         self.params = np.zeros(max_num_seqs, _PARAMS)
         self.biases: dict[int, np.ndarray] = {}  # as in EditTables
