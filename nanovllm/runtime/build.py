@@ -9,7 +9,7 @@ import torch
 
 from nanovllm.models.decoder import Decoder, KVSpec
 from nanovllm.models.loading.checkpoint import Checkpoint
-from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.table import TableEntry
 from nanovllm.models.ranks import Ranks
 from nanovllm.ops.tiled import SMALL_SMS
 from nanovllm.options.engine_config import EngineConfig
@@ -49,7 +49,7 @@ def build_runtime(
     device: torch.device,
     ranks: Ranks,
     budget: CpuBudget | GpuBudget,
-    entries: list[Entry],
+    entries: list[TableEntry],
     dry: DryRun | None = None,
 ) -> Runtime:
     """A dry run makes the same decisions, but it estimates a step's memory instead of measuring it."""

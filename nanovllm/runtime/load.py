@@ -11,7 +11,7 @@ from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.formats import Storage
 from nanovllm.models.loading.loader import Loader
 from nanovllm.models.loading.outliers import protect_keys
-from nanovllm.models.loading.table import Entry, Table
+from nanovllm.models.loading.table import Table, TableEntry
 from nanovllm.models.loading.tensors import META, RandomTensors
 from nanovllm.models.loading.variants import loader_class
 from nanovllm.models.ranks import Ranks
@@ -29,7 +29,7 @@ def load_models(
     device: torch.device,
     ranks: Ranks,
     budget: CpuBudget | GpuBudget,
-    entries: list[Entry],
+    entries: list[TableEntry],
     dry: DryRun | None,
 ) -> Decoder:
     """In a dry run, the decoder that `device` would get is built from shapes alone, and takes no memory.
@@ -39,7 +39,7 @@ def load_models(
     length, settings = context_length(config, checkpoint.model), config.speculative_config or {}
 
     def load(
-        config: EngineConfig, files: Checkpoint, ranks: Ranks, entries: list[Entry]
+        config: EngineConfig, files: Checkpoint, ranks: Ranks, entries: list[TableEntry]
     ) -> tuple[Loader, Decoder]:
         model = files.model
         table = Table(

@@ -19,7 +19,7 @@ HOST_SLICE = 1 << 26  # elements
 Transform = Callable[[Tensor], Tensor]  # applied to each part by itself; it keeps the rows and the dtype
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     part: Part
     destination: Weight  # a view of the rows that `part` fills
     transform: Transform = lambda values: values
@@ -32,7 +32,7 @@ class Table:
     tensors: Tensors
     dtype: torch.dtype
     storage: formats.Storage
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[TableEntry] = field(default_factory=list)
 
     def tensor(
         self,
@@ -47,7 +47,7 @@ class Table:
             pieces.append(pieces[0].new_zeros(padding, *pieces[0].shape[1:]))
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         rows = whole.split([len(piece) for piece in pieces]) if whole.ndim else pieces
-        self.entries += [Entry(part, Weight(own), transform) for part, own in zip(parts, rows)]
+        self.entries += [TableEntry(part, Weight(own), transform) for part, own in zip(parts, rows)]
         return whole
 
     def on_host(self, part: Part) -> Tensor:
@@ -57,7 +57,7 @@ class Table:
         height = max(HOST_SLICE // part.shape[1], 1)
         for top, rows in zip(range(0, len(whole), height), whole.split(height)):
             piece = part._replace(rows=slice(top, top + height))
-            self.entries.append(Entry(piece, Weight(rows)))
+            self.entries.append(TableEntry(piece, Weight(rows)))
             if isinstance(self.tensors, RandomTensors):  # it would make the whole tensor for each slice
                 piece = Part(f"{part.name}.{top}", tuple(rows.shape))
             rows.copy_(piece.read(self.tensors, self.dtype))
@@ -102,5 +102,5 @@ class Table:
         for part in parts:
             bottom = top + part.height
             scales = None if weight.scales is None else weight.scales[top // step : bottom // step]
-            self.entries.append(Entry(part, Weight(weight.data[top:bottom], weight.format, scales)))
+            self.entries.append(TableEntry(part, Weight(weight.data[top:bottom], weight.format, scales)))
             top = bottom

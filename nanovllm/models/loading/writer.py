@@ -6,7 +6,7 @@ import torch
 
 from nanovllm.models.config import ModelConfig
 from nanovllm.models.loading.formats import Storage, read_matrix, scales_name
-from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.table import TableEntry
 from nanovllm.models.loading.tensors import ALL, Part, Tensors
 from nanovllm.ops.quantize import FP8_BLOCK, W8A8, rows_per_scale, scales_per_row
 from nanovllm.ops.types import Weight
@@ -15,7 +15,7 @@ from nanovllm.ops.types import Weight
 class Writer:
     """`missing` holds the name of each entry, by its index, whose destination has no valid values."""
 
-    def __init__(self, entries: list[Entry], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, entries: list[TableEntry], dtype: torch.dtype, device: torch.device) -> None:
         self.entries, self._dtype, self.device = entries, dtype, device
         self.missing: dict[int, str] = {}
         self._places: dict[str, list[tuple[int, Part]]] = {}  # what each name fills, under either spelling

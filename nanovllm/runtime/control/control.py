@@ -12,7 +12,7 @@ from nanovllm.models.loading.checkpoint import Checkpoint
 from nanovllm.models.loading.names import EMBEDDING, LM_HEAD, is_spare, some_of
 from nanovllm.models.loading.new_weights import WeightGroup
 from nanovllm.models.loading.outliers import protect_keys
-from nanovllm.models.loading.table import Entry
+from nanovllm.models.loading.table import TableEntry
 from nanovllm.models.loading.tensors import GivenTensors, Tensors
 from nanovllm.models.loading.writer import Writer
 from nanovllm.models.ranks import Ranks
@@ -62,7 +62,7 @@ class Control:
     ) -> None:
         self._config, self._device, self._ranks = config, device, ranks
         self._stream = None if dry else step_stream(device)
-        entries: list[Entry] = []
+        entries: list[TableEntry] = []
         with torch.cuda.device(device if self._stream else -1):
             self.budget = new_budget(config, device, dry)
             runtime = build_runtime(config, checkpoint, device, ranks, self.budget, entries, dry)
