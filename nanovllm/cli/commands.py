@@ -146,11 +146,11 @@ def _parser() -> argparse.ArgumentParser:
 
     chat = command("chat", _chat, "chat in the terminal; with piped input, each line is a turn")
 
-    serve = command("serve", _serve, "serve the OpenAI API")
+    serve = command("serve", _serve, "serve OpenAI's and Anthropic's APIs")
     add = serve.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="required of requests to /v1; default: $NANOVLLM_API_KEY")
+    add("--api-key", metavar="KEY", help="requests must send it; default: $NANOVLLM_API_KEY")
     add("--max-queue", type=int, default=8192, metavar="N", help="running and waiting; default: %(default)s")
     add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="web pages that may call (CORS)")
     add("--dry-run", action="store_true", help="show the settings, device and memory, and load no weights")

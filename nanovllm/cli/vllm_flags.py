@@ -17,7 +17,7 @@ _UNUSED = [
     "enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_log_requests", "disable_log_requests",
     "disable_uvicorn_access_log", "uvicorn_log_level",
 ]  # fmt: skip
-_SWITCHES = "enable_", "disable_", "async_", "calculate_", "skip_", "trust_", "use_", "language_"
+_SWITCHES = "enable_", "disable_", "async_", "calculate_", "skip_", "trust_", "use_"
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:

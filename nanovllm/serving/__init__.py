@@ -1,1 +1,1 @@
-"""The OpenAI protocol, and what speaks it: the server, batch files, the terminal chat and the load client."""
+"""OpenAI's and Anthropic's APIs, over HTTP and in batch files."""

@@ -29,7 +29,7 @@ from transformers import AutoTokenizer  # noqa: F401 (a start would import it)
 from nanovllm.cli import main
 from nanovllm.client.client import Client
 from nanovllm.runtime.executor import Executor
-from nanovllm.serving.http import connections, lanes, server
+from nanovllm.serving.http import connections, exchange, lanes, server
 from nanovllm.text.tokenizer import Tokenizer
 
 
@@ -94,4 +94,4 @@ def add_faults(folder):
         while not has("grace over"):
             await asyncio.sleep(0.005)
 
-    server.grace_period = end_grace_on_cue
+    server.grace_period, exchange.BODY_SECONDS = end_grace_on_cue, 1000

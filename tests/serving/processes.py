@@ -36,7 +36,8 @@ def running(folder, *args, max_files=None):
     from tests.serving import faults
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([faults.__name__])
+    # The second is found only if the working directory is the root, which a test may have changed.
+    context.set_forkserver_preload(["nanovllm.client.client", faults.__name__])
     (folder / "log").write_text("")
     process = context.Process(target=faults.run, args=(list(map(str, args)), folder, max_files))
     process.start()

@@ -1,1 +1,1 @@
-"""OpenAI's request bodies and replies, without any transport."""
+"""Each API's request bodies and replies, without any transport."""

@@ -47,15 +47,14 @@ class Api:
 
     def prepare(self, url: str, fields: Json) -> Completion:
         """Check and tokenize a request."""
+        fields = plain_fields(fields)
         if url == EMBEDDINGS:
             return self._embeddings(EmbeddingsBody.read(fields))
         if url == MESSAGES:
             return MessagesReply(self._prepare(ChatBody, MessagesBody.read(fields).chat_fields()))
         if url == RESPONSES:
             request = ResponsesBody.read(fields)
-            return ResponsesReply(
-                self._prepare(ChatBody, request.chat_fields()), request, plain_fields(fields)
-            )
+            return ResponsesReply(self._prepare(ChatBody, request.chat_fields()), request, fields)
         return Completion(self._prepare(ChatBody if url == CHAT else TextBody, fields))
 
     def convert(self, url: str, fields: Json) -> Json:

@@ -20,14 +20,12 @@ class ChoiceWriter:
         self._body, self._spelling = body, spelling
         self._echo_lengths: dict[int, int] = {}  # by a request's number
 
-    def write(self, spec: RequestSpec, update: Update, streamed: bool) -> Json:
+    def write(self, spec: RequestSpec, update: Update, streamed: bool = False) -> Json:
         body = self._body
         choice: Json = {"index": update.number, "finish_reason": update.finish_reason, "logprobs": None}
         if body.return_token_ids:
             choice["token_ids"] = list(update.token_ids)
-            if (
-                update.is_first and not body.is_chat
-            ):  # a chat has one prompt, whose ids are at the reply's top
+            if update.is_first and not body.is_chat:  # a chat's one prompt is at the reply's top
                 choice["prompt_token_ids"] = list(spec.prompt_ids)
         if body.prompt_logprobs is not None and update.is_first:  # nothing predicts the first token
             entries = map(self._prompt_entry, spec.prompt_ids[1:], update.prompt_logprobs)
@@ -51,9 +49,8 @@ class ChoiceWriter:
     def _completion_fields(self, body: TextBody, spec: RequestSpec, update: Update) -> Json:
         ids = update.token_ids
         scores: Sequence[Logprobs | None] = update.logprobs
-        echo, echo_offsets = (
-            self._echo(body, spec, update.number) if body.echo and update.is_first else ("", [])
-        )
+        echoes = body.echo and update.is_first
+        echo, echo_offsets = self._echo(body, spec, update.number) if echoes else ("", [])
         fields: Json = {"text": echo + update.text}
         if body.params.logprobs is not None:
             if echo_offsets:

@@ -73,7 +73,7 @@ class Completion:
         return not self._num_unfinished or self.error is not None
 
     def reply(self) -> Json:
-        choices = [self._writer.write(spec, update, False) for spec, update in zip(self.specs, self._take())]
+        choices = [self._writer.write(self.specs[each.number], each) for each in self._take()]
         kind = "chat.completion" if self.body.is_chat else "text_completion"
         reply = {**self._head(kind), "choices": choices, "usage": self.usage()}
         if self.body.is_chat and "prompt_logprobs" in choices[0]:  # where vLLM has them
@@ -125,7 +125,8 @@ class Completion:
                 yield self._chunk([role], usage) | self._prompt_ids()
             has_text = any(update.parsed) if update.parsed else update.text
             if has_text or shows_tokens or update.is_first or update.finish_reason:
-                yield self._chunk([self._writer.write(self.specs[update.number], update, True)], usage)
+                choice = self._writer.write(self.specs[update.number], update, streamed=True)
+                yield self._chunk([choice], usage)
 
     def _ending(self) -> list[Json]:
         return [self._chunk([], self.usage())] if self.body.stream_options.include_usage else []

@@ -37,7 +37,7 @@ class Exchange(Response):
         self._send = send
         try:
             await self._run()
-        except asyncio.CancelledError:
+        except asyncio.CancelledError:  # once the client has left, uvicorn drops whatever is sent
             if self._error_event:
                 await send({"type": "http.response.body", "body": self._error_event(503, _SHUTTING_DOWN)})
             elif not (self._has_left or self._has_begun):

@@ -106,9 +106,9 @@ class Service:
             result = await self._lanes.run(len(raw), partial(self._read, url, raw))
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
-        await (
-            exchange.reply(result) if isinstance(result, bytes) else self._replier.answer(result, exchange)
-        )
+        if isinstance(result, bytes):
+            return await exchange.reply(result)
+        await self._replier.answer(result, exchange)
 
     def _read(self, url: str, raw: bytearray) -> Completion | bytes:
         """What the engine is to run, or the whole reply if that needs only the tokenizer."""
