@@ -43,10 +43,9 @@ class Placer:
 
     def _encode(self, images: list[NewImage]) -> None:
         """In batches whose activations the memory plan has allowed for."""
+        padded = self._tower.processor.padded_tokens
         while images:
-            totals = np.cumsum(
-                [max(len(image.rows), self._tower.processor.padded_tokens) for image in images]
-            )
+            totals = np.cumsum([max(len(image.rows), padded) for image in images])
             count = max(int((totals <= self._batch_rows).sum()), 1)
             batch, images = images[:count], images[count:]
             pixels = [{k: to_device(v, self._device) for k, v in image.pixels.items()} for image in batch]
@@ -83,7 +82,7 @@ def largest_chunk(decoder: Decoder, limits: Limits, num_tokens: int) -> ImageChu
     """For a trial step whose first chunk has `num_tokens`: the tower's largest batch, and one image."""
     processor, side = decoder.tower.processor, 32 * math.isqrt(limits.max_image_tokens)
     count, pixels = sum(processor.shape(side, side).runs), processor.pixels(Image.new("RGB", (side, side)))
-    new = [NewImage(pixels, [0] * count)] * max(round(_batch_rows(limits) / count), 1)
+    new = [NewImage(pixels, [0] * count)] * math.ceil(_batch_rows(limits) / count)
     placed = min(count, num_tokens) if processor.attends_both_ways else num_tokens
     return ImageChunk(0, 0, list(range(placed)), [0] * placed, new)
 
@@ -95,4 +94,5 @@ def estimate_image_bytes(decoder: Decoder, limits: Limits) -> int:
 
 
 def _batch_rows(limits: Limits) -> int:
-    return max(limits.max_image_tokens, limits.max_num_batched_tokens // 4)
+    """About a quarter of a step. It is a whole number of the largest images, so that the trial fills it."""
+    return limits.max_image_tokens * max(limits.max_num_batched_tokens // 4 // limits.max_image_tokens, 1)

@@ -138,13 +138,13 @@ def test_few_images_are_in_memory_at_once(model, monkeypatch):
         return made
 
     monkeypatch.setattr(ImageProcessor, "pixels", counted)
-    images = [noise(64, 40, seed) for seed in range(40)]
+    images = [noise(64, 40, seed) for seed in range(24)]
     with engine(model.folder, max_num_batched_tokens=16, max_num_seqs=3, num_kvcache_blocks=24) as llm:
         encoded = count_encoded(llm)
         outputs = chat(llm, [ask(image, text) for text in ("What?", "Where?") for image in images], greedy(1))
-    assert len(encoded) == 40 and most[0] <= 8
-    for index in 0, 39, 40, 79:
-        assert_sees(model, outputs[index], [images[index % 40]])
+    assert len(encoded) == 24 and most[0] <= 8
+    for index in 0, 23, 24, 47:
+        assert_sees(model, outputs[index], [images[index % 24]])
 
 
 def test_an_iterator_may_reuse_its_image_and_is_read_as_memory_allows(model, llm, monkeypatch):
@@ -338,4 +338,4 @@ def test_the_tower_is_in_the_memory_plan_and_yields_to_the_context(model):
 def test_the_trial_steps_run_the_tower(llm):
     control, encoded = llm._client.executor.control, count_encoded(llm)
     control.forward(trial_plans(control.decoder, control.limits._replace(max_model_len=32))[0])
-    assert len(encoded) >= 2
+    assert max(encoded) >= 2

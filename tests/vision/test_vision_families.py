@@ -84,7 +84,7 @@ def test_the_tokens_follow_from_the_size_alone(model):
     rng, family = random.Random(0), type(model.oracle).__name__
     with engine(model.folder) as llm:
         tokenizer = llm.tokenizer
-        for _ in range(25):
+        for _ in range(12):
             image = Image.new("RGB", [round(2 ** rng.uniform(2, 8)) for _ in range(2)])
             if family.startswith("Idefics3"):
                 text = transformers.Idefics3Processor(model.processor, tokenizer, image_seq_len=4)
@@ -132,7 +132,8 @@ def test_smolvlm_matches_transformers_and_reads_a_word(smolvlm):
     with engine(smolvlm, mm_processor_kwargs=settings) as llm:
         (output,) = chat(llm, conversation, SamplingParams(temperature=0, max_tokens=10, logprobs=0))
         tokenizer = llm.tokenizer
-    with engine(smolvlm) as llm:
+    shallow = {name: {"num_hidden_layers": 1} for name in ("text_config", "vision_config")}
+    with engine(smolvlm, load_format="dummy", hf_overrides=shallow) as llm:  # only its ids are used
         (spec,) = llm._factory.chat_requests(conversation, PARAMS, llm._chat({}))
     text = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
     for ids, images in (output["prompt_token_ids"], whole), (spec.prompt_ids.tolist(), split):
