@@ -92,7 +92,10 @@ class Idefics3Tiles(ImageProcessor):
 
     def shape(self, width: int, height: int) -> ImageShape:
         """The longer side is stretched to whole tiles, and the shorter follows it and is rounded up."""
-        side, (width, height) = self.own.max_image_size["longest_edge"], self._scaled(width, height)
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        side = self.own.max_image_size["longest_edge"]
+        height, width = get_resize_output_image_size(np.empty((0, height, width)), self.own.size.longest_edge)
         longer, ratio, grid = math.ceil(max(width, height) / side), width / height, (0, 0)
         if self.own.do_image_splitting and longer > 1:
             shorter = math.ceil(int(longer * side / ratio if ratio >= 1 else longer * side * ratio) / side)
@@ -101,17 +104,6 @@ class Idefics3Tiles(ImageProcessor):
         return ImageShape(
             ((patches // self.config.get("scale_factor", 2)) ** 2,) * (math.prod(grid) + 1), grid
         )
-
-    def pixels(self, image: Any) -> Pixels:
-        """transformers' steps. It copies the image around each, under the GIL, which holds up the engine."""
-        side, (rows, columns) = self.own.max_image_size["longest_edge"], self.shape(*image.size).grid
-        image = image.resize(self._scaled(*image.size), self.own.resample)
-        if rows and image.size != (columns * side, rows * side):
-            image = image.resize((columns * side, rows * side), self.own.resample)
-        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
-        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
-        tiles.append(image.resize((side, side), self.own.resample))
-        return {"pixel_values": np.array([[np.asarray(tile).transpose(2, 0, 1) for tile in tiles]])}
 
     def text(self, shape: ImageShape, number: int, placeholder: str, tokenizer: Any) -> str:
         (rows, columns), run, edge = shape.grid, placeholder * shape.runs[0], "<fake_token_around_image>"
@@ -124,11 +116,6 @@ class Idefics3Tiles(ImageProcessor):
     def rows(self, model: Any, **inputs: Any) -> list[Any]:
         """get_image_features() would search for padding, and then make the host wait for the tower's end."""
         return [model.connector(model.vision_model(inputs["pixel_values"][0].to(model.dtype))[0])]
-
-    def _scaled(self, width: int, height: int) -> tuple[int, int]:
-        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
-
-        return get_resize_output_image_size(np.empty((0, height, width)), self.own.size.longest_edge)[::-1]
 
 
 class QwenGrid(ImageProcessor):
