@@ -17,11 +17,6 @@ BOTH = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @BOTH
 def test_chunks_and_copies_of_a_state_change_no_output(ops, dtype):
     """All rows run the same sequence, in different pieces. States start as NaN, and 4 to 7 are copies."""

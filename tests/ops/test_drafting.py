@@ -57,7 +57,8 @@ def test_the_kernels_place_trim_and_accept_as_the_reference(tiler, window, lag):
     counts = np.array(plan.counts)
     chunks = np.array([plan.rows, counts.cumsum() - counts, counts, plan.starts + counts]).T
     tables = np.arange(1, 41, dtype=np.int32).reshape(4, 10)
-    tiles = tiler(2, 4, 16, 132, False, verifies_drafts=True, window=window, slack=9).tiles(chunks, tables)
+    options = {"has_small_sms": False, "share_prefixes": False, "verifies_drafts": True}
+    tiles = tiler(2, 4, 16, 132, **options, window=window, slack=9).tiles(chunks, tables)
     results = []
     for ops in drafts, drafting:
         ids = ints([[0] * 4, [4, 5, 6, 7], [9] * 4, [-1, 6, 7, 8], [5, 1, 2, 3]])

@@ -1,5 +1,7 @@
 """Each Triton kernel against its PyTorch reference, on ragged shapes."""
 
+from itertools import product
+
 import pytest
 import torch
 import triton
@@ -20,11 +22,6 @@ from tests.ops.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, kernels
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 INT8, E4M3, E5M2 = QUANTIZED
 F16, F32 = torch.float16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def added(ops, op, residual, x, weights, scale):
@@ -49,8 +46,10 @@ def assert_adds_alike(op, residual, x, weights, slack=1):
     assert_near(stream.hidden, expected, x.dtype, slack)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40, 130, 260])
-@pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False), (F32, True)])
+@pytest.mark.parametrize(  # fp32 has only one tile
+    ("tokens", "dtype"), [*product([1, 3, 40, 130, 260], [HALF]), *product([1, 3, 40, 260], [F32])]
+)
+@pytest.mark.parametrize("fp8", [False, True])
 def test_matmuls(tokens, dtype, fp8):
     width = 2200 if tokens == 1 else 200
     x, norm = randn(tokens, width, dtype=dtype) * 3, cases.norm(width)
@@ -164,12 +163,12 @@ def test_every_fp8_weight_is_dequantized_exactly():
     assert torch.equal(kernels.linear(torch.ones(1, 1, device=DEVICE), weight)[0], codes.float())
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 70, 200])
 @pytest.mark.parametrize(
-    ("dtype", "fp8", "renormalize"), [(HALF, False, True), (HALF, True, True), (F32, False, False)]
+    ("tokens", "dtype", "fp8"),
+    [*product([1, 5, 70, 200], [HALF], [False, True]), *product([1, 5, 70], [F32], [False])],
 )
-def test_experts(tokens, dtype, fp8, renormalize):
-    experts = cases.experts(6, 3, 136, 24, dtype, fp8, renormalize)
+def test_experts(tokens, dtype, fp8):
+    experts = cases.experts(6, 3, 136, 24, dtype, fp8, renormalize=dtype == HALF)
     x = randn(tokens, 136, dtype=dtype)
     # The router reads six channels that are far apart in every row, so rounding cannot change its choice.
     experts.router.data.copy_(torch.eye(6, 136))

@@ -12,7 +12,7 @@ from nanovllm.ops.types import Residual
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from tests.ops import kernel_cases as cases
 from tests.ops.kernel_cases import DEVICE, HALF, QUANTIZED, assert_near, kernels, randn, reference
-from tests.ops.test_kernels import E4M3, F16, F32, INT8, pytestmark, seeded, stored_by  # noqa: F401
+from tests.ops.test_kernels import E4M3, F16, F32, INT8, pytestmark, stored_by  # noqa: F401
 from tests.ops.test_quantized_kernels import check_experts
 
 gpu = pytest.mark.gpu

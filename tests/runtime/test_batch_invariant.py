@@ -12,6 +12,7 @@ from nanovllm.ops.types import Residual
 from nanovllm.runtime.caches.invariant_tiles import InvariantTiler
 from tests import support
 from tests.ops import kernel_cases as cases
+from tests.ops.conftest import seeded  # noqa: F401
 from tests.ops.kernel_cases import HALF, assert_near, randn, reference
 from tests.support import assert_matches, engine, greedy, random_prompts, run
 

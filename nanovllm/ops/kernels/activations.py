@@ -12,18 +12,10 @@ _CHUNK = 1024
 def gated_product(x: Tensor, activation: str) -> Tensor:
     """The first half of each row is the gate, and its second half is `up`."""
     gate, up = x.chunk(2, 1)
-    return _apply_gate(up, gate, activation)
+    return apply_gate(up, gate, activation)
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return _apply_gate(x, gate, "sigmoid")
-
-
-def gelu_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return _apply_gate(x, gate, "gelu")
-
-
-def _apply_gate(x: Tensor, gate: Tensor, activation: str) -> Tensor:
+def apply_gate(x: Tensor, gate: Tensor, activation: str) -> Tensor:
     """The rows of both may have any stride."""
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     sizes = width, x.stride(0), gate.stride(0), gate.shape[1] == 1

@@ -1,5 +1,7 @@
 """`Ops` in Triton: which launcher is each op."""
 
+from functools import partial
+
 from nanovllm.ops.kernels import activations, elementwise
 from nanovllm.ops.kernels.attention import attend
 from nanovllm.ops.kernels.attention import rope_and_store as rope
@@ -17,8 +19,8 @@ class TritonOps(LinearOps):
     flush = staticmethod(elementwise.flush)
     rope_and_store = staticmethod(rope.rope_and_store)
     attention = staticmethod(attend.attention)
-    sigmoid_gate = staticmethod(activations.sigmoid_gate)
-    gelu_gate = staticmethod(activations.gelu_gate)
+    sigmoid_gate = staticmethod(partial(activations.apply_gate, activation="sigmoid"))
+    gelu_gate = staticmethod(partial(activations.apply_gate, activation="gelu"))
     look_up = staticmethod(elementwise.look_up)
     soft_cap = staticmethod(activations.soft_cap)
     gated_delta_rule = staticmethod(decode.gated_delta_rule)

@@ -27,7 +27,8 @@ def run(matmul: Matmul) -> None:
         _matmul, grid, x, x_scales, as_argument(weight.data)[0], weight.scales, weight.bias,
         matmul.counts, matmul.members, matmul.out, matmul.add_scale, *sizes,
         height, width, x.shape[1], tile.splits, tile.span(width), *scale_layout(weight),
-        matmul.gated, weight.activation, *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
+        matmul.gated, weight.activation, tile.tokens, tile.rows, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
 
 
 def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
-    """The best tile without split-K, even where cuBLAS would be faster."""
+    """The best tile without split-K, even if it `may_split` or cuBLAS would be faster. Never None."""
     return choose_tile(x, weight, gated) or _streaming_tile(x, len(x), len(weight.data), weight)
 
 

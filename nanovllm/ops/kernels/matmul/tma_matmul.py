@@ -78,7 +78,7 @@ def run(matmul: Matmul) -> None:
         _tma_matmul, (cdiv(height, tile.rows), tile.splits),
         matmul.out, inputs, weights, weight.bias, matmul.add_scale, len(x),
         height, width, tile.splits, tile.span(width), matmul.gated, weight.activation,
-        *tile[:3], tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
+        tile.tokens, tile.rows, tile.depth, tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -62,7 +62,7 @@ def run(matmul: Matmul) -> None:
         codes.view(dtype), scales, weight.data.view(dtype), weight.scales, weight.bias,
         matmul.counts, matmul.members, matmul.out, matmul.add_scale, *sizes,
         height, width, tile.splits, tile.span(width), *scale_layout(weight), matmul.gated, weight.activation,
-        *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
+        tile.tokens, tile.rows, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
