@@ -19,7 +19,6 @@ from nanovllm.models.loading.new_weights import check_updatable, plan_update
 from nanovllm.options import checks
 from nanovllm.options.engine_config import EngineConfig
 from nanovllm.runtime.control.sleep import read_tags
-from nanovllm.runtime.devices import end_cpu_helpers
 from nanovllm.runtime.executor import Executor
 from nanovllm.start import start
 from nanovllm.text.constraints.constraint import Guide
@@ -42,8 +41,6 @@ class Client:
         self.executor, self.limits = started.executor, started.executor.limits
         self.checkpoint = started.checkpoint
         self.factory = RequestFactory(self.checkpoint, self.tokenizer, self.limits, config.seed)
-        if self.executor.device.type == "cpu":
-            end_cpu_helpers()
         self._dispatcher = dispatcher = Dispatcher()
         self._driver = Driver(started.engine, lambda: bool(dispatcher.wanting), dispatcher.after_turn)
         # It also runs when this is dropped, and at exit: Python must not end while a thread is inside torch.

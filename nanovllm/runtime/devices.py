@@ -1,14 +1,11 @@
 """Which device, dtype and ops an engine gets."""
 
-import ctypes
 import importlib.util
 import os
 import re
 import shutil
-import sys
 import sysconfig
 import warnings
-from contextlib import suppress
 
 import torch
 
@@ -59,17 +56,6 @@ def _check_driver() -> None:
                 f"{torch.version.cuda}. Update the driver (CUDA 13 needs 580 or later), or install a torch "
                 "built for the CUDA version that nvidia-smi shows. To run on the CPU, pass device='cpu'"
             ) from error
-
-
-def end_cpu_helpers() -> None:
-    """End the OpenMP threads that torch keeps for the calling thread. Its next op starts new ones.
-
-    The engine's thread has its own. While both sets exist they outnumber the cores, and then GNU's OpenMP
-    lets them all sleep between two ops, so that each op must first wake them.
-    """
-    if sys.platform == "linux" and torch.get_num_threads() > 1:
-        with suppress(AttributeError):  # the call is new in OpenMP 5
-            ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)  # 1 keeps the settings
 
 
 def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:

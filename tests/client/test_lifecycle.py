@@ -3,12 +3,10 @@
 import gc
 import itertools
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -308,26 +306,6 @@ def test_torchs_defaults_are_left_alone_and_change_nothing(qwen3, load_format):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(torch.get_rng_state(), state) and torch.is_grad_enabled()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_thread_that_loads_keeps_no_openmp_threads_beside_the_engines(qwen3):
-    def load():
-        torch.set_num_threads(2)
-        before = set(os.listdir("/proc/self/task"))
-        torch.ones(1 << 20)
-        helpers = set(os.listdir("/proc/self/task")) - before
-        with engine(qwen3.folder):
-            deadline = time.monotonic() + 60
-            while helpers <= set(os.listdir("/proc/self/task")):  # Linux lists an ended thread for a moment
-                assert time.monotonic() < deadline
-
-    count = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(1) as pool:  # a new thread has no helpers yet
-            pool.submit(load).result()
-    finally:
-        torch.set_num_threads(count)
 
 
 def test_a_call_leaves_its_process_as_it_was(llama, before_call, monkeypatch):
