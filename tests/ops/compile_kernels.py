@@ -120,17 +120,17 @@ def quantized(make, token_counts, **options):
     kernels.add_experts(Residual(x), x, cases.experts_of(make, 4, 2, 1024, 128, BF16, **options), 1.0)
 
 
-def real_int4():
+def real_int4(only_one_token):
     """Qwen3-8B-AWQ's matrices, at a token count for each of the tiles that decoding spends its time in."""
     qkv, gate_up, down = (
         Weight(torch.empty(height, width // 4, dtype=torch.int16), INT4, torch.empty(height, width // 128))
         for height, width in ((6144, 4096), (24_576, 4096), (4096, 12_288))
     )
-    for tokens in 1, 16, 32:
+    for tokens in [1] if only_one_token else [1, 16, 32]:
         x = Residual(cases.randn(tokens, 4096, dtype=torch.float16))
         kernels.norm_linear(x, cases.norm(4096), qkv)
         kernels.add_linear(x, kernels.norm_linear(x, cases.norm(4096), gate_up, gated=True), down, 1.0)
-    for tokens in 8, 200, 600:
+    for tokens in [600] if only_one_token else [8, 200, 600]:
         kernels.linear(cases.randn(tokens, 4096, dtype=BF16), qkv)
 
 
@@ -180,13 +180,19 @@ def sampler():
     kernels.logprobs(x, ids, ids, sampling, logit_cases.logprob_tensors(1, 20))
 
 
-def hot_kernels():
-    """Those in which a large model's decoding spends its time."""
-    attention(BF16, BF16)
+def hot_kernels(sm):
+    """Those in which a large model's decoding spends its time.
+
+    In prefill and with 4 bits, SM80 and SM89 have SM86's tiles and instructions, so one variant is enough.
+    """
+    is_like_sm86 = sm in (80, 89)
+    attention(BF16, BF16, only_decodes=is_like_sm86)
     matmuls(BF16, False, [1, 8])
     matmuls(BF16, True, [1, 8])
     real_mlp()
-    real_int4()
+    real_int4(only_one_token=is_like_sm86)
+    if sm in (86, 90):
+        real_mxfp4()
 
 
 def drafts():
@@ -202,7 +208,8 @@ def drafts():
 
 
 def other_kernels():
-    """One variant of each that is not hot."""
+    """One variant of each that is not hot. e4m3 has instructions of its own only from SM89 on."""
+    attention(BF16, torch.float8_e4m3fn, only_decodes=True)  # the 8-bit formats have the same tiles
     x = cases.randn(600, 1024, dtype=BF16)
     kernels.linear(x, cases.weight(128, 1024, BF16, fp8=True))
     kernels.linear(x[:200], cases.w8a8_weight(128, 1024, BF16, by_row=False))
@@ -214,16 +221,9 @@ def other_kernels():
     drafts()
 
 
-def fp8_variants():
-    """From SM89 on, e4m3 is converted and multiplied by instructions of its own."""
-    attention(BF16, torch.float8_e4m3fn)
-    quantized(cases.w8a8_weight, [64, 200], by_row=False)
-
-
 def tile_variants():
     """SM90 has tiles of its own. Other cards get those of SM86, which has the least shared memory."""
     attention(BF16, torch.int8)
-    attention(BF16, torch.float8_e5m2, only_decodes=True)  # its tiles are those of int8
     for kv_dtype in BF16, torch.int8:
         attention(BF16, kv_dtype, 16, 2, 256)
     windowed(16, 2, 512, None)
@@ -239,6 +239,7 @@ def tile_variants():
 
 def portable_variants():
     """Those that have the same tiles on every card, and no instruction that only some cards have."""
+    attention(BF16, torch.float8_e5m2, only_decodes=True)
     attention(torch.float32, torch.float32)
     matmuls(torch.float32, True, [8])
     hybrid(torch.float32, DECODE_AND_PREFILL)
@@ -264,18 +265,15 @@ def costs(kernel):
 
 if __name__ == "__main__":
     pretend(sm := int(sys.argv[1]))
-    only_compile(hot_kernels)
-    if sm in (86, 90):
-        only_compile(real_mxfp4)
+    only_compile(lambda: hot_kernels(sm))
     hot = {kernel.hash for kernel in compiled()}
     only_compile(other_kernels)
-    if sm >= 89:
-        only_compile(fp8_variants)
+    if sm in (89, 90):  # older cards are refused W8A8, and SM120 has SM89's tiles
+        only_compile(lambda: quantized(cases.w8a8_weight, [64], by_row=False))
     if sm in (86, 90):
         only_compile(tile_variants)
     if sm == 86:
         only_compile(portable_variants)
-        only_compile(lambda: attention(BF16, torch.float8_e4m3fn, only_decodes=True))  # by bit operations
     for kernel in compiled():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared}
         print(json.dumps(facts | (costs(kernel) if kernel.hash in hot else {})))
