@@ -8,11 +8,9 @@ python bench.py --suite
 For `rag`, this engine plans the order of the documents, and that is timed too.
 """
 
-import json
 import sys
-from functools import partial
 
-from benchmarks.peers import Sglang, Vllm
+from benchmarks.peers import add_peer_flags, chosen_engine
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.suite import run as suite
@@ -22,7 +20,6 @@ from benchmarks.workloads import WORKLOADS, make_workload
 from nanovllm import LLM
 from nanovllm.options import checks
 
-PEERS = {"vllm": Vllm, "sglang": Sglang}
 COLUMNS = [
     Column("workload", "workload"),
     Column("requests", "requests", ","),
@@ -47,20 +44,11 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--suite", action="store_true", help="the whole speed table; see --suite --help")
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: offline")
-    parser.add_argument("--engine", choices=["nanovllm", *PEERS], default="nanovllm")
-    parser.add_argument(
-        "--peer-options",
-        type=json.loads,
-        default={},
-        metavar="JSON",
-        help="passed to that engine as they are",
-    )
+    add_peer_flags(parser)
     args = parser.parse_intermixed_args(argv)
     if args.suite:
         parser.error("write --suite in full")
-    if not isinstance(args.peer_options, dict) or (args.peer_options and args.engine not in PEERS):
-        raise ValueError("--peer-options takes a JSON object, and needs --engine vllm or sglang")
-    engine = partial(PEERS[args.engine], args.peer_options) if args.engine in PEERS else LLM
+    engine = chosen_engine(args)
     names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads or ["offline"]]
     setup = Setup.from_args(args)
     report = Report("bench", setup, args.json, engine=args.engine, peer_options=args.peer_options)

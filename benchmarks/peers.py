@@ -3,13 +3,17 @@
 Neither gives times of single requests: they keep those only with their statistics on, at a cost.
 """
 
+import argparse
 import gc
 import importlib
+import json
 import os
+from collections.abc import Callable, Collection
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from nanovllm import SamplingParams
+from nanovllm import LLM, SamplingParams
 from nanovllm.options.engine_config import EngineConfig
 
 PEER_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -76,12 +80,10 @@ class Vllm:
         results = self._llm.generate(
             [{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=use_tqdm
         )
-        return {
-            "outputs": [
-                {"token_ids": each.outputs[0].token_ids, "num_cached_tokens": each.num_cached_tokens or 0}
-                for each in results
-            ]
-        }
+        return {"outputs": list(map(_output_of, results))}
+
+    def chat(self, conversations: list[Any], params: Any, use_tqdm: bool) -> dict[str, Any]:
+        return {"outputs": list(map(_output_of, self._llm.chat(conversations, params, use_tqdm=use_tqdm)))}
 
     def reset_prefix_cache(self) -> None:
         self._llm.reset_prefix_cache()
@@ -90,6 +92,14 @@ class Vllm:
         self._llm.llm_engine.engine_core.shutdown()
         del self._llm
         gc.collect()
+
+
+def _output_of(result: Any) -> dict[str, Any]:
+    return {
+        "prompt_token_ids": result.prompt_token_ids,
+        "token_ids": result.outputs[0].token_ids,
+        "num_cached_tokens": result.num_cached_tokens or 0,
+    }
 
 
 def _draw_weights_like_ours(model: Any) -> None:
@@ -136,3 +146,19 @@ class Sglang:
 
     def close(self) -> None:
         self._engine.shutdown()
+
+
+def add_peer_flags(parser: argparse.ArgumentParser, peers: Collection[str] = PEER_NAMES) -> None:
+    parser.add_argument("--engine", choices=["nanovllm", *peers], default="nanovllm")
+    parser.add_argument(
+        "--peer-options", type=json.loads, default={}, metavar="JSON", help="passed to a peer as they are"
+    )
+
+
+def chosen_engine(args: argparse.Namespace, **peer_defaults: Any) -> Callable[..., Any]:
+    """What to call in place of `LLM`."""
+    if not isinstance(args.peer_options, dict) or (args.peer_options and args.engine == "nanovllm"):
+        raise ValueError("--peer-options takes a JSON object, and needs --engine to name a peer")
+    if args.engine == "nanovllm":
+        return LLM
+    return partial({"vllm": Vllm, "sglang": Sglang}[args.engine], peer_defaults | args.peer_options)

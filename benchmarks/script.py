@@ -25,12 +25,14 @@ from nanovllm.runtime.devices import choose_device, choose_dtype
 from nanovllm.text.tokenizer import Tokenizer
 
 
-def make_parser(description: str | None, omit: Collection[str] = ()) -> argparse.ArgumentParser:
-    """`omit` names the engine options that the script varies itself."""
+def make_parser(
+    description: str | None, omit: Collection[str] = (), model: str | None = None
+) -> argparse.ArgumentParser:
+    """`omit` names the engine options that the script varies itself, and `model` a default of its own."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", help=MODEL_HELP)
+    parser.add_argument("--model", default=model, help=f"default: {model}" if model else MODEL_HELP)
     parser.add_argument("--size", choices=SIZES, help="default: full on a GPU, small on a CPU")
     parser.add_argument(
         "--runs", type=int, metavar="N", help="default: 3, or 2 if a run takes over 3 s; bench.py on a CPU: 1"

@@ -12,18 +12,20 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from PIL import Image
 
 import bench
 import bench_cache_aware
 import bench_contextpilot
 import bench_kv_quant
 import example
-from benchmarks import script, timing
+from benchmarks import constraints, embedding, images, script, timing
 from benchmarks.tables import Column, table
 from benchmarks.workloads import Workload, make_workload
 from tests import support
 from tests.models.packing import pack_folder
 from tests.serving.processes import RELEASED, key_paths
+from tests.vision.vision_models import tiny_vision
 
 
 @pytest.fixture(scope="module")
@@ -224,17 +226,23 @@ def test_bad_flags_name_their_cause(run, monkeypatch, module, flags, cause):
     assert Path("mine.jsonl").read_text() == "{}"
 
 
-def test_vllm_is_given_the_same_work(run, monkeypatch, config_only):
-    def generate(prompts, params, use_tqdm):
-        completions = [SimpleNamespace(token_ids=[0] * each.max_tokens) for each in params]
-        return [SimpleNamespace(outputs=[each], num_cached_tokens=None) for each in completions]
+def vllm_result(params):
+    completion = SimpleNamespace(token_ids=[0] * params.max_tokens)
+    return SimpleNamespace(prompt_token_ids=[0] * 7, outputs=[completion], num_cached_tokens=None)
 
-    vllm, weights = Mock(SamplingParams=SimpleNamespace), torch.nn.Linear(64, 64, dtype=torch.bfloat16)
-    engine = vllm.LLM.return_value
-    engine.generate.side_effect = generate
-    engine.apply_model.side_effect = lambda function: function(weights)
+
+@pytest.fixture
+def vllm(monkeypatch):
+    vllm = Mock(SamplingParams=SimpleNamespace)
+    vllm.LLM.return_value.generate.side_effect = lambda _, params, use_tqdm: list(map(vllm_result, params))
     monkeypatch.setitem(sys.modules, "vllm", vllm)
     monkeypatch.setattr(os, "environ", os.environ.copy())
+    return vllm
+
+
+def test_vllm_is_given_the_same_work(run, vllm, config_only):
+    engine, weights = vllm.LLM.return_value, torch.nn.Linear(64, 64, dtype=torch.bfloat16)
+    engine.apply_model.side_effect = lambda function: function(weights)
 
     flags = "--engine vllm --device auto --size small"
     (row,) = run(bench, f"cache_pressure {flags} --kv-cache-quant fp8_e4m3fn")["rows"]
@@ -284,6 +292,46 @@ def test_sglang_is_given_the_same_work(run, monkeypatch, config_only):
     }
     engine.shutdown.assert_called_once()
     assert report["peer_options"] == {"page_size": 4}
+
+
+def test_vllm_is_given_images_that_it_may_open_and_has_not_seen(run, vllm, model):
+    seen = []
+
+    def chat(conversations, params, use_tqdm):
+        for (message,) in conversations:
+            path = Path(message["content"][0]["image_url"]["url"].removeprefix("file://"))
+            assert path.parent == Path(vllm.LLM.call_args.kwargs["allowed_local_media_path"])
+            with Image.open(path) as image:
+                assert (image.format, image.size) == ("JPEG", (640, 480))
+                seen.append(image.tobytes())
+        return [vllm_result(params)] * len(conversations)
+
+    vllm.LLM.return_value.chat.side_effect = chat
+    (row,) = run(images, "--engine vllm --device auto --size small --counts 3 --runs 2", model)["rows"]
+    assert len(set(seen)) == len(seen) == 1 + 2 * 3  # the first is the warm-up's
+    assert (row["input_tokens"], row["output_tokens"], len(row["run_seconds"])) == (3 * 7, 3 * 4, 2)
+
+
+def test_batches_of_images_are_timed_from_the_smallest_up(run, tmp_path):
+    folder = tiny_vision(tmp_path / "vision", "qwen3-vl", vocab_size=10_001).folder
+    one, three = run(images, "--counts 3 1", folder)["rows"]
+    assert (three["requests"], three["input_tokens"]) == (3, 3 * one["input_tokens"])
+    assert three["images_per_s"] == 3 / three["seconds"]
+    assert three["peak_host_bytes"] >= one["peak_host_bytes"] > 1 << 27
+
+
+def test_embedding_is_timed_beside_generating(run):
+    generate, embed = run(embedding, "--runs 2")["rows"]
+    assert (embed["call"], len(embed["run_seconds"])) == ("embed", 2)
+    assert embed["speedup"] == generate["seconds"] / embed["seconds"]
+
+
+def test_each_schema_is_timed_for_one_request_and_for_many(run, model):
+    rows = run(constraints, model=model)["rows"]
+    assert [(row["schema"], row["requests"]) for row in rows] == [
+        (schema, requests) for schema in ("plain", "with maxLength") for requests in (1, 4)
+    ]
+    assert all(row["kept"] == row["schema_tok_s"] / row["free_tok_s"] for row in rows)
 
 
 def test_bench_cache_aware_shows_what_the_order_saves(run):

@@ -104,10 +104,10 @@ class Seeing(NamedTuple):
     processor: Any  # transformers' image processor
 
 
-def tiny_vision(folder, name, seed=0):
+def tiny_vision(folder, name, seed=0, **text_values):
     family, processor, text, tower, values, settings = json.loads(json.dumps(FAMILIES[name]))
     config = getattr(transformers, f"{family}Config")(
-        text_config=text, vision_config=tower, image_token_id=IMAGE, **values
+        text_config=text | text_values, vision_config=tower, image_token_id=IMAGE, **values
     )
     model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
