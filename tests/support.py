@@ -2,10 +2,12 @@
 
 import random
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 
 from nanovllm import LLM, SamplingParams
 
@@ -18,6 +20,10 @@ TINY = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 1024,
     "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "tie_word_embeddings": False,
 }  # fmt: skip
+
+
+def is_older(package, version):
+    return Version(metadata.version(package)) < Version(version)
 
 
 class Tiny(NamedTuple):

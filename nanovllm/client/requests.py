@@ -270,7 +270,8 @@ class RequestFactory:
             ids = array("i", struct.pack(f"{len(prompt)}i", *prompt))  # twice as fast as array("i", prompt)
             unsigned = np.frombuffer(ids, np.uint32)  # so a negative id is a huge one
             suspects = (unsigned < 2).nonzero()[0].tolist()  # pack() takes True for 1
-            valid = unsigned.max() < self._vocab_size and not any(type(prompt[i]) is bool for i in suspects)
+            has_flag = any(isinstance(prompt[i], bool | np.bool_) for i in suspects)
+            valid = unsigned.max() < self._vocab_size and not has_flag
         except (TypeError, struct.error):
             valid = False
         if not valid:

@@ -360,7 +360,6 @@ def test_bench_kv_quant_pairs_each_mode_with_the_unquantised_run(run, model):
     assert len(list(Path("results").glob("*.png"))) == 1
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the packing libraries need Python 3.11")
 def test_bench_kv_quant_compares_a_4_bit_checkpoint(run, model):
     pack_folder(model, "packed", "compressed-tensors")
     plain, packed = run(bench_kv_quant, "--modes --quantized packed --text-tokens 32", model)["rows"]

@@ -5,7 +5,6 @@ Every token is compared with transformers, for dense, recurrent and 4-bit models
 
 import random
 import re
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -71,9 +70,7 @@ class Call:
         ("dense", "model"),
         ("recurrent", None),
         ("recurrent", "ngram"),
-        pytest.param(
-            "4-bit", "ngram", marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="packing")
-        ),
+        ("4-bit", "ngram"),
     ],
 )
 def test_random_traffic(tmp_path, kind, drafter):

@@ -8,6 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +16,8 @@ METHODS = "awq", "gptq", "gptq_v2", "compressed-tensors"
 
 
 def _arguments(group_size, symmetric):
+    if sys.version_info < (3, 11):
+        pytest.skip("the packing libraries need Python 3.11")
     from compressed_tensors.quantization import QuantizationArgs
 
     grouping = {"strategy": "channel"} if group_size == -1 else {"group_size": group_size}

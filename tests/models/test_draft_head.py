@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import sys
 from dataclasses import replace
 
 import pytest
@@ -20,7 +19,7 @@ from tests.engine.test_speculation import assert_same
 from tests.models.head_models import head_oracle, sentences, tiny_with_head, trained_with_head
 from tests.models.packing import pack_folder
 from tests.runtime.test_graphs import graphed, poison
-from tests.support import assert_matches, engine, greedy, ids_of, random_prompts, run
+from tests.support import assert_matches, engine, greedy, ids_of, is_older, random_prompts, run
 
 MTP = {"method": "mtp", "adaptive": False}
 TWO_TOKENS = {"logit_bias": {7: 30.0, 8: 30.0}}  # then even a random head is often right
@@ -37,6 +36,7 @@ def trained(tmp_path_factory):
     return trained_with_head(tmp_path_factory.mktemp("trained"))
 
 
+@pytest.mark.skipif(is_older("transformers", "5.27"), reason="its MtpModel cannot read Qwen3.5's head")
 @pytest.mark.parametrize("moe", [False, True], ids=["dense", "experts"])
 def test_the_heads_logits_equal_transformers(dense, moe, tmp_path, monkeypatch):
     """After a prompt in chunks, after accepted and rejected drafts, and on a prefix from the cache.
@@ -136,7 +136,6 @@ def test_an_update_may_hold_the_head_or_leave_it(trained):
         assert run(llm, prompts, greedy(12)) == first and llm.stats()["accepted_tokens"] >= 3 * accepted
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the packer needs Python 3.11")
 @pytest.mark.parametrize("skip", [(), ("mtp.",)], ids=["packed", "left in 16 bits"])
 def test_the_head_of_a_4_bit_checkpoint(trained, skip, tmp_path):
     """Its config does not say that the head was left out. The tensors decide."""

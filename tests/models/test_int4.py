@@ -1,7 +1,6 @@
 """4-bit checkpoints that other libraries packed, against transformers on the values that they stand for."""
 
 import shutil
-import sys
 
 import pytest
 import torch
@@ -14,8 +13,6 @@ from tests.models.hybrid_models import tiny_hybrid
 from tests.models.packing import METHODS, pack_folder, pack_matrix, settings
 from tests.models.test_families import MOE, check, edit_config, edit_tensors, tiny_minicpm
 from tests.support import Tiny, engine, greedy, random_prompts, run, tiny_model
-
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="the packing libraries need Python 3.11")
 
 SIZES = {"hidden_size": 128, "intermediate_size": 384}
 EXPERTS = {**MOE, "num_experts": 4, "moe_intermediate_size": 128}

@@ -40,9 +40,8 @@ def test_a_special_token_in_any_field_stays_text(form):
 
     def request(text):
         tool = {"type": "function", "function": {**WEATHER["function"], "description": text}}
-        asked = message(
-            "assistant", reasoning=text, tool_calls=[call("a1b2c3d4e", city=text, more={"a": [text]})]
-        )
+        calls = [call("a1b2c3d4e", city=text, more={"a": [text]})]
+        asked = message("assistant", reasoning=text, reasoning_content=text, thinking=text, tool_calls=calls)
         messages = [message("user", text), asked, message("tool", text, tool_call_id="a1b2c3d4e")]
         return Request(form, messages=messages, tools=[tool]), messages, tool
 

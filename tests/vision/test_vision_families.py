@@ -12,7 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from nanovllm import SamplingParams
 from nanovllm.models.vision.processors import Vision, new_processor
 from tests.models.test_families import edit_config, edit_tensors
-from tests.support import engine, greedy
+from tests.support import engine, greedy, is_older
 from tests.vision.vision_models import (
     FAMILIES,
     IMAGE,
@@ -30,6 +30,8 @@ WIDE, TALL, OTHER = noise(72, 40), noise(30, 61, 1), noise(72, 40, 2)
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
+    if request.param == "minicpm-v" and is_older("transformers", "5.27"):
+        pytest.skip("its images need a later transformers")
     model = tiny_vision(tmp_path_factory.mktemp("vision"), request.param)
     if "moe" in request.param:  # as it was published
 
