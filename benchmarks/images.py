@@ -24,7 +24,8 @@ from benchmarks.peers import Vllm, add_peer_flags, chosen_engine
 from benchmarks.report import Report
 from benchmarks.script import Setup, make_parser, run_script
 from benchmarks.tables import Column, Row, table
-from nanovllm import LLM, SamplingParams
+from benchmarks.timing import check_lengths, exact_params
+from nanovllm import LLM
 from nanovllm.options import checks
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -61,15 +62,11 @@ def ask(llm: LLM | Vllm, path: Path) -> list[dict[str, Any]]:
 
 def run_once(llm: LLM | Vllm, paths: list[Path], max_tokens: int) -> tuple[float, int]:
     """The seconds, and the tokens of all prompts, which show whether two engines did the same work."""
-    make_params = getattr(llm, "sampling_params", SamplingParams)
-    params = make_params(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    params = exact_params(llm, max_tokens, temperature=0)
     conversations, start = [ask(llm, path) for path in paths], time.perf_counter()
     outputs = llm.chat(conversations, params, use_tqdm=False)["outputs"]
     seconds = time.perf_counter() - start
-    for output in outputs:
-        if (length := len(output["token_ids"])) != max_tokens:
-            cause = output.get("error", "raise max_model_len")
-            raise ValueError(f"a request gave {length} tokens, not {max_tokens}: {cause}")
+    check_lengths(outputs, [max_tokens] * len(paths))
     return seconds, sum(len(output["prompt_token_ids"]) for output in outputs)
 
 

@@ -63,13 +63,23 @@ def restored(result: Any, order: Sequence[int], planning: float) -> Any:
     }
 
 
+def exact_params(llm: Any, max_tokens: int, **options: Any) -> Any:
+    """For a reply of exactly that length, in the class that this engine or peer takes."""
+    return getattr(llm, "sampling_params", SamplingParams)(max_tokens=max_tokens, ignore_eos=True, **options)
+
+
+def check_lengths(outputs: Sequence[Any], max_tokens: Sequence[int]) -> None:
+    """A reply that was cut short would make the engine look faster."""
+    for index, (output, count) in enumerate(zip(outputs, max_tokens, strict=True)):
+        if (length := len(output["token_ids"])) != count:
+            cause = output.get("error", "raise max_model_len")
+            raise ValueError(f"request {index} gave {length} tokens, not {count}: {cause}")
+
+
 def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
     """`llm` is an LLM or a peer. The clock is ours, so checking prompts and building outputs count too."""
-    make_params = getattr(llm, "sampling_params", SamplingParams)
     params = [
-        make_params(
-            temperature=workload.temperature, max_tokens=count, ignore_eos=True, logprobs=workload.logprobs
-        )
+        exact_params(llm, count, temperature=workload.temperature, logprobs=workload.logprobs)
         for count in workload.max_tokens
     ]
     llm.reset_prefix_cache()
@@ -81,10 +91,7 @@ def run_once(llm: Any, workload: Workload, submit: Submit = as_given) -> Run:
         results.append(submit(llm, workload := replace(workload, prompts=prompts), params))
     seconds = time.perf_counter() - start
     for result in results:
-        for index, (output, count) in enumerate(zip(result["outputs"], workload.max_tokens, strict=True)):
-            if (length := len(output["token_ids"])) != count:
-                cause = output.get("error", "raise max_model_len")
-                raise ValueError(f"request {index} gave {length} tokens, not {count}: {cause}")
+        check_lengths(result["outputs"], workload.max_tokens)
 
     def joined(key: str) -> list[Any]:
         return [each for result in results for each in result.get(key, ())]
