@@ -33,7 +33,7 @@ def test_grpo_raises_the_reward(tmp_path, has_lora):
         rewards, gaps = zip(*grpo.train(model, llm, lambda: ("", next(prompts), share_of_low_ids), args))
     # Training magnifies rounding, so each torch and CPU takes a path of its own. Any should end near 1.
     assert sum(rewards[:3]) / 3 < 0.5 and sum(rewards[-10:]) / 10 > 0.6
-    assert max(gaps) < 1e-3  # so every step sampled from the trainer's weights of that step
+    assert max(gaps) < 1e-4  # so every step sampled from the trainer's weights of that step
 
 
 def test_the_reward_for_a_sum():

@@ -21,6 +21,9 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # for one progra
 # Instructions in a kernel's loops. A few are for x or for attention's scores; a weight's tile takes dozens.
 MOST_STORES = {"_attend": 24, "_tma_matmul": 8, "_matmul_int4": 4}
 MOST_SPILLED_BYTES = {"_attend": 128, "_matmul_int4": 16}
+if is_older("triton", "3.8"):
+    MOST_STORES |= {"_attend": 36}
+    MOST_SPILLED_BYTES |= {"_add_and_norm": 8, "_matvec": 8}
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY_KB)
@@ -36,8 +39,6 @@ def test_kernels_compile_within_their_budgets(sm):
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"launch\(\s*(_\w+),", source))
     assert [kernel for kernel in compiled if kernel["shared"] > SHARED_MEMORY_KB[sm] * 1024] == []
 
-    if is_older("triton", "3.9"):  # the budgets below are those of the release that pip installs
-        return
     hot = [kernel for kernel in compiled if "spilled_bytes" in kernel]
     assert {"_attend", "_matvec", "_matmul", "_matmul_int4"} <= {kernel["name"] for kernel in hot}
     for kernel in hot:

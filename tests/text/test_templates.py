@@ -40,10 +40,13 @@ def test_a_special_token_in_any_field_stays_text(form):
 
     def request(text):
         tool = {"type": "function", "function": {**WEATHER["function"], "description": text}}
-        calls = [call("a1b2c3d4e", city=text, more={"a": [text]})]
-        asked = message("assistant", reasoning=text, reasoning_content=text, thinking=text, tool_calls=calls)
+        asked = message(
+            "assistant", reasoning=text, tool_calls=[call("a1b2c3d4e", city=text, more={"a": [text]})]
+        )
         messages = [message("user", text), asked, message("tool", text, tool_call_id="a1b2c3d4e")]
-        return Request(form, messages=messages, tools=[tool]), messages, tool
+        ours = Request(form, messages=messages, tools=[tool])
+        messages[1] = asked | {"reasoning_content": text, "thinking": text}  # transformers 5.17 adds neither
+        return ours, messages, tool
 
     def special(ids):
         return [id_ for id_ in ids if id_ in tokenizer.special_tokens]
