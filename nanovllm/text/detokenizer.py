@@ -30,7 +30,9 @@ class Detokenizer:
         self._stop, self._includes_stop = stop, includes_stop
         # A token may hold a part of a character, which waits in here for the rest.
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._is_at_start = not any(token_bytes[id_] for id_ in reversed(prompt_ids) if id_ not in skipped)
+        # Without a tokenizer no token has bytes, and this search would read the whole prompt.
+        pieces = (token_bytes[id_] for id_ in reversed(prompt_ids) if id_ not in skipped)
+        self._is_at_start = token_bytes.has_text and not any(pieces)
         self._hidden: set[int] = set()  # the positions of the tags' characters in `text`
         self._tracker = tracker if stop else None  # None once the answer has begun
         self._answer_start = 0  # in `text`. Until the answer begins, the earliest place where it could

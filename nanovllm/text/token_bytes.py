@@ -15,6 +15,7 @@ class TokenBytes(dict[int, bytes]):
     """By id, in the middle of a text. An id that the tokenizer lacks has none: vocabularies are padded."""
 
     def __init__(self, backend: Any) -> None:
+        self.has_text = backend is not None
         self._backend: Any = backend or tokenizers.Tokenizer(tokenizers.models.BPE())  # one with no tokens
         self._lead_length = len(self._backend.decode([0], False))  # each token is decoded after id 0
 
