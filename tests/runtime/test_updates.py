@@ -93,6 +93,8 @@ def test_every_family_follows_its_trainer(tmp_path, name, device):
     ],
 )
 def test_one_tensor_a_call_into_a_quantized_engine(tmp_path, family, values, options, device):
+    if device == "cuda" and "fp8_w8a8" in options.values() and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
     old, new = two_models(tmp_path, family, **values)
     with engine(old.folder, **options, **small(device)) as llm:
         for pair in new.oracle.named_parameters():
