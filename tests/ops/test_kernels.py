@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from nanovllm.ops import flash
 from nanovllm.ops.cpu import CpuOps
 from nanovllm.ops.kernels.launch import capability, only_compile
-from nanovllm.ops.kernels.matmul import gemm_tiles
+from nanovllm.ops.kernels.matmul import dispatch, gemm_tiles, matvec
 from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.quantize import FP8, TOP_CODE, compact_scales
 from nanovllm.ops.tiled import TiledOps
@@ -50,7 +50,8 @@ def assert_adds_alike(op, residual, x, weights, slack=1):
     ("tokens", "dtype"), [*product([1, 3, 40, 130, 260], [HALF]), *product([1, 3, 40, 260], [F32])]
 )
 @pytest.mark.parametrize("fp8", [False, True])
-def test_matmuls(tokens, dtype, fp8):
+def test_matmuls(tokens, dtype, fp8, monkeypatch):
+    monkeypatch.setattr(matvec, "MOST_ROWS", 0)  # so that a short matrix takes the kernels of a real one
     width = 2200 if tokens == 1 else 200
     x, norm = randn(tokens, width, dtype=dtype) * 3, cases.norm(width)
     plain, biased = cases.weight(74, width, dtype, fp8), cases.weight(74, width, dtype, fp8, bias=True)
@@ -59,6 +60,18 @@ def test_matmuls(tokens, dtype, fp8):
             cases.linear(kernels, x, *arguments), cases.linear(reference, x, *arguments), dtype, slack=2
         )
     assert_adds_alike("add_linear", randn(tokens, 74, dtype=dtype), x, biased)
+
+
+@pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (HALF, True), (F32, False)])
+def test_a_few_tokens_each_read_a_short_matrix(dtype, fp8):
+    x, norm = randn(5, 1100, dtype=dtype) * torch.arange(1, 6, device=DEVICE)[:, None], cases.norm(1100)
+    weight = cases.weight(18, 1100, dtype, fp8, bias=True)
+    assert dispatch.choose_tile(x, weight).kernel == "matvec"
+    for arguments in (weight,), (weight, norm, True):
+        assert_near(
+            cases.linear(kernels, x, *arguments), cases.linear(reference, x, *arguments), dtype, slack=2
+        )
+    assert_adds_alike("add_linear", randn(5, 18, dtype=dtype), x, weight)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -78,27 +91,30 @@ def test_split_k_matmuls(tokens, width, splits, fp8, monkeypatch):
     assert_near(sums.sum(1), reference.linear(x, weight), HALF, slack=2)
 
 
-@pytest.mark.parametrize("tokens", [3, 16])
+TMA_TILES = [
+    Tile(16, 32, 256, 2, 3, "tma", prefetches=True),
+    Tile(16, 64, 128, 4, 6, "tma", prefetches=True),
+    Tile(32, 64, 256, 4, 4, "tma"),
+]
+FP8_TMA_TILES = [Tile(128, 128, 128, 8, 4, "tma"), Tile(128, 128, 64, 4, 4, "tma")]
+
+
 @pytest.mark.parametrize(
-    "tile",
-    [
-        Tile(16, 32, 256, 2, 3, "tma", prefetches=True),
-        Tile(16, 64, 128, 4, 6, "tma", prefetches=True),
-        Tile(32, 64, 256, 4, 4, "tma"),
-    ],
+    ("tile", "tokens", "fp8"),
+    [*product(TMA_TILES, [3, 16], [False]), *product(FP8_TMA_TILES, [150], [True])],
     ids=str,
 )
-def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens):
+def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens, fp8):
     if capability(torch.device(DEVICE)) not in (0, 90):
         pytest.skip("only SM90 runs this kernel")
 
     def amid_nan(tensor):
-        return F.pad(tensor, (0, 0, 64, 64), value=torch.nan)[64:-64]
+        return F.pad(tensor.float(), (0, 0, 64, 64), value=torch.nan).to(tensor.dtype)[64:-64]
 
     x, weight, norm = (
-        amid_nan(randn(tokens, 600, dtype=HALF)),
-        cases.weight(74, 600, HALF, bias=True),
-        cases.norm(600),
+        amid_nan(randn(tokens, 592, dtype=HALF)),
+        cases.weight(74, 592, HALF, fp8, bias=True),
+        cases.norm(592),
     )
     weight = weight._replace(data=amid_nan(weight.data))
     for gated in False, True:
@@ -120,10 +136,10 @@ def test_a_matrix_that_the_copy_engine_cannot_read_takes_the_other_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [HALF, F16, F32])
-@pytest.mark.parametrize(("hidden", "width"), [(1024, 3072), (2560, 9728), (4096, 12_288)])
-def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype):
-    gate_up, down = cases.weight(2 * width, hidden, dtype), cases.weight(hidden, width, dtype)
+@pytest.mark.parametrize(("dtype", "fp8"), [(HALF, False), (F16, False), (F32, False), (HALF, True)])
+@pytest.mark.parametrize(("hidden", "width"), [(2048, 512), (1024, 3072), (2560, 9728), (4096, 12_288)])
+def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype, fp8):
+    gate_up, down = cases.weight(2 * width, hidden, dtype, fp8), cases.weight(hidden, width, dtype, fp8)
     for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257:
         x, norm = randn(tokens, hidden, dtype=dtype), cases.norm(hidden)
         inner = cases.linear(reference, x, gate_up, norm, gated=True)
@@ -131,7 +147,7 @@ def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype):
         assert_adds_alike("add_linear", x, inner, down)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 300])
+@pytest.mark.parametrize("tokens", [1, 40, 130, 300])
 def test_one_scale_for_each_block_gives_what_one_for_each_row_gives(tokens):
     x, by_row = randn(tokens, 256, dtype=HALF), cases.weight(256, 256, HALF, fp8=True)
     by_row.scales[128:] *= 3

@@ -36,6 +36,8 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
         return w8a8.choose_tile(x, weight, may_split)
     if _is_4_bit(weight):
         return int4_tiles.choose_tile(x, weight, may_split)
+    if not may_split and matvec.suits(len(x), *weight.shape):
+        return one_token_tile(x, weight, len(weight.data))
     arguments = x, weight, gated, may_split
     return tma_matmul.choose_tile(*arguments) or gemm_tiles.choose_tile(*arguments)
 

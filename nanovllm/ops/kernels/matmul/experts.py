@@ -24,7 +24,8 @@ def run_experts(
     inner, outer = x.new_empty(len(shares), experts.gate_up.shape[1] // 2), x.new_empty(len(shares), hidden)
     chosen = counts = members = None
     if grouped:
-        counts = x.new_zeros(num_experts, dtype=torch.int32)
+        counts = x.new_empty(num_experts, dtype=torch.int32)
+        launch(_clear, (1,), counts, num_experts, num_warps=1)
         members = x.new_empty(num_experts, num_tokens, dtype=torch.int32)
     else:
         chosen = x.new_empty(top_k, dtype=torch.int32)
@@ -43,6 +44,13 @@ def run_experts(
     multiply(inner, x, experts.gate_up, norm, gated=True)
     multiply(outer, inner, experts.down, None, gated=False)
     return outer, shares
+
+
+@triton.jit
+def _clear(counts_ptr, EXPERTS: tl.constexpr, SM: tl.constexpr):
+    """torch.zeros would be a memset, which overlaps with no kernel. That leaves the GPU idle for 6 µs."""
+    await_inputs(SM)
+    tl.store(counts_ptr + indices(EXPERTS), 0, indices(EXPERTS) < EXPERTS)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The matrix-vector kernel, for one token. It is memory-bound, so fusing the RMSNorm adds no time."""
+"""The matrix-vector kernel, which takes one token at a time. It is memory-bound, so it fuses the RMSNorm."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from nanovllm.ops.kernels.codes import as_argument, to_fp16
-from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch, power_of_2
+from nanovllm.ops.kernels.launch import FEW_TOKENS, await_inputs, cdiv, launch, power_of_2
 from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
 from nanovllm.ops.kernels.matmul.program import finish, weight_rows
 from nanovllm.ops.quantize import FP8_BLOCK, scale_layout
@@ -14,6 +14,15 @@ from nanovllm.ops.quantize import FP8_BLOCK, scale_layout
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN = tl.constexpr(8)  # contiguous channels that one thread holds, and can sum without other threads
 _tile = partial(Tile, 1, kernel="matvec")  # of rows, depth and warps
+MOST_ROWS, MOST_READS = 1024, 2**23  # for several tokens. Reads are of weights, by all tokens together
+
+
+def suits(tokens: int, height: int, width: int) -> bool:
+    """Whether several tokens should each read the matrix, which all but the first find in the L2 cache.
+
+    In the tiles of tensor cores, a matrix as short as a router would give work to only a few SMs.
+    """
+    return tokens <= FEW_TOKENS and height <= MOST_ROWS and tokens * height * width <= MOST_READS
 
 
 def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:

@@ -1,4 +1,4 @@
-"""The matmul kernel for a few tokens and 16-bit weights on SM90, which has a copy engine (TMA).
+"""The matmul kernel for SM90's copy engine (TMA): 16-bit weights with a few tokens, and FP8 with more.
 
 The copy engine moves a whole tile to shared memory at one thread's request, and reads zeros beyond a
 tensor's edges. So the threads spend no time on addresses, and their own loads do not wait for the weights.
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nanovllm.ops.kernels.codes import as_argument
 from nanovllm.ops.kernels.launch import (
     FEW_TOKENS,
     await_in_loop,
@@ -22,12 +23,15 @@ from nanovllm.ops.kernels.launch import (
     power_of_2,
     release_next,
 )
-from nanovllm.ops.kernels.matmul.gemm_tiles import LARGE
+from nanovllm.ops.kernels.matmul import gemm_tiles
+from nanovllm.ops.kernels.matmul.fp8_codes import staged_inputs, unpack_fp8
 from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
-from nanovllm.ops.kernels.matmul.program import finish
+from nanovllm.ops.kernels.matmul.program import finish, weight_rows
+from nanovllm.ops.quantize import scale_layout
 from nanovllm.ops.types import Weight
 
-MOST_TOKENS = 64
+MOST_TOKENS = 64  # with 16-bit weights
+FP8_FROM = 65  # tokens
 MOST_SPLITS = 6  # the next norm reads a partial sum for each
 
 _prefetching = partial(Tile, kernel="tma", prefetches=True)
@@ -38,13 +42,30 @@ _SHALLOW = _prefetching(16, 64, 128, 4, 6), 2
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool = False) -> Tile | None:
-    """None unless all programs run at once and keep most of the card busy. Measured on an H200."""
-    (tokens, width), height = x.shape, weight.data.shape[0]
-    if tokens > MOST_TOKENS or x.itemsize != 2 or weight.format:
+    """None if another kernel is faster. Measured on an H200."""
+    if capability(x.device) not in (0, 90) or x.itemsize != 2:
         return None
-    if capability(x.device) not in (0, 90) or width % 8 or (x.data_ptr() | weight.data.data_ptr()) % 16:
+    if (x.shape[1] * weight.data.itemsize | x.data_ptr() | weight.data.data_ptr()) % 16:
         return None  # TMA needs each row to start at a multiple of 16 bytes
-    sms, is_few, is_large = count_sms(x.device), tokens <= FEW_TOKENS, height * width > LARGE
+    return (_fp8_tile if weight.format else _unquantized_tile)(x, weight, gated, may_split)
+
+
+def _fp8_tile(x: Tensor, weight: Weight, gated: bool, may_split: bool) -> Tile | None:
+    """gemm.py's tile. With many tokens, that kernel's threads are too busy unpacking to issue the loads."""
+    if len(x) < FP8_FROM or not (tile := gemm_tiles.choose_tile(x, weight, gated, may_split)):
+        return None
+    programs, sms = cdiv(len(x), tile.tokens) * cdiv(len(weight.data), tile.rows), count_sms(x.device)
+    if tile.warps == 8 and sms < programs <= 2 * sms:  # at half the size, they all run at once
+        tile = tile._replace(depth=64, warps=4)
+    return tile._replace(kernel="tma")
+
+
+def _unquantized_tile(x: Tensor, weight: Weight, gated: bool, may_split: bool) -> Tile | None:
+    """None unless all programs run at once and keep most of the card busy."""
+    (tokens, width), height = x.shape, weight.data.shape[0]
+    if tokens > MOST_TOKENS:
+        return None
+    sms, is_few, is_large = count_sms(x.device), tokens <= FEW_TOKENS, height * width > gemm_tiles.LARGE
     if gated:
         fitting = (tile for tile, n in _GATED if 0.9 * n * sms <= cdiv(height, tile.rows) <= n * sms)
         return next(fitting, None) if is_few and is_large else None
@@ -65,19 +86,19 @@ def _split(tile: Tile, programs_per_sm: int, height: int, width: int, sms: int) 
 
 
 def run(matmul: Matmul) -> None:
-    """It takes no experts, and all tokens must fit one tile."""
-    x, weight, tile = matmul.normalized(), matmul.weight, matmul.tile
-    height, width = weight.data.shape
+    """It takes no experts. A tile that prefetches takes only 16-bit weights, and must hold all tokens."""
+    weight, tile, (x, x_scales) = matmul.weight, matmul.tile, staged_inputs(matmul)
+    data, (height, width) = as_argument(weight.data)[0], weight.data.shape
     if matmul.gated:  # viewed as [height / 2, 2, width], its rows are in the order that `finish` wants
         shape, strides = [height // 2, 2, width], [width, height // 2 * width, 1]
-        weights = TensorDescriptor(weight.data, shape, strides, [tile.rows // 2, 2, tile.depth])
+        weights = TensorDescriptor(data, shape, strides, [tile.rows // 2, 2, tile.depth])
     else:
-        weights = TensorDescriptor.from_tensor(weight.data, [tile.rows, tile.depth])
+        weights = TensorDescriptor.from_tensor(data, [tile.rows, tile.depth])
     inputs = x if tile.prefetches else TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth])
     launch(
-        _tma_matmul, (cdiv(height, tile.rows), tile.splits),
-        matmul.out, inputs, weights, weight.bias, matmul.add_scale, len(x),
-        height, width, tile.splits, tile.span(width), matmul.gated, weight.activation,
+        _tma_matmul, (cdiv(len(x), tile.tokens), cdiv(height, tile.rows), tile.splits),
+        matmul.out, inputs, x_scales, weights, weight.scales, weight.bias, matmul.add_scale, len(x),
+        height, width, tile.splits, tile.span(width), *scale_layout(weight), matmul.gated, weight.activation,
         tile.tokens, tile.rows, tile.depth, tile.prefetches, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -93,12 +114,14 @@ def _load_weights(weights, tile, start, GATED: tl.constexpr, ROWS: tl.constexpr,
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _tma_matmul(
-    out_ptr, inputs, weights, bias_ptr, add_scale, num_tokens,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    PREFETCH: tl.constexpr, SM: tl.constexpr,
+    out_ptr, inputs, x_scales_ptr, weights, scales_ptr, bias_ptr, add_scale, num_tokens,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+    SHARING: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    tile, split, tokens = tl.program_id(0), tl.program_id(1), tl.arange(0, TOKENS)[:, None]
+    first_token = 0 if PREFETCH else tl.program_id(0) * TOKENS
+    tile, split = tl.program_id(1), tl.program_id(2)
+    tokens = first_token + tl.arange(0, TOKENS)[:, None]
     first, end = split * SPAN, tl.minimum((split + 1) * SPAN, WIDTH)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     if PREFETCH:
@@ -115,9 +138,14 @@ def _tma_matmul(
             sums, x = tl.dot(weight, tl.trans(x), sums), next_x
         await_inputs(SM)  # it returns at once, but keeps the compiler from moving the epilogue's loads up
     else:
+        rows = weight_rows(tile, HEIGHT, GATED, ROWS)[:, None]
         await_inputs(SM)
         for start in range(first, end, DEPTH):
             weight = _load_weights(weights, tile, start, GATED, ROWS, DEPTH)
-            sums = tl.dot(weight, tl.trans(inputs.load([0, start])), sums)
+            if scales_ptr is not None:
+                weight = unpack_fp8(weight, scales_ptr, rows, start, SHARING, BLOCKS, tl.float16, SM)
+            sums = tl.dot(weight, tl.trans(inputs.load([first_token, start])), sums)
     out_rows, y, mask = tokens * SPLITS + split, tl.trans(sums), tokens < num_tokens
+    if scales_ptr is not None:
+        y *= tl.load(x_scales_ptr + tokens, mask, 0.0)
     finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS)
