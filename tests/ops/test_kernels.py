@@ -192,6 +192,14 @@ def test_experts(tokens, dtype, fp8):
     assert_adds_alike("add_experts", randn(tokens, 136, dtype=dtype) / 10, x, experts, slack=2)
 
 
+def test_a_few_tokens_among_many_experts_are_not_grouped():
+    experts, x = cases.experts(48, 2, 136, 24, HALF), randn(3, 136, dtype=HALF)
+    experts.router.data.copy_(torch.eye(48, 136))
+    x[[0, 0, 1, 1, 2, 2], [5, 40, 40, 7, 47, 0]] = torch.tensor([9, 8] * 3).to(x)  # two tokens share one
+    assert not kernels.groups(3, experts) and kernels.groups(4, experts)
+    assert_adds_alike("add_experts", randn(3, 136, dtype=HALF) / 10, x, experts, slack=2)
+
+
 def test_a_row_of_nan_leaves_the_other_rows_experts_alone():
     experts, x = cases.experts(6, 3, 136, 24, F32, renormalize=False), randn(5, 136)
     expected = added(reference, "add_experts", torch.zeros_like(x), x, experts, 1.0)

@@ -22,7 +22,10 @@ class InvariantOps(TritonOps):
     # The number of warps sets the order of the sums in the query and key norms.
     rope_and_store = staticmethod(partial(TritonOps.rope_and_store, warps=4))
     choose_tile = staticmethod(unsplit_tile)
-    groups_from = 1
+
+    @staticmethod
+    def groups(tokens: int, experts: Experts) -> bool:
+        return True
 
     # A norm that finishes a pending addition sees the sum unrounded. Only some steps would flush before it,
     # such as those with images. So nothing is left pending.

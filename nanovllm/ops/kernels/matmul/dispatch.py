@@ -55,7 +55,9 @@ def expert_tile(x: Tensor, experts: Experts, weight: Weight) -> Tile:
     tokens = cdiv(choices, count)  # of an expert, on average
     if rounds_inputs(weight, choices // count):
         return w8a8.unsplit_tile(x, tokens, count * weight.shape[1])
-    return (int4_tiles.expert_tile if _is_4_bit(weight) else gemm_tiles.expert_tile)(x, tokens, experts.down)
+    if _is_4_bit(weight):
+        return int4_tiles.expert_tile(x, tokens, experts.down)
+    return gemm_tiles.expert_tile(x, tokens, experts.down, weight.shape[2])
 
 
 def values(weight: Weight, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def run_experts(
     """The result of each token's each expert, and its share. Token t's choice j is row t * top_k + j.
 
     If `grouped`, the router lists the rows that chose each expert, so that one matmul serves all experts.
-    Otherwise there is only one token.
+    Otherwise each row is a matrix-vector product of its own.
     """
     (num_tokens, hidden), top_k, num_experts = x.shape, experts.top_k, len(experts.down.data)
     shares = x.new_empty(num_tokens * top_k, dtype=torch.float32)
@@ -28,7 +28,7 @@ def run_experts(
         launch(_clear, (1,), counts, num_experts, num_warps=1)
         members = x.new_empty(num_experts, num_tokens, dtype=torch.int32)
     else:
-        chosen = x.new_empty(top_k, dtype=torch.int32)
+        chosen = x.new_empty(len(shares), dtype=torch.int32)
     launch(
         _route, (num_tokens,), router_logits, experts.choice_bias, experts.expert_scales,
         shares, chosen, counts, members, num_experts, top_k, experts.renormalize, num_warps=1,

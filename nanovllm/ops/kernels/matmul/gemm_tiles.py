@@ -46,10 +46,11 @@ def unsplit_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool
     return choose_tile(x, weight, gated) or _streaming_tile(x, len(x), len(weight.data), weight)
 
 
-def expert_tile(x: Tensor, tokens: int, down: Weight) -> Tile:
+def expert_tile(x: Tensor, tokens: int, down: Weight, width: int) -> Tile:
+    """For either matrix of an expert, which has `width` input channels."""
     (count, height, _), is_fp8 = down.shape, down.format is not None
     if not is_fp8 and x.itemsize == 2 and tokens <= FEW_TOKENS:
-        return Tile(16, 64, 128, 4, 3)
+        return Tile(16, 64, 64, 4, 5) if width % 128 else Tile(16, 64, 128, 4, 3)
     if not is_fp8 and x.itemsize == 2 and capability(x.device) == 90:
         return Tile(64, 128, 64, 4, 4) if tokens <= 64 else Tile(128, 256, 64, 8, 4)
     return _streaming_tile(x, tokens, count * height, down)

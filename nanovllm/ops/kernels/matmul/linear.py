@@ -15,7 +15,12 @@ from nanovllm.ops.types import Experts, Norm, Residual, Weight
 
 class LinearOps:
     choose_tile = staticmethod(dispatch.choose_tile)
-    groups_from = 2  # tokens. No two choices of one token share an expert, so it has nothing to group
+
+    @staticmethod
+    def groups(tokens: int, experts: Experts) -> bool:
+        """Grouping reads each expert only once, but is slower to start. It pays if choices often coincide."""
+        is_sparse = 8 * tokens * experts.top_k <= len(experts.down.data)
+        return tokens > 1 and not (is_sparse and experts.down.format is None)
 
     def linear(self, x: Tensor, weight: Weight, *, gated: bool = False) -> Tensor:
         return self.norm_linear(Residual(x), None, weight, gated)
@@ -61,12 +66,12 @@ class LinearOps:
     def add_experts(self, x: Residual, inputs: Tensor, experts: Experts, scale: float) -> None:
         logits = self.linear(inputs.to(experts.router.data.dtype), experts.router)
         flush(x)
-        terms, shares = run_experts(inputs, None, logits, experts, len(inputs) >= self.groups_from)
+        terms, shares = run_experts(inputs, None, logits, experts, self.groups(len(inputs), experts))
         x.pending = PendingAdd(terms, scale, shares)
 
     def project_experts(self, x: Residual, router_norm: Norm, norm: Norm, experts: Experts) -> Residual:
         logits = self.norm_linear(x, router_norm, experts.router)  # nothing is pending in x after this
-        if len(x.hidden) >= self.groups_from:
+        if self.groups(len(x.hidden), experts):
             terms, shares = run_experts(normalize(x, norm), None, logits, experts, grouped=True)
         else:
             terms, shares = run_experts(x.hidden, norm, logits, experts, grouped=False)

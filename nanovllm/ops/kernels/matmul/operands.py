@@ -43,8 +43,8 @@ class Matmul(NamedTuple):
     norm: Norm | None = None
     gated: bool = False  # the weight is the gate matrix above the up matrix, and its activation joins them
     add_scale: float | None = None  # if given, out += add_scale * the result
-    chosen: Tensor | None = None  # for one token's experts: expert chosen[i] computes row i of `out`
-    counts: Tensor | None = None  # for several tokens': expert e computes the rows members[e, :counts[e]]
+    chosen: Tensor | None = None  # for ungrouped experts: expert chosen[i] computes row i of `out`
+    counts: Tensor | None = None  # for grouped ones: expert e computes the rows members[e, :counts[e]]
     members: Tensor | None = None
 
     def normalized(self) -> Tensor:

@@ -31,7 +31,7 @@ from nanovllm.ops.quantize import scale_layout
 from nanovllm.ops.types import Weight
 
 MOST_TOKENS = 64  # with 16-bit weights
-FP8_FROM = 65  # tokens
+FP8_FROM = 33  # tokens
 MOST_SPLITS = 6  # the next norm reads a partial sum for each
 
 _prefetching = partial(Tile, kernel="tma", prefetches=True)

@@ -1,4 +1,4 @@
-"""Chooses the tile sizes for a matmul with a 4-bit weight. Those for SM90 were measured on an H100.
+"""Chooses the tile sizes for a matmul with a 4-bit weight. Those for SM90 were measured on H100 and H200.
 
 Other cards get tiles of at most 50 KB of shared memory, so that two programs fit on an SM of 100 KB.
 """
@@ -40,7 +40,8 @@ def choose_tile(x: Tensor, weight: Weight, may_split: bool) -> Tile | None:
         return None
     tile = _tile(x, tokens, height, width, may_split)
     programs, runs = cdiv(tokens, tile.tokens) * cdiv(height, tile.rows), width // run_length(width)
-    wave = sms * (3 if tile.tokens <= 32 else 128 // tile.tokens)
+    # Shared memory decides how many programs run on an SM at once, and most of it holds the stages of x.
+    wave = sms * (3 if tile.tokens * tile.stages < 128 else 2 if tile.tokens < 128 else 1)
     for splits in (6, 4, 2) if may_split and tile.slices == 1 else ():
         if runs % splits == 0 and splits * programs <= wave:
             return tile._replace(splits=splits)
@@ -69,7 +70,7 @@ def _tile(x: Tensor, tokens: int, height: int, width: int, may_split: bool) -> T
         return _sliced(16, 32, 8, 3) if may_split and tokens > 8 else _sliced(padded, 32, 4, 4)
     if tokens <= 32:
         if may_split or is_tall:
-            return _whole(32, 64, 256, 4, 3 if width > LONG else 4)
+            return _whole(32, 64, 256, 4, 3 if is_tall else 4)
         return _whole(32, 64, 512, 4, 3)
     if tokens > 128 or (tokens > 64 and (may_split or is_tall)):
         return _whole(128, 128, 128, 8, 4)
