@@ -122,6 +122,12 @@ def test_a_field_may_be_set_to_an_array(llm):
     assert ids_of(run(llm, [[5], [6]], [params] * 2)) == [[7], [7]]
 
 
+def test_each_prompt_keeps_its_own_sampling_params(llm):
+    wanted = [(1, 7), (2, 8), (1, 9), (2, 8), (1, 7), (1, 7)]
+    params = [greedy(count, allowed_token_ids=[id_]) for count, id_ in wanted]
+    assert ids_of(run(llm, [[5]] * 6, params)) == [[id_] * count for count, id_ in wanted]
+
+
 def test_stream_deltas_add_up_to_the_outputs(llm):
     prompts, params = random_prompts(5, 20), greedy(6, n=2, temperature=1, seed=0)
     deltas = list(llm.stream(prompts, params))

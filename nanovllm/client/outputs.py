@@ -1,9 +1,12 @@
 """What callers get back: plain dicts, ready for json.dumps."""
 
+import functools
 import json
 import time
+from array import array
 from typing import Any
 
+import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from nanovllm.client.requests import RequestSpec
@@ -65,7 +68,7 @@ def make_output(spec: RequestSpec, update: Update) -> Output:
     """`update` covers the whole request."""
     output: Output = {
         **_generated(spec, update),
-        "prompt_token_ids": spec.prompt_ids.tolist(),
+        "prompt_token_ids": _shared_ints(spec.prompt_ids),
         "num_cached_tokens": update.num_cached_tokens,
     }
     if update.parsed:
@@ -73,6 +76,17 @@ def make_output(spec: RequestSpec, update: Update) -> Output:
     if spec.is_json:
         output["parsed"] = _json_value(spec, update) if update.finish_reason == "stop" else None
     return output
+
+
+def _shared_ints(ids: "array[int]") -> list[int]:
+    """As ids.tolist(), which would make an object for each token: on real text that is twice as slow."""
+    numbers = np.frombuffer(ids, np.int32)
+    return _ints_below(1 << int(numbers.max(initial=0)).bit_length()).take(numbers).tolist()
+
+
+@functools.cache
+def _ints_below(limit: int) -> np.ndarray:
+    return np.arange(limit).astype(object)
 
 
 def make_delta(spec: RequestSpec, update: Update) -> Delta:

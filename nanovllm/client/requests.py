@@ -280,13 +280,16 @@ class RequestFactory:
         return ids
 
     def _own_copies(self, all_params: Iterable[Any]) -> Iterator[SamplingParams]:
-        own = None
+        """Equal ones share a copy, since checking one takes longer than checking a short prompt."""
+        latest: dict[int | None, SamplingParams] = {}  # by max_tokens, which often differs among prompts
         for each in all_params:
             try:
-                is_same = isinstance(each, SamplingParams) and each == own  # then one copy serves both
-            except ValueError:  # a field has been set to an array
-                is_same = False
-            yield (own := own if own and is_same else self._own_params(each))
+                is_known = isinstance(each, SamplingParams) and each == latest.get(each.max_tokens)
+            except (TypeError, ValueError):  # a field has been set to an array
+                is_known = False
+            own = latest[each.max_tokens] if is_known else self._own_params(each)
+            latest[own.max_tokens] = own
+            yield own
 
     def _own_params(self, params: Any) -> SamplingParams:
         """A checked copy, so that the caller may go on changing theirs.

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable
+from contextlib import suppress
 
 from nanovllm.engine.caches.cache import Cache
 from nanovllm.engine.request import Request, State
@@ -124,12 +125,9 @@ class BlockPool:
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest prefix that is in the prefix cache."""
-        blocks = []
-        for block_hash in hashes:
-            block = self._block_of.get(block_hash)
-            if block is None:
-                break
-            blocks.append(block)
+        blocks: list[int] = []
+        with suppress(KeyError):  # the first hash that is missing ends the prefix
+            blocks.extend(map(self._block_of.__getitem__, hashes))
         return blocks
 
     def count_free(self, blocks: list[int]) -> int:
