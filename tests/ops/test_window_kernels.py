@@ -145,9 +145,11 @@ def test_post_norms(tokens, depth):
     assert_near(*results, HALF, 2)
 
 
-@pytest.mark.parametrize(("ops", "tokens"), [(kernels, 1), (kernels, 2), (InvariantOps(), 1)])
-def test_experts_whose_router_reads_another_norm(ops, tokens):
-    experts = cases.with_extras(cases.experts(3, 2, 32, 16, F32), "gelu", F32)
+@pytest.mark.parametrize(
+    ("ops", "tokens", "count"), [(kernels, 1, 3), (kernels, 2, 3), (kernels, 2, 32), (InvariantOps(), 1, 3)]
+)
+def test_experts_whose_router_reads_another_norm(ops, tokens, count):
+    experts = cases.with_extras(cases.experts(count, 2, 32, 16, F32), "gelu", F32)
     x, norms, results = randn(tokens, 32) * 3, [cases.norm(32) for _ in range(3)], []
     for each in ops, reference:
         results.append(each.normalize(each.project_experts(Residual(x), *norms[:2], experts), norms[2]))
