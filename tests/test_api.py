@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -126,6 +127,13 @@ def test_each_prompt_keeps_its_own_sampling_params(llm):
     wanted = [(1, 7), (2, 8), (1, 9), (2, 8), (1, 7), (1, 7)]
     params = [greedy(count, allowed_token_ids=[id_]) for count, id_ in wanted]
     assert ids_of(run(llm, [[5]] * 6, params)) == [[id_] * count for count, id_ in wanted]
+
+
+def test_a_long_source_of_sampling_params_is_not_kept(llm):
+    params = (greedy(count) for count in itertools.count(1))
+    specs = llm._factory.for_iterable(itertools.repeat([5]), params, False, None)
+    copies = [weakref.ref(spec.params) for spec in itertools.islice(specs, 3000)]
+    assert sum(copy() is not None for copy in copies) <= 1024
 
 
 def test_stream_deltas_add_up_to_the_outputs(llm):

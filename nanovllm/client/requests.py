@@ -29,6 +29,8 @@ Prompt = str | list[int] | Mapping[str, Any]
 Conversation = list[dict[str, Any]]
 Encoder = Callable[[Any], Any]  # turns what a caller gave into a Prompt or a Conversation
 
+MAX_SHARED_PARAMS = 1024  # copies that a call keeps to share. Its source may be endless
+
 
 class RequestSpec(NamedTuple):
     """A checked request, as its caller keeps it. The engine works on a Request of its own."""
@@ -288,6 +290,8 @@ class RequestFactory:
             except (TypeError, ValueError):  # a field has been set to an array
                 is_known = False
             own = latest[each.max_tokens] if is_known else self._own_params(each)
+            if len(latest) == MAX_SHARED_PARAMS:
+                latest.clear()
             latest[own.max_tokens] = own
             yield own
 
