@@ -111,10 +111,11 @@ def test_tma_matmuls_read_nothing_beyond_their_edges(tile, tokens, fp8):
     def amid_nan(tensor):
         return F.pad(tensor.float(), (0, 0, 64, 64), value=torch.nan).to(tensor.dtype)[64:-64]
 
+    width = 592 if fp8 else 600  # a row is a multiple of 16 bytes, but not of 32
     x, weight, norm = (
-        amid_nan(randn(tokens, 592, dtype=HALF)),
-        cases.weight(74, 592, HALF, fp8, bias=True),
-        cases.norm(592),
+        amid_nan(randn(tokens, width, dtype=HALF)),
+        cases.weight(74, width, HALF, fp8, bias=True),
+        cases.norm(width),
     )
     weight = weight._replace(data=amid_nan(weight.data))
     for gated in False, True:
@@ -147,7 +148,7 @@ def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype, 
         assert_adds_alike("add_linear", x, inner, down)
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 130, 300])
+@pytest.mark.parametrize("tokens", [1, 5, 40, 130, 300])
 def test_one_scale_for_each_block_gives_what_one_for_each_row_gives(tokens):
     x, by_row = randn(tokens, 256, dtype=HALF), cases.weight(256, 256, HALF, fp8=True)
     by_row.scales[128:] *= 3

@@ -18,7 +18,10 @@ class LinearOps:
 
     @staticmethod
     def groups(tokens: int, experts: Experts) -> bool:
-        """Grouping reads each expert only once, but is slower to start. It pays if choices often coincide."""
+        """Grouping reads each expert only once, but is slower to start. It pays if choices often coincide.
+
+        Quantized experts have not been timed ungrouped, so for several tokens they are always grouped.
+        """
         is_sparse = 8 * tokens * experts.top_k <= len(experts.down.data)
         return tokens > 1 and not (is_sparse and experts.down.format is None)
 
