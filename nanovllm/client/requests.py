@@ -30,6 +30,7 @@ Conversation = list[dict[str, Any]]
 Encoder = Callable[[Any], Any]  # turns what a caller gave into a Prompt or a Conversation
 
 MAX_SHARED_PARAMS = 1024  # copies that a call keeps to share. Its source may be endless
+_NO_IDS: frozenset[int] = frozenset()
 
 
 class RequestSpec(NamedTuple):
@@ -206,7 +207,7 @@ class RequestFactory:
         # A request that only scores samples a token like any other, and the engine drops it.
         max_length = len(ids) + max(1, room if params.max_tokens is None else min(room, params.max_tokens))
         grammar = reply.grammar if reply else params.structured_outputs
-        stop_ids = frozenset() if params.ignore_eos and not grammar else self._eos_ids
+        stop_ids = _NO_IDS if params.ignore_eos and not grammar else self._eos_ids
         if params.stop_token_ids:
             checks.integer("each of stop_token_ids", max(params.stop_token_ids), 0, self._vocab_size - 1)
             stop_ids |= frozenset(params.stop_token_ids)
@@ -270,15 +271,13 @@ class RequestFactory:
             raise ValueError("it has no tokens")
         try:
             ids = array("i", struct.pack(f"{len(prompt)}i", *prompt))  # twice as fast as array("i", prompt)
-            unsigned = np.frombuffer(ids, np.uint32)  # so a negative id is a huge one
-            suspects = (unsigned < 2).nonzero()[0].tolist()  # pack() takes True for 1
-            has_flag = any(isinstance(prompt[i], bool | np.bool_) for i in suspects)
-            valid = unsigned.max() < self._vocab_size and not has_flag
+            # 0 and 1 are suspects too, since pack() takes True for 1. They and negative ids wrap around here.
+            suspects = (np.frombuffer(ids, np.uint32) - 2 >= self._vocab_size - 2).nonzero()[0].tolist()
+            wrong = [i for i in suspects if isinstance(prompt[i], bool | np.bool_) or ids[i] not in (0, 1)]
         except (TypeError, struct.error):
-            valid = False
-        if not valid:
-            for position, id_ in enumerate(prompt):
-                checks.integer(f"the token id at position {position}", id_, 0, self._vocab_size - 1)
+            wrong = list(range(len(prompt)))
+        for position in wrong:
+            checks.integer(f"the token id at position {position}", prompt[position], 0, self._vocab_size - 1)
         return ids
 
     def _own_copies(self, all_params: Iterable[Any]) -> Iterator[SamplingParams]:

@@ -10,6 +10,7 @@ the token that the extra step samples for that request is dropped.
 import math
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Protocol
 
 from nanovllm.engine.request import Request, State
@@ -109,7 +110,7 @@ class Engine:
 
     def _masks(self, step: ScheduledStep) -> Masks | None:
         """The tokens that constrained requests may sample, if any. The forward pass runs meanwhile."""
-        if not any(request.constraint for request in step.sampled):
+        if not any(map(attrgetter("constraint"), step.sampled)):
             return None
         self._collect()  # a mask depends on the token before
         masks, failures = step.masks()

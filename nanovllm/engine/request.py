@@ -114,10 +114,9 @@ class Request:
         self.token_ids.append(token_id)
         if self.constraint:
             self.constraint.advance(token_id)
-        num_generated = len(self.token_ids) - self.prompt_length
-        if num_generated == 1:
+        if self.first_token_time is None:
             self.first_token_time = now
-        elif num_generated == 2:
+        elif self.second_token_time is None:
             self.second_token_time = now
         if token_id in self.stop_ids:
             return "stop"

@@ -152,7 +152,8 @@ class Scheduler:
             if end == start:
                 self._stalled.append(request)
             else:
-                self._plan_chunk(request, start, end, step, *drafts.get(request, ()))
+                drafted, room = drafts.get(request, (0, 0))
+                self._plan_chunk(request, start, end, step, drafted, room)
                 budget -= request.num_planned - start
         while budget and not self._stalled and (count := self._admit_next(budget, step)):
             budget -= count
@@ -225,9 +226,10 @@ class Scheduler:
         self, request: Request, start: int, end: int, step: ScheduledStep, drafted: int = 0, room: int = 0
     ) -> None:
         """Add positions [start, end) to the step. If they fit, add a draft, and `room` slots for the next."""
-        plan, reach = step.plan, min(end + drafted + room, request.max_length)
-        if reach > end:
-            wanted, reach = reach, self._fit(request, start, reach)
+        plan, reach = step.plan, end
+        if drafted or room:
+            wanted = min(end + drafted + room, request.max_length)
+            reach = self._fit(request, start, wanted)
             if room and reach == wanted:
                 plan.drafting.append((request.row, reach))
         request.num_planned = end
@@ -243,7 +245,8 @@ class Scheduler:
         token_ids = request.token_ids[start:end] or [IN_FLIGHT]
         reaches_end = end == request.num_tokens
         plan.add_chunk(request.row, start, token_ids, samples=reaches_end and not request.is_pooled)
-        self.counters.prefilled_tokens += max(min(end, request.prompt_length) - start, 0)
+        if start < request.prompt_length:
+            self.counters.prefilled_tokens += min(end, request.prompt_length) - start
         if reaches_end:
             if request.is_pooled:
                 plan.readouts.append(Readout(len(plan.token_ids) - 1, [], 0))
@@ -262,7 +265,8 @@ class Scheduler:
         The caches have room for it already. These requests were all in the step before, so they fit the
         budget. Returns the other running requests that have tokens to plan.
         """
-        plan, size, others = step.plan, self.limits.block_size, []
+        plan, sampled, size, others = step.plan, step.sampled, self.limits.block_size, []
+        rows, starts = plan.rows, plan.starts
         for request in self.running:
             if request.num_tokens == request.max_length:
                 continue  # its last token is in flight
@@ -271,12 +275,12 @@ class Scheduler:
             if start % size and start == len(request.token_ids) and request not in drafts:
                 request.num_planned = request.num_tokens
                 request.num_tokens += 1
-                step.sampled.append(request)
-                plan.rows.append(request.row)
-                plan.starts.append(start)
+                sampled.append(request)
+                rows.append(request.row)
+                starts.append(start)
             else:
                 others.append(request)
-        count = len(plan.rows)
+        count = len(rows)
         plan.counts, plan.sampled = [1] * count, list(range(count))
         plan.token_ids = array("i", [IN_FLIGHT]) * count
         return others

@@ -75,7 +75,7 @@ class RequestStates:
             self._extend_block_tables(plan.new_blocks)
 
         # An entry for each chunk. For example, with starts [7, 0] and counts [1, 3]:
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int64)
+        rows, starts, counts = np.fromiter(plan.rows + plan.starts + plan.counts, np.int64).reshape(3, -1)
         lengths = starts + counts  # [8, 3]: the context lengths
         ends = counts.cumsum()  # [1, 4]: where each chunk ends among the step's tokens
         firsts = ends - counts  # [0, 1]: and where it begins

@@ -1,7 +1,8 @@
 """Incremental detokenization: turns token ids into text as they arrive, and finds stop strings."""
 
 import codecs
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 
 from nanovllm.text.reasoning import Phase, Tracker, start_of_unfinished
 from nanovllm.text.token_bytes import TokenBytes
@@ -31,8 +32,7 @@ class Detokenizer:
         # A token may hold a part of a character, which waits in here for the rest.
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # Without a tokenizer no token has bytes, and this search would read the whole prompt.
-        pieces = (token_bytes[id_] for id_ in reversed(prompt_ids) if id_ not in skipped)
-        self._is_at_start = token_bytes.has_text and not any(pieces)
+        self._is_at_start = token_bytes.has_text and not any(self._pieces(reversed(prompt_ids)))
         self._hidden: set[int] = set()  # the positions of the tags' characters in `text`
         self._tracker = tracker if stop else None  # None once the answer has begun
         self._answer_start = 0  # in `text`. Until the answer begins, the earliest place where it could
@@ -79,10 +79,12 @@ class Detokenizer:
         has_tags = not self._tags.keys().isdisjoint(token_ids)
         for index, id_ in enumerate(token_ids):
             if not (has_tags or self._is_at_start):
-                pieces = [self._bytes[each] for each in token_ids[index:] if each not in self._skipped]
-                self.text += self._utf8.decode(b"".join(pieces))
+                self.text += self._utf8.decode(b"".join(self._pieces(token_ids[index:])))
                 return
             self.push(id_)
+
+    def _pieces(self, token_ids: Iterable[int]) -> Iterator[bytes]:
+        return map(self._bytes.__getitem__, filterfalse(self._skipped.__contains__, token_ids))
 
     def flush(self) -> None:
         """Call this when the request ends."""

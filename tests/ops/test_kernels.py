@@ -96,7 +96,11 @@ TMA_TILES = [
     Tile(16, 64, 128, 4, 6, "tma", prefetches=True),
     Tile(32, 64, 256, 4, 4, "tma"),
 ]
-FP8_TMA_TILES = [Tile(128, 128, 128, 8, 4, "tma"), Tile(128, 128, 64, 4, 4, "tma")]
+FP8_TMA_TILES = [
+    Tile(128, 128, 128, 8, 4, "tma"),
+    Tile(128, 128, 64, 4, 4, "tma"),
+    Tile(32, 128, 128, 8, 6, "tma"),
+]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +145,7 @@ def test_a_matrix_that_the_copy_engine_cannot_read_takes_the_other_kernel():
 @pytest.mark.parametrize(("hidden", "width"), [(2048, 512), (1024, 3072), (2560, 9728), (4096, 12_288)])
 def test_a_real_mlp_on_each_side_of_each_change_of_kernel(hidden, width, dtype, fp8):
     gate_up, down = cases.weight(2 * width, hidden, dtype, fp8), cases.weight(hidden, width, dtype, fp8)
-    for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257:
+    for tokens in 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257:
         x, norm = randn(tokens, hidden, dtype=dtype), cases.norm(hidden)
         inner = cases.linear(reference, x, gate_up, norm, gated=True)
         assert_near(cases.linear(kernels, x, gate_up, norm, gated=True), inner, dtype, slack=2)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable
-from contextlib import suppress
+from itertools import takewhile
 
 from nanovllm.engine.caches.cache import Cache
 from nanovllm.engine.request import Request, State
@@ -27,11 +27,13 @@ class PagedCache(Cache):
         return len(self.cached_blocks(request, limit)) * self.block_size
 
     def fits(self, request: Request, start: int, end: int) -> int:
+        capacity = len(self.tables.get(request, ())) * self.block_size
+        if end <= capacity:
+            return end
         # A running request's next token may take any free block. A new request or a draft must leave one
         # for each growing request, or it would soon cause a preemption.
         spare = self.pool.num_free - len(self._growing)
         if request.state is State.RUNNING:
-            capacity = len(self.tables[request]) * self.block_size
             with_free_blocks = capacity + self.pool.num_free * self.block_size
             with_spare_blocks = capacity + max(spare, 0) * self.block_size
             own_end, draft_end = min(end, request.num_tokens, with_free_blocks), min(end, with_spare_blocks)
@@ -125,10 +127,8 @@ class BlockPool:
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest prefix that is in the prefix cache."""
-        blocks: list[int] = []
-        with suppress(KeyError):  # the first hash that is missing ends the prefix
-            blocks.extend(map(self._block_of.__getitem__, hashes))
-        return blocks
+        found = takewhile(self._block_of.__contains__, hashes)
+        return list(map(self._block_of.__getitem__, found))
 
     def count_free(self, blocks: list[int]) -> int:
         return [self._ref_counts[block] for block in blocks].count(0)

@@ -71,3 +71,15 @@ def pairs_to_fp16(pairs, FORMAT: tl.constexpr, SM: tl.constexpr):
             "=r,=r,r,r", [pairs], (tl.uint8, tl.uint8), is_pure=True, pack=4,
         )  # fmt: skip
     return to_fp16(first, FORMAT, SM), to_fp16(second, FORMAT, SM)
+
+
+@triton.jit
+def shuffle(x):
+    """Reorder each group of 64 channels. An FP8 weight and its x get the same order, so no result changes.
+
+    Tensor cores need each thread to hold pairs of channels that lie apart in a row. In this order, those
+    pairs are 16 contiguous bytes of the stored weight: one shared-memory read instead of eight with bank
+    conflicts.
+    """
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 8, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanovllm.ops.kernels.codes import to_codes, to_fp16
+from nanovllm.ops.kernels.codes import shuffle, to_codes, to_fp16
 from nanovllm.ops.kernels.launch import await_inputs, capability, cdiv, indices, launch
 from nanovllm.ops.quantize import FP8_BLOCK, MIN_PEAK, TOP_CODE, scale_layout
 from nanovllm.ops.tiled import SMALL_SMS
@@ -15,6 +15,7 @@ from nanovllm.ops.types import Norm, Residual, Weight
 
 _CHUNK = 1024
 _TOP_CODE, _MIN_PEAK = tl.constexpr(TOP_CODE[torch.float8_e4m3fn]), tl.constexpr(MIN_PEAK)
+_TOP_STAGED = tl.constexpr(2.0**14)  # near the top of fp16
 
 
 class PendingAdd(NamedTuple):
@@ -41,6 +42,18 @@ def quantize_tokens(x: Residual, norm: Norm | None = None) -> tuple[Tensor, Tens
     scales = x.hidden.new_empty(len(codes), 1, dtype=torch.float32)
     _add_then_norm(x, norm, codes, scales)
     return codes.view(torch.float8_e4m3fn), scales
+
+
+def stage_tokens(x: Residual, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """The same for a matmul that unpacks FP8 weights, but in fp16. fp32 stays fp32.
+
+    The channels are padded to a multiple of FP8_BLOCK, and shuffled.
+    """
+    (tokens, width), dtype = x.hidden.shape, torch.float32 if x.hidden.itemsize == 4 else torch.float16
+    staged = x.hidden.new_empty(tokens, width + -width % FP8_BLOCK, dtype=dtype)
+    scales = x.hidden.new_empty(tokens, 1, dtype=torch.float32)
+    _add_then_norm(x, norm, staged, scales)
+    return staged, scales
 
 
 def add_normalized(x: Residual, term: Residual, norm: Norm, scale: Tensor | None = None) -> None:
@@ -72,7 +85,7 @@ def _add_then_norm(x: Residual, norm: Norm | None, out: Tensor | None, scales: T
     launch(
         _add_and_norm, (tokens,), x.hidden, terms, shares, gains, out, scales, scale, eps,
         *(sum_norm or (None, None)), base, *(inner_norm or (None, None)), factor,
-        width, count, replaces, num_warps=warps,
+        width, width if out is None else out.shape[1], count, replaces, num_warps=warps,
     )  # fmt: skip
     x.pending = None
 
@@ -100,10 +113,10 @@ def _rms_norm(x, gains, eps, WIDTH: tl.constexpr):
 @triton.jit
 def _add_and_norm(
     x_ptr, terms_ptr, shares_ptr, gains_ptr, out_ptr, out_scales_ptr, scale, eps,
-    sum_gains_ptr, sum_eps, base_ptr, inner_gains_ptr, inner_eps, factor_ptr,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, REPLACES: tl.constexpr, SM: tl.constexpr,
+    sum_gains_ptr, sum_eps, base_ptr, inner_gains_ptr, inner_eps, factor_ptr, WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr, COUNT: tl.constexpr, REPLACES: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), indices(WIDTH)
+    token, columns = tl.program_id(0).to(tl.int64), indices(OUT_WIDTH)
     at, real = token * WIDTH + columns, columns < WIDTH
     if gains_ptr is not None:
         gains = tl.load(gains_ptr + columns, real, 0.0)
@@ -132,12 +145,16 @@ def _add_and_norm(
     if gains_ptr is not None:
         x = _rms_norm(x, gains, eps, WIDTH)
     if out_scales_ptr is not None:
-        out_scale = tl.maximum(tl.max(tl.abs(x)), _MIN_PEAK) / _TOP_CODE
+        IS_CODES: tl.constexpr = out_ptr.dtype.element_ty.is_uint8()
+        out_scale = tl.maximum(tl.max(tl.abs(x)), _MIN_PEAK) / (_TOP_CODE if IS_CODES else _TOP_STAGED)
         tl.store(out_scales_ptr + token, out_scale)
         x *= 1 / out_scale
-        x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if SM >= 89 else to_codes(x, "e4m3")
+        if IS_CODES:
+            x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if SM >= 89 else to_codes(x, "e4m3")
+        else:
+            x = tl.ravel(shuffle(x.to(out_ptr.dtype.element_ty)[None, :]))
     if out_ptr is not None:
-        tl.store(out_ptr + at, x, real)
+        tl.store(out_ptr + token * OUT_WIDTH + columns, x, columns < OUT_WIDTH)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids_ptr"])

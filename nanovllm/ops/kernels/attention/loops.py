@@ -35,6 +35,8 @@ def choose_loop(
     if head_dim > 128:  # twice the registers and shared memory of those below
         if rows >= SHARED_ROWS:
             return LoopConfig(64 if sm == 90 else 16, rows // 16, 2)
+        if few_tokens and kv_itemsize == 2 and sm == 90:
+            return LoopConfig(32, 4, 3)
         return LoopConfig(64 if few_tokens else 32, 4, 2)
     if rows == PREFILL_ROWS and kv_itemsize == 2 and sm == 90:
         return LoopConfig(64, 8, 2, 128)  # two programs fit on an SM, and fill each other's waits
@@ -42,6 +44,8 @@ def choose_loop(
         return LoopConfig(64, rows // 16, 3 if sm == 90 else 2)
     if kv_itemsize == 1:
         return LoopConfig(64, 2, 3) if few_tokens else LoopConfig(32, 1, 3)
+    if rows == 16 and not few_tokens and sm == 90:
+        return LoopConfig(32, 2, 3)
     # With 128 registers, four programs fit on an SM. Few tokens have short ranges, which suit shorter steps.
     registers = 128 if rows == 16 else None
     return LoopConfig(32, 4, 3, registers) if few_tokens else LoopConfig(64, 4, 2, registers)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from nanovllm.ops.kernels.codes import as_argument
 from nanovllm.ops.kernels.launch import await_inputs, cdiv, launch
-from nanovllm.ops.kernels.matmul.fp8_codes import staged_inputs, unpack_fp8
+from nanovllm.ops.kernels.matmul.fp8_codes import load_token_scales, staged_inputs, unpack_fp8
 from nanovllm.ops.kernels.matmul.operands import Matmul
 from nanovllm.ops.kernels.matmul.program import finish, own_tokens, weight_rows
 from nanovllm.ops.quantize import scale_layout
@@ -62,6 +62,6 @@ def _matmul(
         sums = tl.dot(weight, tl.trans(x), sums, input_precision="ieee")
     y = tl.trans(sums)
     if scales_ptr is not None:
-        y *= tl.load(x_scales_ptr + x_rows, mask[:, None], 0.0)
+        y *= load_token_scales(x_scales_ptr + x_rows, mask[:, None])
     out_rows, mask = (out_rows.to(tl.int64) * SPLITS + tl.program_id(2))[:, None], mask[:, None]
     finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS, expert)

@@ -4,7 +4,7 @@ from itertools import product
 
 from torch import Tensor
 
-from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms
+from nanovllm.ops.kernels.launch import FEW_TOKENS, capability, cdiv, count_sms, power_of_2
 from nanovllm.ops.kernels.matmul.operands import Tile
 from nanovllm.ops.quantize import FP8_BLOCK
 from nanovllm.ops.tiled import SMALL_SMS
@@ -12,6 +12,7 @@ from nanovllm.ops.types import Weight
 
 MANY_TOKENS = 256  # with more tokens than this, a matmul is compute-bound
 LARGE = 2**23  # a matrix with more weights than this is bound by bandwidth, not by latency
+SHORT = 8192  # a matrix with at most this many rows has hardly a program for each SM
 
 # For 16-bit weights on SM90. Each is one more kernel to compile for each matrix, so there are few.
 _SMALL_TILES = [Tile(32, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)]
@@ -64,7 +65,7 @@ def _streaming_tile(x: Tensor, tokens: int, height: int, weight: Weight, may_spl
     A short matrix gets enough pipeline stages to fill half of an SM90's shared memory. With fewer stages,
     too many of the programs that start early (see launch.py) land on the first SMs that become idle.
     """
-    is_short, is_fp8, sm = height <= 8192, weight.format is not None, capability(x.device)
+    is_short, is_fp8, sm = height <= SHORT, weight.format is not None, capability(x.device)
     if x.itemsize == 4:
         return Tile(16, 32, 64, 4, 2)
     if tokens <= FEW_TOKENS and sm in SMALL_SMS:  # two programs fit on an SM
@@ -81,8 +82,23 @@ def _streaming_tile(x: Tensor, tokens: int, height: int, weight: Weight, may_spl
         if tokens <= MANY_TOKENS:
             return Tile(128, 128, 64, 8, 6) if is_short else Tile(64, 128, 64, 4, 4)
         return Tile(128, 256, 64, 8, 4)
+    return _unpacking_tile(tokens, height, may_split)
+
+
+def _unpacking_tile(tokens: int, height: int, may_split: bool) -> Tile:
+    """For FP8 weights on SM90, with more than a few tokens.
+
+    Four warps mostly either unpack or multiply. So an SM needs eight, or several programs with few stages.
+    """
+    is_short = height <= SHORT
+    if tokens <= 64 and may_split and height > 2048:
+        return Tile(power_of_2(tokens), 128, 128, 8, 6)
+    if tokens <= 32:
+        return Tile(32, 64, 128, 4, 8 if is_short else 4)
     if tokens <= 64:
-        return Tile(64, 64, 128, 4, 6)
+        return Tile(64, 64, 128, 4, 6 if is_short else 3)
     if tokens <= 128 and is_short and not may_split:
         return Tile(128, 64, 128, 4, 4)
+    if 128 < tokens <= 192 and not may_split:  # three tiles of 64 have less padding than two of 128
+        return Tile(64, 64, 128, 4, 3)
     return Tile(128, 128, 128, 8, 4)

@@ -29,13 +29,13 @@ def choose_tile(height: int, width: int, is_fp8: bool) -> Tile:
     """A matrix with few rows has few programs, so each must load more at once to use the full bandwidth."""
     whole, is_tall = min(max(power_of_2(width), FP8_BLOCK), 4096), height > 4096
     if width <= 1024:
-        return _tile(8, whole, 2) if is_tall else _tile(4, whole, 4)
+        return _tile(8, whole, 2 if is_fp8 or width <= 512 else 4) if is_tall else _tile(4, whole, 4)
     if is_fp8:
-        if width > 4096 or (width == 4096 and height > 8192):
+        if width > 4096 or (width == 4096 and is_tall):
             return _tile(4, 4096, 4)
         return _tile(16, 1024, 4) if is_tall else _tile(4, 1024, 2)
     if is_tall:
-        return _tile(4, 2048, 4)
+        return _tile(4, 2048 if width <= 2048 else 1024, 4)
     return _tile(8, 1024, 4) if height > 2048 and width <= 4096 else _tile(4, 4096, 8)
 
 
@@ -47,6 +47,7 @@ def run(matmul: Matmul) -> None:
         x, data, weight.scales, weight.bias, gains, matmul.chosen, out, eps, matmul.add_scale,
         height, width, len(out) // len(x), form, *scale_layout(weight), matmul.gated, weight.activation,
         tile.rows, tile.depth, num_warps=tile.warps,
+        maxnreg=168 if width > 8192 else None,  # or ptxas delays a long row's loads, to save registers
     )  # fmt: skip
 
 

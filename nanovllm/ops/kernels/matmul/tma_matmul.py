@@ -24,14 +24,13 @@ from nanovllm.ops.kernels.launch import (
     release_next,
 )
 from nanovllm.ops.kernels.matmul import gemm_tiles
-from nanovllm.ops.kernels.matmul.fp8_codes import staged_inputs, unpack_fp8
+from nanovllm.ops.kernels.matmul.fp8_codes import load_token_scales, staged_inputs, unpack_fp8
 from nanovllm.ops.kernels.matmul.operands import Matmul, Tile
 from nanovllm.ops.kernels.matmul.program import finish, weight_rows
 from nanovllm.ops.quantize import scale_layout
 from nanovllm.ops.types import Weight
 
 MOST_TOKENS = 64  # with 16-bit weights
-FP8_FROM = 33  # tokens
 MOST_SPLITS = 6  # the next norm reads a partial sum for each
 
 _prefetching = partial(Tile, kernel="tma", prefetches=True)
@@ -51,8 +50,9 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool = False, may_split: bool 
 
 
 def _fp8_tile(x: Tensor, weight: Weight, gated: bool, may_split: bool) -> Tile | None:
-    """gemm.py's tile. With many tokens, that kernel's threads are too busy unpacking to issue the loads."""
-    if len(x) < FP8_FROM or not (tile := gemm_tiles.choose_tile(x, weight, gated, may_split)):
+    """gemm.py's tile, if it is large. That kernel's threads are then too busy unpacking to issue loads."""
+    tile = gemm_tiles.choose_tile(x, weight, gated, may_split)
+    if not tile or tile.tokens * tile.rows < 64 * 64:
         return None
     programs, sms = cdiv(len(x), tile.tokens) * cdiv(len(weight.data), tile.rows), count_sms(x.device)
     if tile.warps == 8 and sms < programs <= 2 * sms:  # at half the size, they all run at once
@@ -147,5 +147,5 @@ def _tma_matmul(
             sums = tl.dot(weight, tl.trans(inputs.load([first_token, start])), sums)
     out_rows, y, mask = tokens * SPLITS + split, tl.trans(sums), tokens < num_tokens
     if scales_ptr is not None:
-        y *= tl.load(x_scales_ptr + tokens, mask, 0.0)
+        y *= load_token_scales(x_scales_ptr + tokens, mask)
     finish(y, tile, bias_ptr, out_ptr, out_rows, mask, add_scale, HEIGHT, GATED, ACTIVATION, ROWS)
