@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from types import ModuleType
@@ -62,6 +63,15 @@ def _installed(peer: str) -> ModuleType:
         raise ValueError(f"--engine {peer} needs {PEER_NAMES[peer]} (pip install {peer}): {error}") from None
 
 
+def _empty_cache(attempt: Callable[[], bool]) -> None:
+    """A peer refuses while its last step is still running. With a warm cache, it would look faster."""
+    for _ in range(100):
+        if attempt():
+            return
+        time.sleep(0.05)
+    raise ValueError("the peer would not empty its prefix cache")
+
+
 class Vllm:
     def __init__(self, own_options: dict[str, Any], model: str, **options: Any) -> None:
         arguments = _arguments("vllm", model, options) | own_options
@@ -86,7 +96,7 @@ class Vllm:
         return {"outputs": list(map(_output_of, self._llm.chat(conversations, params, use_tqdm=use_tqdm)))}
 
     def reset_prefix_cache(self) -> None:
-        self._llm.reset_prefix_cache()
+        _empty_cache(lambda: self._llm.reset_prefix_cache() is not False)
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
@@ -142,7 +152,7 @@ class Sglang:
         }
 
     def reset_prefix_cache(self) -> None:
-        self._engine.flush_cache()
+        _empty_cache(lambda: self._engine.flush_cache().success)
 
     def close(self) -> None:
         self._engine.shutdown()

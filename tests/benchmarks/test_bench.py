@@ -1,6 +1,7 @@
 """The workloads, the method of timing, and each script from its flags to its files."""
 
 import hashlib
+import itertools
 import json
 import os
 import runpy
@@ -263,6 +264,17 @@ def test_vllm_is_given_the_same_work(run, vllm, config_only):
     for flag in "--kv-cache-quant int8", "--no-cache-aware", "--device cpu":
         with pytest.raises(ValueError, match="no counterpart"):
             run(bench, f"{flags} {flag}")
+
+
+def test_a_peer_is_never_timed_with_a_warm_cache(run, vllm, config_only, monkeypatch):
+    monkeypatch.setattr("benchmarks.peers.time.sleep", lambda seconds: None)
+    engine, flags = vllm.LLM.return_value, "single --engine vllm --device auto --size small"
+    engine.reset_prefix_cache.side_effect = itertools.cycle([False, True])
+    run(bench, flags)
+    assert engine.reset_prefix_cache.call_count == 2 * engine.generate.call_count
+    engine.reset_prefix_cache.side_effect = itertools.repeat(False)
+    with pytest.raises(ValueError, match="would not empty its prefix cache"):
+        run(bench, flags)
 
 
 def test_sglang_is_given_the_same_work(run, monkeypatch, config_only):
