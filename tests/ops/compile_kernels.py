@@ -135,13 +135,14 @@ def real_int4(only_one_token):
 
 
 def real_mxfp4():
-    """gpt-oss-20b's gate and up, for one token and for a prompt."""
+    """gpt-oss-20b's gate and up, for one token, a large batch and a prompt."""
     data, scales = torch.empty(32, 5760, 736, dtype=torch.int16), torch.empty(32, 5760, 23, dtype=torch.int32)
     weight = Weight(data, Mxfp4Format(2880), scales, torch.empty(32, 5760, dtype=BF16), "clamped")
     x, lists = cases.randn(1024, 2880, dtype=BF16), torch.empty(32, 1024, dtype=torch.int32)
     cases.run_tile(x[:4], x[:1], weight, one_token_tile(x, weight, 4 * 5760), gated=True, chosen=lists[0])
-    tile = expert_tile(x, Experts(weight, weight, weight, 4, True), weight)
-    cases.run_tile(x, x, weight, tile, gated=True, counts=lists[0, :32], members=lists)
+    for tokens in 256, 2048:
+        tile = expert_tile(x.new_empty(tokens, 0), Experts(weight, weight, weight, 4, True), weight)
+        cases.run_tile(x, x, weight, tile, gated=True, counts=lists[0, :32], members=lists)
 
 
 def windowed(heads, kv_heads, dim, window):

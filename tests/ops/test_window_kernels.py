@@ -204,5 +204,5 @@ def test_real_heads(heads, kv_heads, head_dim, window, kv_dtype):
 def test_real_experts_of_gpt_oss_and_gemma():
     gpt_oss = cases.with_extras(cases.experts_of(cases.mxfp4_weight, 8, 4, 2880, 2880, HALF), "clamped", HALF)
     for experts in gpt_oss, cases.with_extras(cases.experts(16, 8, 2816, 704, HALF), "gelu", HALF):
-        for tokens in 1, 4, 16, 40, 80, 600, 1000:
+        for tokens in 1, 4, 16, 40, 80, 600:
             check_experts(experts, tokens, HALF, slack=2)

@@ -51,13 +51,14 @@ def choose_tile(x: Tensor, weight: Weight, may_split: bool) -> Tile | None:
 def expert_tile(x: Tensor, tokens: int, down: Weight) -> Tile:
     """`tokens` is the mean for an expert."""
     count, height, width = down.shape
-    if not (is_mxfp4(down) and tokens > 1 and x.itemsize == 2 and capability(x.device) == 90):
-        return _tile(x, tokens, count * height, width, False)
-    if tokens > 96:
-        return _whole(128, 128, 128, 8, 4) if tokens <= 384 else _whole(256, 128, 128, 8, 3)
     # Half of the experts get more than the mean, and a second tile would unpack their weights again.
-    size = min(power_of_2(tokens + tokens // 2), 32 if tokens <= 32 else 64)
-    return _whole(max(size, 8), 128, 128, 4, 4 if size <= 16 else 3)
+    most = tokens + tokens // 2 if is_mxfp4(down) and tokens > 4 else tokens
+    if not (is_mxfp4(down) and tokens > 1 and x.itemsize == 2 and capability(x.device) == 90):
+        return _tile(x, most, count * height, width, False)
+    if tokens > 192:  # beyond the CUDA graphs' sizes there is only this tile, so a trial step compiles it
+        return _whole(256, 128, 128, 8, 3)
+    size = min(max(power_of_2(most), 8), 32 if tokens <= 32 else 64)
+    return _whole(size, 128, 128, 4, 4 if size <= 16 else 3)
 
 
 def _tile(x: Tensor, tokens: int, height: int, width: int, may_split: bool) -> Tile:
