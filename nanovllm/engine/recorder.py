@@ -1,4 +1,4 @@
-"""Records the engine's steps for a trace. It runs between two steps, so it only copies what it needs."""
+"""Records the engine's steps for a trace. It runs between two steps, so it does as little as it can."""
 
 import itertools
 import time
@@ -11,8 +11,8 @@ from nanovllm.engine.loop import Watcher
 from nanovllm.engine.request import Request, State
 from nanovllm.engine.scheduler import ScheduledStep, Scheduler
 
-# A trace keeps its latest steps, up to these limits. That is about 100 MB at most.
-MAX_STEPS, MAX_CHUNKS, MAX_REQUESTS = 50_000, 4_000_000, 50_000
+# A trace keeps its latest steps, up to these limits. That is about 160 MB at most.
+MAX_STEPS, MAX_CHUNKS, MAX_REQUESTS = 50_000, 2_000_000, 50_000
 LABEL_TOKENS = 24  # a request is shown by its prompt's end, since prompts often begin alike
 
 
@@ -32,9 +32,9 @@ class StepRecord:
     """Requests are given by their numbers. `requests`, `starts` and `counts` have an entry for each chunk."""
 
     start: float
-    requests: "array[int]"
-    starts: "array[int]"
-    counts: "array[int]"
+    requests: list[int]
+    starts: list[int]
+    counts: list[int]
     admitted: list[int]
     preempted: list[int]
     free_blocks: int
@@ -66,21 +66,22 @@ class Recorder(Watcher):
         # The newest running requests are those that this step admits. At first, all are new to the trace.
         count = len(plan.admitted) if self._number_of_row else len(running)
         newest = list(itertools.islice(reversed(running), count))[::-1]
-        self._number_of_row.update((each.row, self._record_of(each).number) for each in newest)
-        admitted = newest[len(newest) - len(plan.admitted) :]
+        numbers = [self._record_of(request).number for request in newest]
+        self._number_of_row.update(zip([request.row for request in newest], numbers))
+        first_admitted = len(newest) - len(plan.admitted)
         preempted = []
         if scheduler.counters.preemptions != self._num_preemptions:
-            self._num_preemptions, again = scheduler.counters.preemptions, set(admitted)
+            self._num_preemptions, again = scheduler.counters.preemptions, set(newest[first_admitted:])
             preempted = [each for each in self._running if each.state is State.PREEMPTED or each in again]
             for request in preempted:
                 del self._running[request]
         self._running.update(dict.fromkeys(newest))
         self._in_flight[id(step)] = StepRecord(
             self._now(),
-            array("i", map(self._number_of_row.__getitem__, plan.rows)),
-            array("i", plan.starts),
-            array("i", plan.counts),
-            [self._record_of(request).number for request in admitted],
+            list(map(self._number_of_row.__getitem__, plan.rows)),
+            plan.starts,  # not copied, since a plan does not change once it is launched
+            plan.counts,
+            numbers[first_admitted:],
             [self._record_of(request).number for request in preempted],
             self._count_free_blocks(),
         )
@@ -103,14 +104,13 @@ class Recorder(Watcher):
             self._finished.append(record.number)
 
     def _record_of(self, request: Request) -> RequestRecord:
-        if request not in self._unfinished:
+        if (record := self._unfinished.get(request)) is None:
             length, number = request.prompt_length, next(self._numbers)
             end = request.token_ids[max(length - LABEL_TOKENS, 0) : length]
-            self._unfinished[request] = self.requests[number] = RequestRecord(
-                number, self._now(), length, end
-            )
+            record = RequestRecord(number, self._now(), length, end)
+            self._unfinished[request] = self.requests[number] = record
             self.requests.pop(number - MAX_REQUESTS, None)
-        return self._unfinished[request]
+        return record
 
     def _now(self) -> float:
         return time.perf_counter() - self._began
