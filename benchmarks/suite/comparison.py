@@ -177,13 +177,10 @@ def draw_chart(path: Path, lines: Sequence[Row]) -> None:
     ratios = [line["vllm_ratio"] for line in lines]
     figure = Figure((8.5, 1.3 + 0.38 * len(lines)), layout="constrained")
     panel = figure.subplots()
-    bars = panel.barh(names, ratios, 0.66, color="#2b6cb0")
-    panel.bar_label(
-        bars,
-        ["a tie" if abs(ratio - 1) <= LEAST_NOISE else f"{ratio:.2f}{TIMES}" for ratio in ratios],
-        label_type="center",
-        color="white",
-    )
+    panel.barh(names, ratios, 0.66, color="#2b6cb0")
+    for row, ratio in enumerate(ratios):
+        label = "a tie" if abs(ratio - 1) <= LEAST_NOISE else f"{ratio:.2f}{TIMES}"
+        panel.text(0.04, row, label, color="white", verticalalignment="center")
     panel.axvline(1, color="#dd6b20", linewidth=1.5)
     panel.set_xticks([1], [f"vLLM {_versions(lines, 'vllm')}"])
     panel.set_xlim(0, max(1, *ratios) * 1.02)
