@@ -79,7 +79,7 @@ def make_output(spec: RequestSpec, update: Update) -> Output:
 
 
 def _shared_ints(ids: "array[int]") -> list[int]:
-    """As ids.tolist(), which would make an object for each token: on real text that is twice as slow."""
+    """As ids.tolist(), but with no new object for each token. That saves memory, and time on long prompts."""
     numbers = np.frombuffer(ids, np.int32)
     return _ints_below(1 << int(numbers.max(initial=0)).bit_length()).take(numbers).tolist()
 
